@@ -1,0 +1,235 @@
+"""Affine index expressions, kept in one canonical form so that equal ones compare equal."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from mlir import ir
+
+
+@dataclass(frozen=True, slots=True)
+class Division:
+    """The quotient or the remainder of an expression and a positive constant."""
+
+    kind: Literal["floordiv", "mod"]
+    numerator: Affine
+    divisor: int
+
+    def of(self, numerator: Affine) -> Affine:
+        """The same division of another numerator."""
+        return numerator // self.divisor if self.kind == "floordiv" else numerator % self.divisor
+
+    def __str__(self) -> str:
+        return f"(({self.numerator}) {self.kind} {self.divisor})"
+
+
+Atom: TypeAlias = int | Division  # an int is the number of a loop
+
+
+@dataclass(frozen=True, slots=True)
+class Affine:
+    """A constant plus multiples of loop variables, and of divisions of such sums."""
+
+    terms: tuple[tuple[Atom, int], ...] = ()
+    constant: int = 0
+
+    @staticmethod
+    def of(value: Affine | int) -> Affine:
+        return value if isinstance(value, Affine) else Affine((), int(value))
+
+    @staticmethod
+    def sum(scaled: Iterable[tuple[Affine, int]], constant: int = 0) -> Affine:
+        """`constant` plus each expression times its factor."""
+        factors: dict[Atom, int] = {}
+        for expression, scale in scaled:
+            constant += expression.constant * scale
+            for atom, factor in expression.terms:
+                factors[atom] = factors.get(atom, 0) + factor * scale
+        terms = [(atom, int(factor)) for atom, factor in factors.items() if factor]
+        return Affine(tuple(sorted(terms, key=_term_order)), int(constant))
+
+    def __add__(self, other: Affine | int) -> Affine:
+        if isinstance(other, Affine):
+            return Affine.sum([(self, 1), (other, 1)])
+        return Affine(self.terms, self.constant + int(other))
+
+    def __mul__(self, factor: int) -> Affine:
+        return Affine.sum([(self, factor)])
+
+    def __sub__(self, other: Affine | int) -> Affine:
+        return self + other * -1
+
+    def __rsub__(self, other: int) -> Affine:
+        return self * -1 + other
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __floordiv__(self, divisor: int) -> Affine:
+        whole, rest = self._divide_out(divisor)
+        return whole + _atom(Division("floordiv", rest, int(divisor))) if rest.terms else whole
+
+    def __mod__(self, divisor: int) -> Affine:
+        _, rest = self._divide_out(divisor)
+        match rest.terms, rest.constant:
+            case (), _:
+                return rest
+            case ((Division("mod", numerator, outer), 1),), 0 if outer % divisor == 0:
+                return numerator % divisor
+        return _atom(Division("mod", rest, int(divisor)))
+
+    def _divide_out(self, divisor: int) -> tuple[Affine, Affine]:
+        """`whole` and `rest`, such that this expression is `whole * divisor + rest`."""
+        divisor = int(divisor)
+        whole = tuple((a, factor // divisor) for a, factor in self.terms if factor % divisor == 0)
+        rest = tuple((a, factor) for a, factor in self.terms if factor % divisor)
+        return Affine(whole, self.constant // divisor), Affine(rest, self.constant % divisor)
+
+    @property
+    def bare_loop(self) -> int | None:
+        """The loop, if this expression is that loop's variable and nothing else."""
+        match self.terms, self.constant:
+            case ((int(number), 1),), 0:
+                return number
+        return None
+
+    @property
+    def loops(self) -> frozenset[int]:
+        """Every loop that this expression depends on."""
+        return frozenset().union(
+            *({atom} if isinstance(atom, int) else atom.numerator.loops for atom, _ in self.terms)
+        )
+
+    @property
+    def divisions(self) -> list[Division]:
+        """Every division, nested ones included."""
+        outer = [atom for atom, _ in self.terms if isinstance(atom, Division)]
+        return outer + [inner for atom in outer for inner in atom.numerator.divisions]
+
+    def factor(self, loop_number: int) -> int:
+        """What multiplies a loop's variable, outside any division."""
+        return next((factor for atom, factor in self.terms if atom == loop_number), 0)
+
+    def substitute(self, values: Sequence[Affine]) -> Affine:
+        """This expression with `values[n]` in place of loop n."""
+        return self._map_atoms(
+            lambda a: values[a] if isinstance(a, int) else a.of(a.numerator.substitute(values))
+        )
+
+    def bounds(self, extents: Sequence[int]) -> tuple[int, int]:
+        """Inclusive bounds on the value while each loop n runs through `range(extents[n])`."""
+        low = high = self.constant
+        for atom, factor in self.terms:
+            ends = [end * factor for end in _atom_bounds(atom, extents)]
+            low, high = low + min(ends), high + max(ends)
+        return low, high
+
+    def simplify(self, extents: Sequence[int]) -> Affine:
+        """Drop the divisions whose quotient never changes within `extents`."""
+
+        def simplified(atom: Atom) -> Affine:
+            if isinstance(atom, int):
+                return _atom(atom)
+            whole, rest = atom.numerator.simplify(extents)._divide_out(atom.divisor)
+            low, high = (end // atom.divisor for end in rest.bounds(extents))
+            if low != high:
+                return atom.of(whole * atom.divisor + rest)
+            return whole + low if atom.kind == "floordiv" else rest - low * atom.divisor
+
+        return self._map_atoms(simplified)
+
+    def _map_atoms(self, replace: Callable[[Atom], Affine]) -> Affine:
+        return Affine.sum([(replace(atom), factor) for atom, factor in self.terms], self.constant)
+
+    def __str__(self) -> str:
+        parts = [
+            (f"d{atom}" if isinstance(atom, int) else str(atom)) + f" * {factor}" * (factor != 1)
+            for atom, factor in self.terms
+        ]
+        return " + ".join([*parts, str(self.constant)] if self.constant or not parts else parts)
+
+
+def loop(number: int) -> Affine:
+    """The variable of one loop."""
+    return _atom(number)
+
+
+def loops(count: int, first: int = 0) -> tuple[Affine, ...]:
+    return tuple(loop(number) for number in range(first, first + count))
+
+
+def linearize(indices: Sequence[Affine], strides: Sequence[int]) -> Affine:
+    return Affine.sum(zip(indices, strides, strict=True))
+
+
+def delinearize(position: Affine, extents: Sequence[int]) -> list[Affine]:
+    """The row-major coordinates of `position`.
+
+    Remainders are spelled as differences, so that they cancel when linearised again.
+    """
+    coordinates = []
+    for extent in reversed(extents[1:]):
+        quotient = position // extent
+        coordinates.append(position - quotient * extent)
+        position = quotient
+    return [position, *reversed(coordinates)] if extents else []
+
+
+def map_attribute(loop_count: int, results: Sequence[Affine]) -> ir.Attribute:
+    variables = ", ".join(f"d{number}" for number in range(loop_count))
+    return ir.Attribute.parse(f"affine_map<({variables}) -> ({', '.join(map(str, results))})>")
+
+
+def read_map(attribute: ir.Attribute) -> tuple[Affine, ...] | None:
+    """The results of an affine map; None where it has symbols or is not quasi-affine."""
+    try:
+        return tuple(_read(result) for result in ir.AffineMapAttr(attribute).value.results)
+    except _NotAffineError:
+        return None
+
+
+class _NotAffineError(Exception):
+    pass
+
+
+def _read(expression: ir.AffineExpr) -> Affine:
+    if isinstance(expression, ir.AffineDimExpr):
+        return loop(expression.position)
+    if isinstance(expression, ir.AffineConstantExpr):
+        return Affine.of(expression.value)
+    if isinstance(expression, ir.AffineSymbolExpr):
+        raise _NotAffineError
+    left, right = _read(expression.lhs), _read(expression.rhs)
+    if isinstance(expression, ir.AffineAddExpr):
+        return left + right
+    if right.terms:
+        raise _NotAffineError
+    if isinstance(expression, ir.AffineMulExpr):
+        return left * right.constant
+    if right.constant <= 0:
+        raise _NotAffineError
+    if isinstance(expression, ir.AffineModExpr):
+        return left % right.constant
+    rounding = right.constant - 1 if isinstance(expression, ir.AffineCeilDivExpr) else 0
+    return (left + rounding) // right.constant
+
+
+def _atom(atom: Atom) -> Affine:
+    return Affine(((atom, 1),))
+
+
+def _term_order(term: tuple[Atom, int]) -> tuple[int, str]:
+    atom = term[0]
+    return (atom, "") if isinstance(atom, int) else (-1, str(atom))
+
+
+def _atom_bounds(atom: Atom, extents: Sequence[int]) -> tuple[int, int]:
+    if isinstance(atom, int):
+        return 0, extents[atom] - 1
+    low, high = atom.numerator.bounds(extents)
+    if atom.kind == "floordiv":
+        return low // atom.divisor, high // atom.divisor
+    if low // atom.divisor == high // atom.divisor:
+        return low % atom.divisor, high % atom.divisor
+    return 0, atom.divisor - 1

@@ -1,0 +1,358 @@
+"""A view of linalg.generic as a formula for one element of its result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+from mlir import ir
+
+from stepwell.dialects import affine
+from stepwell.dialects.affine import Affine
+from stepwell.dialects.builtin import (
+    BOOL,
+    INT8,
+    DType,
+    Shape,
+    body,
+    create,
+    dtype_of,
+    element_type,
+    from_attribute,
+    is_used,
+    operations,
+    to_attribute,
+)
+from stepwell.dialects.scalar import (
+    FLOAT_PREDICATES,
+    INTEGER_PREDICATES,
+    Apply,
+    Const,
+    Expr,
+    Index,
+    arithmetic_op,
+    cast,
+    map_indices,
+    walk,
+)
+from stepwell.dialects.tensor import (
+    Load,
+    Tensor,
+    empty,
+    fill_value,
+    filled,
+    literal,
+    read_literal,
+    result_tensor,
+    segments,
+)
+
+Point: TypeAlias = tuple[Affine, ...]
+
+_NOTE_PREFIX = "stepwell."
+_REDUCTIONS = ("add", "mul", "max", "min")
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """How the terms of a window combine: an arith op, and its identity."""
+
+    op: str
+    identity: Const
+
+    @staticmethod
+    def of(kind: str, dtype: DType) -> Reduction:
+        """add, mul, max or min. On booleans, max is `or` and min is `and`."""
+        low, high = _limits(dtype)
+        identity = {"add": 0, "mul": 1, "max": low, "min": high}[kind]
+        return Reduction(arithmetic_op(kind, dtype), Const(identity, dtype))
+
+    @property
+    def kind(self) -> str:
+        return next(kind for kind in _REDUCTIONS if self.op.startswith(f"arith.{kind}"))
+
+    @property
+    def is_float_sum(self) -> bool:
+        return self.op == "arith.addf"
+
+
+@dataclass(frozen=True)
+class Generic:
+    """`result[i] = body(i)`, or the reduction of `body(i, r)` over every r in `window`.
+
+    The parallel loops come first and are the result's axes. The reduction loops follow.
+    """
+
+    shape: Shape
+    body: Expr
+    window: Shape = ()
+    reduction: Reduction | None = None
+    notes: Mapping[str, Any] = field(default_factory=dict)
+    """The op's `stepwell.*` attributes, without that prefix."""
+
+    @staticmethod
+    def of(op: ir.Operation | None) -> Generic | None:
+        """None for any other op, and for a generic that is not of this form."""
+        if op is None or op.name != "linalg.generic" or len(op.results) != 1:
+            return None
+        try:
+            return _read(op)
+        except _OtherFormError:
+            return None
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def extents(self) -> Shape:
+        return self.shape + self.window
+
+    @property
+    def loads(self) -> list[Load]:
+        return [node for node in walk(self.body) if isinstance(node, Load)]
+
+    def body_at(self, point: Sequence[Affine]) -> Expr:
+        """The body with `point[n]` in place of loop n."""
+        return map_indices(self.body, lambda index: index.substitute(point))
+
+    def with_note(self, name: str, value: Any) -> Generic:
+        return replace(self, notes={**self.notes, name: value})
+
+    def build(self) -> Tensor:
+        if 0 in self.shape:
+            return empty(self.shape, self.body.dtype)
+        if self.reduction and 0 in self.window:
+            return filled(self.shape, self.reduction.identity)
+        if self.body.dtype == BOOL:
+            return replace(self._on_bytes().build(), dtype=BOOL)
+        return _build(self if self.window else replace(self, reduction=None))
+
+    def _on_bytes(self) -> Generic:
+        reduction = self.reduction and Reduction.of(self.reduction.kind, INT8)
+        return replace(self, body=cast(self.body, INT8), reduction=reduction)
+
+
+def compute(shape: Sequence[int], element: Callable[[Point], Expr]) -> Tensor:
+    """The tensor whose element at each point is `element(point)`."""
+    return Generic(tuple(map(int, shape)), element(affine.loops(len(shape)))).build()
+
+
+def reduce(
+    kind: str, shape: Sequence[int], window: Sequence[int], term: Callable[[Point, Point], Expr]
+) -> Tensor:
+    """The add, mul, max or min of `term(point, offset)` over each offset in `window`."""
+    expression = term(affine.loops(len(shape)), affine.loops(len(window), len(shape)))
+    reduction = Reduction.of(kind, expression.dtype)
+    return Generic(tuple(map(int, shape)), expression, tuple(map(int, window)), reduction).build()
+
+
+def transpose(source: Tensor, permutation: Sequence[int]) -> Tensor:
+    """Axis n of the result is axis `permutation[n]` of `source`."""
+    if list(permutation) == list(range(source.rank)):
+        return source
+    return compute(
+        [source.shape[axis] for axis in permutation],
+        lambda at: source[[at[permutation.index(axis)] for axis in range(source.rank)]],
+    )
+
+
+def scalar_op(node: Apply, operands: Sequence[ir.Value], result: ir.Type) -> ir.Value:
+    """The arith or math op of `node`, on scalars or on vectors."""
+    if node.predicate is None:
+        return create(node.op, operands, [result]).result
+    predicate = to_attribute(_predicates(node.op).index(node.predicate))
+    return create(node.op, operands, [result], predicate=predicate).result
+
+
+def _predicates(op_name: str) -> tuple[str, ...]:
+    return FLOAT_PREDICATES if op_name == "arith.cmpf" else INTEGER_PREDICATES
+
+
+def _limits(dtype: DType) -> tuple[float, float]:
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (-np.inf, np.inf) if dtype.kind == "f" else (False, True)
+
+
+def _build(generic: Generic) -> Tensor:
+    dtype, loop_count = generic.body.dtype, len(generic.extents)
+    inputs = [load for load in generic.loads if _fits_a_map(load, generic.extents)]
+    operands = [(load.tensor, load.map or ()) for load in inputs]
+    # Linalg reads each loop's extent off an operand, so a window that no operand spans needs one.
+    spanned = {index.bare_loop for _, indices in operands for index in indices}
+    if not spanned.issuperset(range(generic.rank, loop_count)):
+        window = affine.loops(len(generic.window), generic.rank)
+        operands.append((empty(generic.window, dtype), window))
+    reduction = generic.reduction
+    start = filled(generic.shape, reduction.identity) if reduction else empty(generic.shape, dtype)
+    operands.append((start, affine.loops(generic.rank)))
+    kinds = ["parallel"] * generic.rank + ["reduction"] * len(generic.window)
+    attributes = {
+        "indexing_maps": [affine.map_attribute(loop_count, indices) for _, indices in operands],
+        "iterator_types": [ir.Attribute.parse(f"#linalg.iterator_type<{kind}>") for kind in kinds],
+        "operandSegmentSizes": segments(len(operands) - 1, 1),
+        **{_NOTE_PREFIX + name: value for name, value in generic.notes.items()},
+    }
+    result = result_tensor(
+        "linalg.generic",
+        [tensor.value for tensor, _ in operands],
+        generic.shape,
+        dtype,
+        1,
+        **{name: to_attribute(value) for name, value in attributes.items()},
+    )
+    region = result.value.owner.regions[0]
+    block = region.blocks.append(*[tensor.value.type.element_type for tensor, _ in operands])
+    with ir.InsertionPoint(block):
+        value = _write_body(generic.body, dict(zip(inputs, block.arguments, strict=False)))
+        if reduction:
+            value = create(reduction.op, [block.arguments[-1], value], [value.type]).result
+        create("linalg.yield", [value])
+    return result
+
+
+def _fits_a_map(load: Load, extents: Shape) -> bool:
+    """Whether linalg accepts the access as an operand: a bare loop must span its whole axis."""
+    return load.map is not None and all(
+        index.bare_loop is None or extents[index.bare_loop] == size
+        for index, size in zip(load.map, load.tensor.shape, strict=True)
+    )
+
+
+def _write_body(root: Expr, arguments: Mapping[Load, ir.Value]) -> ir.Value:
+    values: dict[Expr, ir.Value] = dict(arguments.items())
+    index_type = ir.IndexType.get()
+
+    def subscript(node: Expr) -> ir.Value:
+        if isinstance(node, Index):
+            return _write_index(node.affine)
+        return create("arith.index_cast", [value_of(node)], [index_type]).result
+
+    def write(node: Expr) -> ir.Value:
+        result = element_type(node.dtype)
+        if isinstance(node, Const):
+            return literal(node)
+        if isinstance(node, Load):
+            operands = [node.tensor.value, *map(subscript, node.indices)]
+            return create("tensor.extract", operands, [result]).result
+        if isinstance(node, Apply):
+            return scalar_op(node, [value_of(operand) for operand in node.operands], result)
+        return create("arith.index_cast", [subscript(node)], [result]).result
+
+    def value_of(node: Expr) -> ir.Value:
+        if node not in values:
+            values[node] = write(node)
+        return values[node]
+
+    return value_of(root)
+
+
+def _write_index(index: Affine) -> ir.Value:
+    used, index_type = sorted(index.loops), ir.IndexType.get()
+    variables = [create("linalg.index", [], [index_type], dim=to_attribute(n)).result for n in used]
+    if index.bare_loop is not None:
+        return variables[0]
+    renumbered = [
+        affine.loop(used.index(n) if n in used else 0) for n in range(max([0, *used]) + 1)
+    ]
+    formula = affine.map_attribute(len(used), [index.substitute(renumbered)])
+    return create("affine.apply", variables, [index_type], map=formula).result
+
+
+class _OtherFormError(Exception):
+    """The op is valid linalg, but `Generic` cannot describe it."""
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise _OtherFormError
+
+
+def _read_map(attribute: ir.Attribute) -> Point:
+    results = affine.read_map(attribute)
+    if results is None:
+        raise _OtherFormError
+    return results
+
+
+def _read(op: ir.Operation) -> Generic:
+    _require(all(isinstance(operand.type, ir.RankedTensorType) for operand in op.operands))
+    tensors = [Tensor.of(operand) for operand in op.operands]
+    maps = [_read_map(attribute) for attribute in op.attributes["indexing_maps"]]
+    rank, loop_count = tensors[-1].rank, len(op.attributes["iterator_types"])
+    _require(maps[-1] == affine.loops(rank))
+    extents = {
+        index.bare_loop: size
+        for tensor, indices in zip(tensors, maps, strict=True)
+        for index, size in zip(indices, tensor.shape, strict=True)
+    }
+    window = tuple(extents[number] for number in range(rank, loop_count))
+    block = body(op)
+    loads = [tensor[indices] for tensor, indices in zip(tensors, maps, strict=True)]
+    expression = _read_body(block, loads)
+    notes = {
+        name.removeprefix(_NOTE_PREFIX): from_attribute(op.attributes[name])
+        for name in op.attributes
+        if name.startswith(_NOTE_PREFIX)
+    }
+    if not window:
+        _require(not is_used(block.arguments[-1]))
+        return Generic(tensors[-1].shape, expression, notes=notes)
+    _require(len(list(block.arguments[-1].uses)) == 1)
+    term, reduction = _split_reduction(expression, loads[-1], tensors[-1])
+    return Generic(tensors[-1].shape, term, window, reduction, notes)
+
+
+def _split_reduction(expression: Expr, running: Expr, initial: Tensor) -> tuple[Expr, Reduction]:
+    """The term and the reduction of a body of the form `running op term`."""
+    start, dtype = fill_value(initial), running.dtype
+    if isinstance(expression, Apply) and running in expression.operands and start:
+        signs = [dtype, np.dtype(f"u{dtype.itemsize}")] if dtype.kind == "i" else [dtype]
+        for known in (Reduction.of(kind, sign) for sign in signs for kind in _REDUCTIONS):
+            if (known.op, known.identity.bits) == (expression.op, start.bits):
+                term = expression.operands[1 - expression.operands.index(running)]
+                return term, Reduction(known.op, start)
+    raise _OtherFormError
+
+
+def _read_body(block: ir.Block, arguments: Sequence[Expr]) -> Expr:
+    known: dict[ir.Value, Expr] = dict(zip(block.arguments, arguments, strict=True))
+
+    def lookup(value: ir.Value) -> Expr:
+        found = known.get(value) or read_literal(value)
+        if found is None:
+            raise _OtherFormError
+        return found
+
+    *ops, terminator = operations(block)
+    for op in ops:
+        _require(len(op.results) == 1)
+        known[op.result] = _read_scalar_op(op, lookup)
+    return lookup(terminator.operands[0])
+
+
+def _read_scalar_op(op: ir.Operation, lookup: Callable[[ir.Value], Expr]) -> Expr:
+    name = op.name
+    if name == "linalg.index":
+        return Index(affine.loop(op.attributes["dim"].value))
+    if name == "tensor.extract":
+        source, *subscripts = op.operands
+        return Tensor.of(source)[[lookup(subscript) for subscript in subscripts]]
+    if constant := read_literal(op.result):
+        return constant
+    operands = tuple(lookup(operand) for operand in op.operands)
+    if name == "affine.apply":
+        variables = [operand.affine for operand in operands if isinstance(operand, Index)]
+        _require(len(variables) == len(operands))
+        return Index(_read_map(op.attributes["map"])[0].substitute(variables))
+    dtype = dtype_of(op.result.type)
+    if name == "arith.index_cast":
+        _require(dtype == operands[0].dtype)
+        return operands[0]
+    _require(name.startswith(("arith.", "math.")) and bool(operands))
+    if "predicate" in op.attributes:
+        return Apply(name, operands, dtype, _predicates(name)[op.attributes["predicate"].value])
+    return Apply(name, operands, dtype)

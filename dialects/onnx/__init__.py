@@ -1,0 +1,1 @@
+"""The ONNX importer: from a model file to linalg on tensors."""

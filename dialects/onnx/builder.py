@@ -1,0 +1,70 @@
+"""Builds @main: its arguments, its run-time checks and its results."""
+
+import functools
+from collections.abc import Mapping
+
+from mlir import ir
+
+from stepwell.dialects import func
+from stepwell.dialects.builtin import erase_unused
+from stepwell.dialects.func import Function, Roles
+from stepwell.dialects.linalg import compute
+from stepwell.dialects.onnx.folding import Folder
+from stepwell.dialects.scalar import maximum
+from stepwell.dialects.tensor import Tensor, tensor_type
+from stepwell.runtime.memory import Array
+from stepwell.runtime.program import TensorSpec
+
+
+class MainBuilder:
+    def __init__(self, module: ir.Module) -> None:
+        self.function = Function.create(module, func.MAIN)
+        self.folder = Folder()
+        self._roles: list[Roles] = []
+        self._weights: dict[str, Array] = {}
+        self._checks: list[Tensor] = []
+        self._faults: list[str] = []
+
+    def add_input(self, spec: TensorSpec) -> Tensor:
+        return self._add_argument(spec, {func.INPUT: spec.name, func.DTYPE: spec.dtype.name})
+
+    def add_weight(self, name: str, array: Array) -> Tensor:
+        """An argument for a constant. Names may repeat: later ones get a suffix."""
+        while name in self._weights:
+            name = f"{name}.{len(self._weights)}"
+        self._weights[name] = array
+        tensor = self._add_argument(TensorSpec(name, array.dtype, array.shape), {func.WEIGHT: name})
+        self.folder.define(tensor, array)
+        return tensor
+
+    @property
+    def next_status(self) -> int:
+        return len(self._faults) + 1
+
+    def add_check(self, status: Tensor, fault: str) -> None:
+        """`status` is a scalar: 0, or `next_status` where `fault` has happened."""
+        self._checks.append(status)
+        self._faults.append(fault)
+
+    def finish(self, outputs: list[tuple[str, Tensor]]) -> Mapping[str, Array]:
+        """Return from @main and drop what the outputs do not need. Gives the weights that stay."""
+        results = [tensor.value for _, tensor in outputs]
+        roles: list[Roles] = [{func.OUTPUT: n, func.DTYPE: t.dtype.name} for n, t in outputs]
+        if self._checks:
+            with ir.InsertionPoint(self.function.block):
+                results.append(functools.reduce(_later_status, self._checks).value)
+            roles.append({func.FAULTS: self._faults})
+        self.function.finish(results, self._roles, roles)
+        erase_unused(self.function.block)
+        self.function.erase_unused_arguments(lambda role: func.WEIGHT in role)
+        names = [role[func.WEIGHT] for role in self.function.argument_roles if func.WEIGHT in role]
+        return {name: self._weights[name] for name in names}
+
+    def _add_argument(self, spec: TensorSpec, role: Roles) -> Tensor:
+        self._roles.append(role)
+        value = self.function.add_argument(tensor_type(spec.shape, spec.dtype))
+        return Tensor(value, spec.shape, spec.dtype)
+
+
+def _later_status(first: Tensor, second: Tensor) -> Tensor:
+    return compute((), lambda at: maximum(first[at], second[at]))

@@ -1,0 +1,77 @@
+"""Reads a model from a file, from bytes or from a ModelProto."""
+
+import os
+from pathlib import Path
+from typing import TypeAlias
+
+import onnx
+import onnx.parser
+from google.protobuf.message import DecodeError
+
+from stepwell.runtime.errors import ModelError
+
+Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def load_model(source: Source) -> onnx.ModelProto:
+    if isinstance(source, onnx.ModelProto):
+        return _with_graph(source, "the ModelProto")
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _parse_binary(bytes(source), "the byte string")
+    if not isinstance(source, str | os.PathLike):
+        raise ModelError(
+            f"a {type(source).__name__} is not a model. Pass a path, bytes or an onnx.ModelProto."
+        )
+    path = Path(source)
+    try:
+        content = path.read_bytes()
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise ModelError(f"cannot read {path}: {reason}. Check the model's path.") from None
+    parse = _parse_text if path.suffix.lower() == ".onnxtxt" else _parse_binary
+    return _with_external_data(parse(content, str(path)), path)
+
+
+def _parse_binary(content: bytes, label: str) -> onnx.ModelProto:
+    if content.startswith(_LFS_POINTER):
+        raise ModelError(f"{label} is a Git LFS pointer, not a model. Run `git lfs pull`.")
+    try:
+        return _with_graph(onnx.ModelProto.FromString(content), label)
+    except DecodeError:
+        raise ModelError(
+            f"{label} is truncated or is not an ONNX model. Download or export it again; "
+            "a model in ONNX's text format must be named *.onnxtxt."
+        ) from None
+
+
+def _parse_text(content: bytes, label: str) -> onnx.ModelProto:
+    try:
+        return _with_graph(onnx.parser.parse_model(content.decode("utf-8-sig")), label)
+    except UnicodeDecodeError:
+        reason = "it is not UTF-8. Name a binary model *.onnx."
+    except (onnx.parser.ParseError, ValueError, IndexError, RuntimeError) as error:
+        detail = error.args[0]
+        reason = detail.decode(errors="replace") if isinstance(detail, bytes) else str(detail)
+    raise ModelError(f"{label} is not valid ONNX text: {reason}")
+
+
+def _with_graph(model: onnx.ModelProto, label: str) -> onnx.ModelProto:
+    if not model.HasField("graph"):
+        raise ModelError(
+            f"{label} holds no graph: it is empty, truncated or not an ONNX model. "
+            "Download or export it again."
+        )
+    return model
+
+
+def _with_external_data(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
+    try:
+        onnx.load_external_data_for_model(model, str(path.parent))
+    except (onnx.checker.ValidationError, OSError, ValueError) as error:
+        raise ModelError(
+            f"cannot read the external weights of {path}: {error} "
+            "Keep the data file in the model's folder."
+        ) from None
+    return model

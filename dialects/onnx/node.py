@@ -1,0 +1,175 @@
+"""What a converter sees of an ONNX node, and the registry of converters."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+import onnx
+
+from stepwell.dialects.affine import Affine
+from stepwell.dialects.builtin import INT32, Shape
+from stepwell.dialects.linalg import Point, compute, reduce
+from stepwell.dialects.onnx.builder import MainBuilder
+from stepwell.dialects.scalar import Const, Expr, select
+from stepwell.dialects.tensor import Tensor
+from stepwell.runtime.errors import ModelError, UnsupportedError
+from stepwell.runtime.memory import Array
+
+Converter: TypeAlias = Callable[["Node"], Tensor | Sequence[Tensor]]
+
+CONVERTERS: dict[str, Converter] = {}
+
+
+def converts(*op_types: str) -> Callable[[Converter], Converter]:
+    """Register the decorated function for operators of the default domain."""
+
+    def register(converter: Converter) -> Converter:
+        CONVERTERS.update(dict.fromkeys(op_types, converter))
+        return converter
+
+    return register
+
+
+@dataclass(frozen=True)
+class Node:
+    proto: onnx.NodeProto
+    name: str
+    opset: int
+    operands: Sequence[Tensor | None]
+    main: MainBuilder
+
+    @property
+    def op_type(self) -> str:
+        return str(self.proto.op_type)
+
+    @property
+    def label(self) -> str:
+        return f"node {self.name!r} ({self.op_type})"
+
+    def invalid(self, problem: str) -> NoReturn:
+        raise ModelError(
+            f"{self.label}: {problem}. Check the model, and any shapes given for its inputs."
+        )
+
+    def unsupported(self, feature: str, cure: str) -> NoReturn:
+        raise UnsupportedError(f"{self.label}: {feature} is not supported. {cure}.")
+
+    # Operands
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        """Every operand that is present."""
+        return [operand for operand in self.operands if operand is not None]
+
+    def optional(self, position: int) -> Tensor | None:
+        return self.operands[position] if position < len(self.operands) else None
+
+    def input(self, position: int = 0, least_rank: int = 0) -> Tensor:
+        tensor = self.optional(position)
+        if tensor is None:
+            self.invalid(f"input {position} is missing")
+        if tensor.rank < least_rank:
+            self.invalid(
+                f"input {position} has shape {list(tensor.shape)}, "
+                f"but needs at least {least_rank} dimensions"
+            )
+        return tensor
+
+    def constant(self, position: int) -> Array | None:
+        """The value of an operand that decides a shape; None where the operand is absent."""
+        if (tensor := self.optional(position)) is None:
+            return None
+        if (array := self.main.folder.fold(tensor)) is None:
+            self.unsupported(
+                f"a run-time value for {self.proto.input[position]!r}",
+                "It must follow from shapes and constants: make it an initializer",
+            )
+        return array
+
+    def scalar(self, position: int, default: Any = None) -> Any:
+        """Like `constant`, for an operand of one element."""
+        array = self.constant(position)
+        if array is not None and array.size != 1:
+            self.invalid(f"input {position} must have one element, not shape {list(array.shape)}")
+        return default if array is None else array.item()
+
+    def wants_output(self, position: int) -> bool:
+        return position < len(self.proto.output) and bool(self.proto.output[position])
+
+    # Attributes
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        for attribute in self.proto.attribute:
+            if attribute.name == name:
+                value = onnx.helper.get_attribute_value(attribute)
+                return value.decode(errors="replace") if isinstance(value, bytes) else value
+        return default
+
+    def choice(self, name: str, options: Sequence[str]) -> str:
+        """A string attribute, whose default is the first option."""
+        value = self.attribute(name) or options[0]
+        if value not in options:
+            self.invalid(f"{name} is {value!r}, but must be one of {', '.join(options)}")
+        return str(value)
+
+    def integers(self, name: str, position: int) -> list[int] | None:
+        """A list that old opsets hold in an attribute, and new ones in an operand."""
+        array = self.constant(position)
+        listed: list[int] | None = self.attribute(name) if array is None else array.ravel().tolist()
+        return listed
+
+    def axis(self, axis: int, rank: int) -> int:
+        if not -rank <= axis < rank:
+            self.invalid(f"axis {axis} is out of range for {rank} dimensions")
+        return axis % rank
+
+    def axes(self, listed: Sequence[int], rank: int) -> list[int]:
+        axes = [self.axis(axis, rank) for axis in listed]
+        if len(set(axes)) != len(axes):
+            self.invalid(f"axes {list(listed)} name an axis twice")
+        return axes
+
+    # Building
+
+    def table(self, array: Array) -> Tensor:
+        """A constant that this node derives from shapes and attributes."""
+        return self.main.add_weight(self.name, array)
+
+    def broadcast_shape(self, *shapes: Shape) -> Shape:
+        try:
+            return np.broadcast_shapes(*shapes)
+        except ValueError:
+            self.invalid(f"shapes {' and '.join(str(list(s)) for s in shapes)} do not broadcast")
+
+    def require_broadcasts(self, tensor: Tensor, shape: Shape) -> None:
+        if self.broadcast_shape(tensor.shape, shape) != shape:
+            self.invalid(f"shape {list(tensor.shape)} does not broadcast to {list(shape)}")
+
+    def element(self, tensor: Tensor, at: Sequence[Affine] = ()) -> Expr:
+        """The element that broadcasting puts at a point. A constant scalar becomes a literal."""
+        if tensor.size == 1:
+            array = self.main.folder.fold(tensor)
+            return tensor[[0] * tensor.rank] if array is None else Const(array.item(), tensor.dtype)
+        aligned = zip(at[len(at) - tensor.rank :], tensor.shape, strict=True)
+        return tensor[[0 if extent == 1 else index for index, extent in aligned]]
+
+    def map(self, function: Callable[..., Expr], *tensors: Tensor) -> Tensor:
+        """Apply `function` to the elements of `tensors`, broadcast against each other."""
+        shape = self.broadcast_shape(*(tensor.shape for tensor in tensors))
+        return compute(shape, lambda at: function(*(self.element(t, at) for t in tensors)))
+
+    def check(self, tensor: Tensor, holds: Callable[[Expr], Expr], fault: str) -> None:
+        """Demand that `holds` is true of each element: now for a constant, else in every run."""
+
+        def term(_: Point, at: Point) -> Expr:
+            return select(holds(tensor[at]), Const(0, INT32), self.main.next_status)
+
+        if not tensor.size:
+            return
+        status = reduce("max", (), tensor.shape, term)
+        known = self.main.folder.fold(status)
+        if known is None:
+            self.main.add_check(status, f"{self.label}: {fault}. Check the values of the inputs.")
+        elif known:
+            self.invalid(fault)

@@ -1,0 +1,118 @@
+"""Gathers and scatters. An index out of range is clamped, and reported in the run's status."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+
+from stepwell.dialects.affine import Affine, delinearize
+from stepwell.dialects.builtin import BOOL, INT64
+from stepwell.dialects.layout import row_major_strides
+from stepwell.dialects.linalg import Point, compute
+from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.scalar import Expr, arithmetic_op, at_least, at_most, cast, select
+from stepwell.dialects.scatter import scatter
+from stepwell.dialects.tensor import Slice, Tensor, as_index, reshape
+
+
+@converts("Gather")
+def gather(node: Node) -> Tensor:
+    source, indices = node.input(0, least_rank=1), node.input(1)
+    axis = node.axis(node.attribute("axis", 0), source.rank)
+    safe, end = _in_range(node, indices, source.shape[axis]), axis + indices.rank
+    shape = (*source.shape[:axis], *indices.shape, *source.shape[axis + 1 :])
+    return compute(shape, lambda at: source[*at[:axis], safe[at[axis:end]], *at[end:]])
+
+
+@converts("GatherElements")
+def gather_elements(node: Node) -> Tensor:
+    source = node.input(0, least_rank=1)
+    axis, safe = _element_indices(node)
+    return compute(safe.shape, lambda at: source[*at[:axis], safe[at], *at[axis + 1 :]])
+
+
+@converts("GatherND")
+def gather_nd(node: Node) -> Tensor:
+    source, indices = node.input(0, least_rank=1), node.input(1, least_rank=1)
+    batch, lead = node.attribute("batch_dims", 0), indices.rank - 1
+    if not 0 <= batch <= lead or source.shape[:batch] != indices.shape[:batch]:
+        node.invalid(f"data and indices do not share {batch} batch dimensions")
+    columns = _coordinate_columns(node, indices, source.shape[batch:])
+
+    def element(at: Point) -> Expr:
+        return source[*at[:batch], *(column[at[:lead]] for column in columns), *at[lead:]]
+
+    return compute((*indices.shape[:-1], *source.shape[batch + len(columns) :]), element)
+
+
+@converts("ScatterND")
+def scatter_nd(node: Node) -> Tensor:
+    source, indices, updates = node.input(0, 1), node.input(1, 1), node.input(2)
+    columns, lead = _coordinate_columns(node, indices, source.shape), indices.rank - 1
+    if updates.shape != (*indices.shape[:-1], *source.shape[len(columns) :]):
+        node.invalid(f"updates {list(updates.shape)} do not suit indices {list(indices.shape)}")
+    return _scatter(node, lambda at: [*(column[at[:lead]] for column in columns), *at[lead:]])
+
+
+@converts("ScatterElements", "Scatter")
+def scatter_elements(node: Node) -> Tensor:
+    axis, safe = _element_indices(node)
+    if safe.shape != node.input(2).shape:
+        node.invalid("indices and updates differ in shape")
+    return _scatter(node, lambda at: [*at[:axis], safe[at], *at[axis + 1 :]])
+
+
+def _scatter(node: Node, target: Callable[[Point], Sequence[Affine | Expr]]) -> Tensor:
+    """Write each update to the point of the data that `target` gives for it."""
+    source, updates = node.input(0), node.input(2)
+    kind = node.choice("reduction", ["none", "add", "mul", "max", "min"])
+    if not updates.size:
+        return source
+
+    def flat_target(at: Point) -> Expr:
+        indices = map(as_index, target(tuple(delinearize(at[0], updates.shape))))
+        strides = row_major_strides(source.shape)
+        return functools.reduce(operator.add, map(operator.mul, indices, strides))
+
+    if source.dtype == BOOL and kind == "add":
+        kind = "max"  # a sum of booleans is their `or`
+    combine = None if kind == "none" else arithmetic_op(kind, source.dtype)
+    targets = compute([updates.size], flat_target)
+    flat = scatter(
+        reshape(source, [source.size]), targets, reshape(updates, targets.shape), combine
+    )
+    return reshape(flat, source.shape)
+
+
+def _element_indices(node: Node) -> tuple[int, Tensor]:
+    source, indices = node.input(0, least_rank=1), node.input(1)
+    axis = node.axis(node.attribute("axis", 0), source.rank)
+    extents = enumerate(zip(indices.shape, source.shape, strict=False))
+    if indices.rank != source.rank or any(n > limit for a, (n, limit) in extents if a != axis):
+        node.invalid(f"indices {list(indices.shape)} do not suit data {list(source.shape)}")
+    return axis, _in_range(node, indices, source.shape[axis])
+
+
+def _coordinate_columns(node: Node, indices: Tensor, extents: Sequence[int]) -> list[Tensor]:
+    """The last axis of `indices`, as one checked tensor for each coordinate."""
+    *lead, depth = indices.shape
+    if depth > len(extents):
+        node.invalid(f"indices have {depth} coordinates, but data has {len(extents)} axes to index")
+    columns = (
+        Slice(indices, (*[0] * len(lead), n), (*lead, 1), (1,) * indices.rank) for n in range(depth)
+    )
+    return [
+        _in_range(node, reshape(column.build(), lead), extent)
+        for column, extent in zip(columns, extents, strict=False)
+    ]
+
+
+def _in_range(node: Node, indices: Tensor, extent: int) -> Tensor:
+    """Indices from 0 to `extent` - 1, whatever `indices` holds."""
+    if indices.size and not extent:
+        node.invalid("an empty axis cannot be indexed")
+    wide = (
+        node.map(lambda index: cast(index, INT64), indices) if indices.dtype != INT64 else indices
+    )
+    fault = f"an index is outside [{-extent}, {extent - 1}]"
+    node.check(wide, lambda index: (index >= -extent) & (index < extent), fault)
+    return node.map(lambda i: at_most(at_least(select(i < 0, i + extent, i), 0), extent - 1), wide)

@@ -1,0 +1,56 @@
+"""MatMul and Gemm."""
+
+from stepwell.dialects.builtin import FLOAT64
+from stepwell.dialects.linalg import Point, reduce, transpose
+from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.scalar import Expr, cast
+from stepwell.dialects.tensor import Tensor, reshape
+
+
+@converts("MatMul")
+def matmul(node: Node) -> Tensor:
+    left, right = node.input(0, least_rank=1), node.input(1, least_rank=1)
+    product = _multiply(
+        node,
+        reshape(left, (1, *left.shape)) if left.rank == 1 else left,
+        reshape(right, (*right.shape, 1)) if right.rank == 1 else right,
+    )
+    *batch, rows, columns = product.shape
+    return reshape(product, batch + [rows] * (left.rank > 1) + [columns] * (right.rank > 1))
+
+
+@converts("Gemm")
+def gemm(node: Node) -> Tensor:
+    left, right = node.input(0), node.input(1)
+    if (left.rank, right.rank) != (2, 2):
+        node.invalid(f"shapes {list(left.shape)} and {list(right.shape)} are not both matrices")
+    left = transpose(left, (1, 0)) if node.attribute("transA") else left
+    right = transpose(right, (1, 0)) if node.attribute("transB") else right
+    product = _scaled(node, _multiply(node, left, right), node.attribute("alpha", 1.0))
+    beta = node.attribute("beta", 1.0)
+    if (addend := node.optional(2)) is None or beta == 0:
+        return product
+    node.require_broadcasts(addend, product.shape)
+    return node.map(lambda a, b: a + b, product, _scaled(node, addend, beta))
+
+
+def _multiply(node: Node, left: Tensor, right: Tensor) -> Tensor:
+    if left.shape[-1] != right.shape[-2]:
+        node.invalid(f"matrices {list(left.shape)} and {list(right.shape)} cannot be multiplied")
+    batch = node.broadcast_shape(left.shape[:-2], right.shape[:-2])
+
+    def term(at: Point, inner: Point) -> Expr:
+        def matrix_of(tensor: Tensor) -> Point:
+            outer = zip(at[len(at) - tensor.rank : -2], tensor.shape[:-2], strict=True)
+            return tuple(index * (extent != 1) for index, extent in outer)
+
+        return left[*matrix_of(left), at[-2], *inner] * right[*matrix_of(right), *inner, at[-1]]
+
+    return reduce("add", (*batch, left.shape[-2], right.shape[-1]), left.shape[-1:], term)
+
+
+def _scaled(node: Node, tensor: Tensor, factor: float) -> Tensor:
+    if factor == 1:
+        return tensor
+    working = tensor.dtype if tensor.dtype.kind == "f" or factor.is_integer() else FLOAT64
+    return node.map(lambda x: cast(cast(x, working) * factor, tensor.dtype), tensor)

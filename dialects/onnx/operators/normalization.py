@@ -1,0 +1,149 @@
+"""Batch, instance, group and layer normalisation, LRN, and the softmax family."""
+
+import math
+from collections.abc import Callable
+
+from stepwell.dialects.builtin import DType
+from stepwell.dialects.linalg import Point, compute, reduce
+from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.onnx.operators.elementwise import absolute, power
+from stepwell.dialects.onnx.operators.reduction import Axes, position_of_extreme
+from stepwell.dialects.onnx.types import to_dtype
+from stepwell.dialects.scalar import Const, Expr, Index, apply, cast, compare, select
+from stepwell.dialects.tensor import Pad, Tensor, reshape
+
+
+@converts("BatchNormalization")
+def batch_normalization(node: Node) -> Tensor:
+    """Three steps with one per-channel operand each, which is the form that folding matches."""
+    if node.attribute("training_mode"):
+        node.unsupported("training_mode", "Export the model for inference")
+    source = node.input(0, least_rank=2)
+    scale, bias, mean, variance = (_as(node, t, source.dtype) for t in node.inputs[1:])
+    if scale.shape != variance.shape:
+        node.invalid(f"scale is {list(scale.shape)} but var is {list(variance.shape)}")
+    factor = node.map(lambda s, v: s / _deviation(node, v), scale, variance)
+    centred = _by_channel(node, source, mean, Expr.__sub__)
+    return _by_channel(node, _by_channel(node, centred, factor, Expr.__mul__), bias, Expr.__add__)
+
+
+@converts("InstanceNormalization", "GroupNormalization")
+def group_normalization(node: Node) -> Tensor:
+    source = node.input(0, least_rank=2)
+    batch, channels, *sizes = source.shape
+    grouped = source
+    if (groups := node.attribute("num_groups")) is not None:
+        if groups < 1 or channels % groups:
+            node.invalid(f"{channels} channels do not make {groups} groups")
+        grouped = reshape(source, (batch, groups, channels // groups, *sizes))
+    standard, _, _ = _standardize(node, grouped, Axes(grouped.shape, range(2, grouped.rank)))
+    scaled = _by_channel(node, reshape(standard, source.shape), node.input(1), Expr.__mul__)
+    return _by_channel(node, scaled, node.input(2), Expr.__add__)
+
+
+@converts("LayerNormalization")
+def layer_normalization(node: Node) -> list[Tensor]:
+    source, *parameters = node.inputs
+    first = node.axis(node.attribute("axis", -1), source.rank)
+    result, *statistics = _standardize(node, source, Axes(source.shape, range(first, source.rank)))
+    for parameter, combine in zip(parameters, (Expr.__mul__, Expr.__add__), strict=False):
+        node.require_broadcasts(parameter, source.shape)
+        result = node.map(combine, result, parameter)
+    stash = to_dtype(node.attribute("stash_type", 1), f"the statistics of {node.label}")
+    return [result, *(_as(node, statistic, stash) for statistic in statistics)]
+
+
+@converts("LpNormalization")
+def lp_normalization(node: Node) -> Tensor:
+    source, order = node.input(), node.attribute("p", 2)
+    if order not in (1, 2):
+        node.invalid(f"p must be 1 or 2, not {order}")
+    axes = Axes(source.shape, [node.axis(node.attribute("axis", -1), source.rank)])
+    norm = axes.reduce("add", lambda at: power(absolute(source[at]), Const(order, source.dtype)))
+    if order == 2:
+        norm = node.map(lambda total: apply("math.sqrt", total), norm)
+    return node.map(lambda x, n: select(compare("eq", n, 0), 0, x / n), source, norm)
+
+
+@converts("LRN")
+def local_response_normalization(node: Node) -> Tensor:
+    source, size = node.input(0, least_rank=2), node.attribute("size")
+    if size < 1:
+        node.invalid(f"size must be 1 or more, not {size}")
+    low, high = ((0, amount, *[0] * (source.rank - 2)) for amount in ((size - 1) // 2, size // 2))
+    padded = Pad(source, low, high, Const(0, source.dtype)).build()
+
+    def square(at: Point, tap: Point) -> Expr:
+        neighbour = padded[at[0], at[1] + tap[0], *at[2:]]
+        return neighbour * neighbour
+
+    def element(x: Expr, total: Expr) -> Expr:
+        base = total * (node.attribute("alpha", 1e-4) / size) + node.attribute("bias", 1.0)
+        return x / power(base, Const(node.attribute("beta", 0.75), x.dtype))
+
+    return node.map(element, source, reduce("add", source.shape, [size], square))
+
+
+@converts("Softmax", "LogSoftmax")
+def softmax(node: Node) -> Tensor:
+    source, axes = node.input(), _softmax_axes(node)
+    largest = axes.reduce("max", source.__getitem__)
+    shifted = node.map(Expr.__sub__, source, largest)
+    powers = node.map(lambda x: apply("math.exp", x), shifted)
+    total = axes.reduce("add", powers.__getitem__)
+    if node.op_type == "Softmax":
+        return node.map(Expr.__truediv__, powers, total)
+    return node.map(Expr.__sub__, shifted, node.map(lambda x: apply("math.log", x), total))
+
+
+@converts("Hardmax")
+def hardmax(node: Node) -> Tensor:
+    source, spanned = node.input(), _softmax_axes(node)
+    axis = spanned.reduced[0]
+    outer, inner = source.shape[:axis], source.shape[spanned.reduced[-1] + 1 :]
+    rows = reshape(source, (math.prod(outer), spanned.count, math.prod(inner)))
+    axes = Axes(rows.shape, [1])
+    first = position_of_extreme(rows, axes, "max")
+
+    def element(at: Point) -> Expr:
+        return cast(compare("eq", axes.result_at(first, at), Index(at[1])), source.dtype)
+
+    return reshape(compute(rows.shape, element), source.shape)
+
+
+def _softmax_axes(node: Node) -> Axes:
+    """Before opset 13 the axis and all after it count as one."""
+    source, flattens = node.input(), node.opset < 13
+    axis = node.axis(node.attribute("axis", 1 if flattens else -1), source.rank)
+    return Axes(source.shape, range(axis, source.rank) if flattens else [axis])
+
+
+def _standardize(node: Node, source: Tensor, axes: Axes) -> tuple[Tensor, Tensor, Tensor]:
+    """The source at mean 0 and variance 1, its mean, and 1 over its standard deviation."""
+    mean = axes.mean(source.__getitem__)
+
+    def squared_distance(at: Point) -> Expr:
+        distance = source[at] - axes.result_at(mean, at)
+        return distance * distance
+
+    factor = node.map(lambda v: 1 / _deviation(node, v), axes.mean(squared_distance))
+    return node.map(lambda x, m, f: (x - m) * f, source, mean, factor), mean, factor
+
+
+def _deviation(node: Node, variance: Expr) -> Expr:
+    return apply("math.sqrt", variance + node.attribute("epsilon", 1e-5))
+
+
+def _as(node: Node, tensor: Tensor, dtype: DType) -> Tensor:
+    return tensor if tensor.dtype == dtype else node.map(lambda x: cast(x, dtype), tensor)
+
+
+def _by_channel(
+    node: Node, source: Tensor, values: Tensor, combine: Callable[[Expr, Expr], Expr]
+) -> Tensor:
+    """`values` line up with axis 1; with `spatial=0` in opsets 7 and 8, with all axes from 1."""
+    if values.shape not in (source.shape[1:2], source.shape[1:]):
+        node.invalid(
+            f"a parameter of shape {list(values.shape)} does not suit {list(source.shape)}"
+        )
+    return compute(source.shape, lambda at: combine(source[at], values[at[1 : 1 + values.rank]]))

@@ -1,0 +1,98 @@
+"""Max, average and Lp pooling over a sliding window."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from stepwell.dialects.affine import linearize
+from stepwell.dialects.builtin import INT64
+from stepwell.dialects.layout import row_major_strides
+from stepwell.dialects.linalg import Point, Reduction, reduce
+from stepwell.dialects.onnx import windows
+from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.onnx.operators.elementwise import absolute, power
+from stepwell.dialects.onnx.operators.reduction import is_extreme
+from stepwell.dialects.scalar import Const, Expr, Index, select
+from stepwell.dialects.tensor import Tensor
+from stepwell.dialects.window import WindowAxis
+from stepwell.runtime.memory import Array
+
+
+@converts("MaxPool")
+def max_pool(node: Node) -> list[Tensor]:
+    image, axes = _read(node)
+    largest = _pool("max", image, axes)
+    return [largest, _positions_of(node, largest, axes)] if node.wants_output(1) else [largest]
+
+
+@converts("AveragePool")
+def average_pool(node: Node) -> Tensor:
+    image, axes = _read(node)
+    with_padding = bool(node.attribute("count_include_pad"))
+    counts = functools.reduce(np.multiply.outer, [_taps_counted(a, with_padding) for a in axes])
+    divisor = node.table(np.maximum(counts, 1).astype(image.dtype))
+    return node.map(lambda total, count: total / count, _pool("add", image, axes), divisor)
+
+
+@converts("LpPool")
+def lp_pool(node: Node) -> Tensor:
+    (image, axes), order = _read(node), node.attribute("p", 2)
+    if order < 1:
+        node.invalid(f"p must be 1 or more, not {order}")
+    totals = _pool("add", image, axes, lambda x: power(absolute(x), Const(order, x.dtype)))
+    return node.map(lambda total: power(total, Const(1 / order, total.dtype)), totals)
+
+
+def _read(node: Node) -> tuple[Tensor, list[WindowAxis]]:
+    image = node.input(0, least_rank=3)
+    return image, windows.sliding_axes(node, image, node.attribute("kernel_shape"))
+
+
+def _pool(
+    kind: str, image: Tensor, axes: Sequence[WindowAxis], term: Callable[[Expr], Expr] = lambda x: x
+) -> Tensor:
+    source = windows.padded(image, axes, Reduction.of(kind, image.dtype).identity)
+    return reduce(
+        kind,
+        (*image.shape[:2], *windows.output_sizes(axes)),
+        [axis.taps for axis in axes],
+        lambda at, taps: term(source[*at[:2], *windows.positions(axes, at[2:], taps)]),
+    )
+
+
+def _taps_counted(axis: WindowAxis, with_padding: bool) -> Array:
+    """How many taps each window averages; one number if all agree. Overhang never counts."""
+    starts = np.arange(axis.output_size)[:, None] * axis.stride - axis.pad_before
+    taps = starts + np.arange(axis.taps) * axis.dilation
+    low, high = (-axis.pad_before, axis.size + axis.pad_after) if with_padding else (0, axis.size)
+    counts: Array = ((low <= taps) & (taps < high)).sum(axis=1)
+    return counts[:1] if len(set(counts)) == 1 else counts
+
+
+def _positions_of(node: Node, largest: Tensor, axes: Sequence[WindowAxis]) -> Tensor:
+    """The flat input index of the first maximum in each window."""
+    image = node.input()
+    source = windows.padded(image, axes, Const(0, image.dtype))
+    strides = row_major_strides(image.shape)
+
+    def term(at: Point, taps: Point) -> Expr:
+        padded_at = windows.positions(axes, at[2:], taps)
+        real = [position - axis.pad_before for position, axis in zip(padded_at, axes, strict=True)]
+        found = is_extreme(source[*at[:2], *padded_at], largest[at])
+        for position, axis in zip(real, axes, strict=True):
+            found &= (Index(position) >= 0) & (Index(position) < axis.size)
+        return select(found, Index(linearize([*at[:2], *real], strides)), image.size)
+
+    first = reduce("min", largest.shape, [axis.taps for axis in axes], term)
+    if not node.attribute("storage_order"):
+        return first
+    return node.map(lambda index: _column_major(index, image.shape[2:]), first)
+
+
+def _column_major(index: Expr, sizes: Sequence[int]) -> Expr:
+    """Reverse the spatial axes of a row-major flat index."""
+    reordered: Expr = Const(0, INT64)
+    for size in reversed(sizes):
+        reordered, index = reordered * size + (index - index / size * size), index / size
+    return index * int(np.prod(sizes)) + reordered

@@ -1,0 +1,145 @@
+"""Reductions over whole axes: Reduce*, global pools, ArgMax and ArgMin."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from stepwell.dialects.builtin import Shape
+from stepwell.dialects.linalg import Point, compute, reduce
+from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.onnx.operators.elementwise import absolute, power, real
+from stepwell.dialects.scalar import Const, Expr, Index, apply, compare, select
+from stepwell.dialects.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Axes:
+    """The axes of a shape that are reduced, and whether they stay, with extent 1."""
+
+    source_shape: Shape
+    reduced: Sequence[int]
+    keep: bool = True
+
+    @property
+    def count(self) -> int:
+        """How many elements go into each result."""
+        return math.prod(self.source_shape[axis] for axis in self.reduced)
+
+    def reduce(self, kind: str, term: Callable[[Point], Expr]) -> Tensor:
+        """Reduce `term`, a function of a point of the source."""
+        reduced, extents = sorted(self.reduced), self.source_shape
+        kept = [axis for axis in range(len(extents)) if self.keep or axis not in reduced]
+
+        def at_source(at: Point, window: Point) -> Expr:
+            indices = dict(zip(kept, at, strict=True)) | dict(zip(reduced, window, strict=True))
+            return term(tuple(indices[axis] for axis in range(len(extents))))
+
+        shape = [1 if axis in reduced else extents[axis] for axis in kept]
+        return reduce(kind, shape, [extents[axis] for axis in reduced], at_source)
+
+    def mean(self, term: Callable[[Point], Expr]) -> Tensor:
+        total = self.reduce("add", term)
+        count = self.count if total.dtype.kind == "f" else max(1, self.count)
+        return compute(total.shape, lambda at: total[at] / count)
+
+    def result_at(self, result: Tensor, at: Point) -> Expr:
+        """The element of a reduction's result that the source's point `at` goes into."""
+        zeroed = [(0 if axis in self.reduced else index) for axis, index in enumerate(at)]
+        return result[[i for axis, i in enumerate(zeroed) if self.keep or axis not in self.reduced]]
+
+
+def is_extreme(x: Expr, extreme: Expr) -> Expr:
+    """Whether `x` is what a max or min returned. That is NaN if any element was."""
+    equal = compare("eq", x, extreme)
+    return equal | compare("ne", x, x) if x.dtype.kind == "f" else equal
+
+
+def position_of_extreme(source: Tensor, axes: Axes, kind: str, last: bool = False) -> Tensor:
+    """The index, along the one reduced axis, of the first or last max or min."""
+    extreme = axes.reduce(kind, source.__getitem__)
+
+    def candidate(at: Point) -> Expr:
+        found = is_extreme(source[at], axes.result_at(extreme, at))
+        return select(found, Index(at[axes.reduced[0]]), -1 if last else axes.count)
+
+    return axes.reduce("max" if last else "min", candidate)
+
+
+def _same(x: Expr) -> Expr:
+    return x
+
+
+def _square(x: Expr) -> Expr:
+    return x * x
+
+
+# How terms combine, what is done to each first, and what to the result.
+_REDUCTIONS: dict[str, tuple[str, Callable[[Expr], Expr], Callable[[Expr], Expr]]] = {
+    "ReduceSum": ("add", _same, _same),
+    "ReduceProd": ("mul", _same, _same),
+    "ReduceMax": ("max", _same, _same),
+    "ReduceMin": ("min", _same, _same),
+    "ReduceSumSquare": ("add", _square, _same),
+    "ReduceL1": ("add", absolute, _same),
+    "ReduceL2": ("add", _square, real(lambda x: apply("math.sqrt", x))),
+    "ReduceLogSum": ("add", _same, real(lambda x: apply("math.log", x))),
+}
+
+
+def _read_axes(node: Node) -> Axes:
+    source = node.input()
+    listed = node.integers("axes", 1)
+    if not listed and not node.attribute("noop_with_empty_axes"):
+        listed = list(range(source.rank))
+    reduced = {node.axis(axis, source.rank) for axis in listed or ()}
+    return Axes(source.shape, sorted(reduced), bool(node.attribute("keepdims", 1)))
+
+
+@converts(*_REDUCTIONS)
+def plain_reduction(node: Node) -> Tensor:
+    kind, before, after = _REDUCTIONS[node.op_type]
+    result = _read_axes(node).reduce(kind, lambda at: before(node.input()[at]))
+    return result if after is _same else node.map(after, result)
+
+
+@converts("ReduceMean")
+def reduce_mean(node: Node) -> Tensor:
+    return _read_axes(node).mean(node.input().__getitem__)
+
+
+@converts("ReduceLogSumExp")
+def reduce_log_sum_exp(node: Node) -> Tensor:
+    source, axes = node.input(), _read_axes(node)
+    if source.dtype.kind != "f":
+        node.unsupported(f"an input of type {source.dtype}", "Cast it to float32 first")
+    largest = axes.reduce("max", source.__getitem__)
+    # Subtracting an infinite maximum would give NaN where the answer is infinite.
+    shift = node.map(lambda x: select(absolute(x) < math.inf, x, 0), largest)
+    total = axes.reduce("add", lambda at: apply("math.exp", source[at] - axes.result_at(shift, at)))
+    return node.map(lambda x, offset: apply("math.log", x) + offset, total, shift)
+
+
+@converts("ArgMax", "ArgMin")
+def arg_extreme(node: Node) -> Tensor:
+    source = node.input()
+    axis = node.axis(node.attribute("axis", 0), source.rank)
+    axes = Axes(source.shape, [axis], bool(node.attribute("keepdims", 1)))
+    if not axes.count:
+        node.invalid(f"axis {axis} is empty")
+    last = bool(node.attribute("select_last_index"))
+    return position_of_extreme(source, axes, node.op_type[3:].lower(), last)
+
+
+@converts("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
+def global_pool(node: Node) -> Tensor:
+    image = node.input(0, least_rank=2)
+    axes = Axes(image.shape, range(2, image.rank))
+    if node.op_type == "GlobalAveragePool":
+        return axes.mean(image.__getitem__)
+    if node.op_type == "GlobalMaxPool":
+        return axes.reduce("max", image.__getitem__)
+    order = node.attribute("p", 2)
+    if order < 1:
+        node.invalid(f"p must be 1 or more, not {order}")
+    total = axes.reduce("add", lambda at: power(absolute(image[at]), Const(order, image.dtype)))
+    return node.map(lambda x: power(x, Const(1 / order, x.dtype)), total)

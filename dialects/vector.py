@@ -1,0 +1,1 @@
+PARALLEL = "stepwell.parallel"

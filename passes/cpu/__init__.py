@@ -1,0 +1,1 @@
+"""Schedules, emitters and lowering for CPUs."""

@@ -1,0 +1,1 @@
+SCHEDULE = "stepwell.schedule"

@@ -1,0 +1,1 @@
+"""Rewrites of linalg on tensors, shared by every target."""

@@ -1,0 +1,138 @@
+"""Takes @main and @prepare from tensors to addresses."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from mlir import ir
+
+from stepwell.dialects import func, memref
+from stepwell.dialects.builtin import create, users
+from stepwell.dialects.func import Function, Roles
+from stepwell.dialects.tensor import Tensor
+from stepwell.passes.arena import Allocation, assign_offsets
+from stepwell.passes.base import Pass
+from stepwell.passes.graph.buffer_kernels import BufferKernels
+from stepwell.passes.graph.outlining import KernelTable
+from stepwell.passes.graph.placement import Place, Placement, Step
+from stepwell.runtime.memory import round_up
+
+
+@dataclass(frozen=True)
+class PlanMemory(Pass):
+    """Give every activation an offset in one arena, by liveness, and every weight one in a blob.
+
+    Each entry point becomes `(weights, inputs..., outputs..., scratch)` on arrays of bytes, and
+    does nothing but call kernels on views of those.
+    """
+
+    name = "plan-memory"
+
+    def apply(self, module: ir.Module) -> None:
+        kernels, entries = KernelTable(module), func.entry_points(module)
+        blob, buffer_kernels = _Blob(entries[-1]), BufferKernels(kernels)
+        for function in entries:
+            planned = _EntryPoint(function, blob).build(module, buffer_kernels)
+            planned.op.move_before(function.op)
+            function.op.erase()
+        kernels.erase_uncalled()
+
+
+class _Blob:
+    """The weights of @main, in the order of their first use, so that a run streams through them."""
+
+    def __init__(self, main: Function) -> None:
+        self.size = 0
+        self.of_argument: dict[ir.Value, Place] = {}
+        self.prepared: dict[int, Place] = {}
+        self.copied: list[Roles] = []
+        order = {op: n for n, op in enumerate([*main.operations, main.terminator])}
+        roles = dict(zip(main.arguments, main.argument_roles, strict=True))
+        weights = [value for value, role in roles.items() if func.INPUT not in role]
+        for value in sorted(weights, key=lambda v: min((order[u] for u in users(v)), default=0)):
+            self._add(value, roles[value])
+
+    def _add(self, value: ir.Value, role: Roles) -> None:
+        place = self.of_argument[value] = Place.fresh(Tensor.of(value))
+        place.allocation.offset = self.size
+        if func.PREPARED in role:
+            self.prepared[role[func.PREPARED]] = place
+        else:
+            self.copied.append({"name": role[func.WEIGHT], "offset": self.size})
+        self.size = round_up(self.size + place.allocation.size)
+
+
+class _EntryPoint:
+    def __init__(self, function: Function, blob: _Blob) -> None:
+        self._function, self._blob = function, blob
+        self._callers: dict[Allocation, Roles] = {}  # the arrays that the caller passes
+        self._status: tuple[Place, Roles] | None = None
+        arguments = list(map(self._argument, function.arguments, function.argument_roles))
+        returned = zip(function.results, function.result_roles, strict=True)
+        results = [self._result(n, value, role) for n, (value, role) in enumerate(returned)]
+        self._steps = Placement(function, arguments, results).steps
+
+    def _argument(self, value: ir.Value, role: Roles) -> Place:
+        return self._blob.of_argument.get(value) or self._callers_array(value, role)
+
+    def _result(self, number: int, value: ir.Value, role: Roles) -> Place:
+        if func.OUTPUT in role:
+            return self._callers_array(value, role)
+        if func.FAULTS in role:
+            self._status = Place.fresh(Tensor.of(value)), role
+            return self._status[0]
+        return self._blob.prepared[number]
+
+    def _callers_array(self, value: ir.Value, role: Roles) -> Place:
+        place = Place.fresh(Tensor.of(value))
+        self._callers[place.allocation] = {**role, func.SHAPE: place.layout.shape}
+        return place
+
+    def build(self, module: ir.Module, kernels: BufferKernels) -> Function:
+        in_blob = [place.allocation for place in self._blob.of_argument.values()]
+        in_arena = self._arena_allocations({*in_blob, *self._callers})
+        sizes = [self._blob.size, *(each.size for each in self._callers), assign_offsets(in_arena)]
+        planned = Function.create(module, self._function.name, list(map(memref.bytes_type, sizes)))
+        weights, *arrays, scratch = planned.arguments
+        blocks = dict(zip(self._callers, arrays, strict=True))
+        blocks |= dict.fromkeys(in_blob, weights) | dict.fromkeys(in_arena, scratch)
+        for step in self._steps:
+            name = kernels.for_step(step)
+            with ir.InsertionPoint(planned.block), step.op.location:
+                _launch(name, step, blocks)
+        roles = [{func.COPIED: self._blob.copied}, *self._callers.values(), {}]
+        self._finish(planned, roles, blocks)
+        return planned
+
+    def _arena_allocations(self, elsewhere: set[Allocation]) -> list[Allocation]:
+        uses = [step.places for step in self._steps] + [self._status[:1] if self._status else ()]
+        for time, places in enumerate(uses):
+            for place in places:
+                place.allocation.use_at(time)
+        used = dict.fromkeys(place.allocation for places in uses for place in places)
+        return [allocation for allocation in used if allocation not in elsewhere]
+
+    def _finish(
+        self, planned: Function, roles: Sequence[Roles], blocks: Mapping[Allocation, ir.Value]
+    ) -> None:
+        if self._status is None:
+            planned.finish([], roles)
+            return
+        place, role = self._status
+        with ir.InsertionPoint(planned.block):
+            cell = _view(place, blocks)
+            status = create(
+                "memref.load", [cell, memref.index_constant(0)], [cell.type.element_type]
+            )
+        planned.finish([status.result], roles, [role])
+
+
+def _view(place: Place, blocks: Mapping[Allocation, ir.Value]) -> ir.Value:
+    flat = memref.flat_type(place.layout.span, place.dtype)
+    return memref.view(blocks[place.allocation], place.byte_offset, flat)
+
+
+def _launch(name: str, step: Step, blocks: Mapping[Allocation, ir.Value]) -> None:
+    call = func.call(name, [_view(place, blocks) for place in step.places])
+    for note in func.NODES, func.DECLINED:
+        if note in step.op.attributes:
+            call.attributes[note] = step.op.attributes[note]

@@ -1,0 +1,1 @@
+"""What runs in which order: levels, stages, the object cache and `compile`."""

@@ -1,0 +1,20 @@
+"""The progress bar that a terminal shows while it waits."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+
+from tqdm import tqdm
+
+_PATIENCE = 0.3  # seconds before a bar appears
+
+
+@contextlib.contextmanager
+def progress_bar(total: int, label: str) -> Iterator[Callable[[], object]]:
+    """Gives a function that counts one step done. Nothing is written to a file or a pipe."""
+    if sys.stderr is None or not sys.stderr.isatty():
+        yield lambda: None
+        return
+    layout = "{desc} {bar} {n}/{total} [{elapsed}]"
+    with tqdm(total=total, desc=label, bar_format=layout, delay=_PATIENCE, leave=False) as bar:
+        yield bar.update

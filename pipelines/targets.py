@@ -1,0 +1,92 @@
+"""From a target's name to the description of its machine."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+from stepwell.dialects.machine import Machine
+from stepwell.runtime.errors import UsageError
+from stepwell.runtime.libllvm import libllvm
+from stepwell.runtime.pool import MAX_THREADS, available_threads
+
+_CACHE_FOLDER = Path("/sys/devices/system/cpu/cpu0/cache")
+_USUAL_CACHES = {1: 32 << 10, 2: 512 << 10}  # for other machines, and where Linux does not say
+
+
+@dataclass(frozen=True)
+class _Baseline:
+    architecture: str
+    cpu: str
+    features: frozenset[str]
+    """What a host must have to run the code."""
+
+
+_V2 = frozenset({"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16"})
+_V3 = _V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"}
+_V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+_BASELINES = {
+    "cpu:x86-64-v2": _Baseline("x86_64", "x86-64-v2", _V2),
+    "cpu:x86-64-v3": _Baseline("x86_64", "x86-64-v3", _V3),
+    "cpu:x86-64-v4": _Baseline("x86_64", "x86-64-v4", _V4),
+    "cpu:aarch64": _Baseline("aarch64", "generic", frozenset()),
+}
+TARGETS = ("cpu", *_BASELINES)
+
+
+def machine_for(target: str, threads: int | None) -> Machine:
+    """Only names from the table reach LLVM, which aborts on a CPU that it does not know."""
+    if target not in TARGETS:
+        raise UsageError(f"there is no target {target!r}. Choose from: {', '.join(TARGETS)}.")
+    threads = min(available_threads(), MAX_THREADS) if threads is None else threads
+    if not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS:
+        raise UsageError(
+            f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}."
+        )
+    triple, cpu, features = _host()
+    enabled, caches = _host_features(), _host_caches()
+    if baseline := _BASELINES.get(target):
+        if _host_architecture() != baseline.architecture:
+            triple = f"{baseline.architecture}-unknown-linux-gnu"
+        cpu, features, enabled, caches = baseline.cpu, "", baseline.features, _USUAL_CACHES
+    vector_bytes = 64 if enabled >= _V4 else 32 if "avx2" in enabled else 16
+    registers = 16 if triple.startswith("x86_64") and vector_bytes < 64 else 32
+    return Machine(
+        triple, cpu, features, vector_bytes, registers, caches[1], caches[2], int(threads)
+    )
+
+
+def runs_here(target: str) -> bool:
+    baseline = _BASELINES.get(target)
+    return baseline is None or (
+        baseline.architecture == _host_architecture() and baseline.features <= _host_features()
+    )
+
+
+@functools.cache
+def _host() -> tuple[str, str, str]:
+    llvm = libllvm()
+    triple, cpu = llvm.LLVMGetDefaultTargetTriple().decode(), llvm.LLVMGetHostCPUName().decode()
+    return triple, cpu, ",".join(sorted(llvm.LLVMGetHostCPUFeatures().decode().split(",")))
+
+
+def _host_architecture() -> str:
+    return _host()[0].partition("-")[0].replace("arm64", "aarch64")
+
+
+def _host_features() -> frozenset[str]:
+    return frozenset(flag[1:] for flag in _host()[2].split(",") if flag.startswith("+"))
+
+
+@functools.cache
+def _host_caches() -> dict[int, int]:
+    sizes = dict(_USUAL_CACHES)
+    for folder in _CACHE_FOLDER.glob("index*"):
+        try:
+            kind, level, size = (
+                (folder / n).read_text().strip() for n in ("type", "level", "size")
+            )
+            if kind != "Instruction" and (kibibytes := int(size.removesuffix("K"))):
+                sizes[int(level)] = kibibytes << 10
+        except (OSError, ValueError):
+            continue
+    return sizes

@@ -1,0 +1,75 @@
+"""Checks the arrays that a caller hands to a model."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from stepwell.runtime.errors import InputError
+from stepwell.runtime.memory import Array
+from stepwell.runtime.program import TensorSpec
+
+
+def input_arrays(specs: Sequence[TensorSpec], feeds: Mapping[str, Any]) -> list[Array]:
+    """The feeds in graph order, each contiguous, aligned and in native byte order."""
+    _check_names("input", specs, feeds)
+    return [_input_array(spec, feeds[spec.name]) for spec in specs]
+
+
+def output_arrays(specs: Sequence[TensorSpec], out: Mapping[str, Any]) -> list[Array]:
+    """The caller's output arrays in graph order. Kernels write them, so none is converted."""
+    _check_names("output", specs, out)
+    arrays: list[Array] = []
+    for spec in specs:
+        array, label = out[spec.name], f"out[{spec.name!r}]"
+        if not isinstance(array, np.ndarray):
+            raise InputError(f"{label} is a {type(array).__name__}. Pass a NumPy array, {spec}.")
+        if array.dtype != spec.dtype or array.shape != spec.shape:
+            raise InputError(f"{label} is {array.dtype}{list(array.shape)}. Pass {spec}.")
+        if not array.flags.carray:
+            raise InputError(
+                f"{label} must be writable, aligned and C-contiguous. Make it with numpy.empty."
+            )
+        if any(np.may_share_memory(array, other) for other in arrays):
+            raise InputError(f"{label} overlaps another output. Give each its own array.")
+        arrays.append(array)
+    return arrays
+
+
+def apart_from(outputs: Sequence[Array], array: Array) -> Array:
+    """`array`, or a copy of it where writing `outputs` would change it."""
+    return array.copy() if any(np.may_share_memory(array, o) for o in outputs) else array
+
+
+def _check_names(role: str, specs: Sequence[TensorSpec], given: Mapping[str, Any]) -> None:
+    if not isinstance(given, Mapping):
+        problem = f"{role}s must be a dict from names to arrays, not a {type(given).__name__}"
+    elif len(given) == len(specs) and all(spec.name in given for spec in specs):
+        return
+    elif unknown := [name for name in given if all(name != spec.name for spec in specs)]:
+        problem = f"the model has no {role} named {', '.join(map(repr, unknown))}"
+    else:
+        missing = [spec.name for spec in specs if spec.name not in given]
+        problem = f"no array was given for {role} {', '.join(map(repr, missing))}"
+    expected = ", ".join(f"{spec.name!r} ({spec})" for spec in specs) or "none"
+    raise InputError(f"{problem}. The model's {role}s are: {expected}.")
+
+
+def _input_array(spec: TensorSpec, feed: Any) -> Array:
+    try:
+        array = np.asarray(feed)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"input {spec.name!r} is not an array ({error}). Pass {spec}.") from None
+    if array.dtype != spec.dtype and not np.can_cast(array.dtype, spec.dtype, "equiv"):
+        raise InputError(
+            f"input {spec.name!r} has type {array.dtype}, but the model takes {spec.dtype}. "
+            f"Convert it with .astype('{spec.dtype}')."
+        )
+    if array.shape != spec.shape:
+        raise InputError(
+            f"input {spec.name!r} has shape {list(array.shape)}, but the model was compiled for "
+            f"{list(spec.shape)}. Reshape it, or compile for its shape with shapes= or --shape."
+        )
+    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+        return array
+    return np.array(array, spec.dtype, order="C")

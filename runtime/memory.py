@@ -1,0 +1,50 @@
+"""Aligned memory for weights, scratch and outputs."""
+
+import contextlib
+import math
+import mmap
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepwell.runtime.errors import UsageError
+
+Array: TypeAlias = NDArray[Any]
+
+ALIGNMENT = 64  # a cache line, and the widest vector
+_HUGE_PAGE = 2 << 20
+
+
+def round_up(size: int, multiple: int = ALIGNMENT) -> int:
+    return -(-size // multiple) * multiple
+
+
+def address_of(array: Array) -> int:
+    return int(array.ctypes.data)
+
+
+def allocate(size: int, purpose: str) -> NDArray[np.uint8]:
+    """`size` uninitialised bytes that start on a cache line; large blocks get huge pages."""
+    large = size >= _HUGE_PAGE // 2
+    alignment = _HUGE_PAGE if large else ALIGNMENT
+    padded = round_up(size, alignment) + alignment
+    try:
+        block = _map_huge_pages(padded) if large else np.empty(padded, np.uint8)
+    except (MemoryError, OSError, OverflowError):
+        raise UsageError(
+            f"there is not enough memory for {purpose} ({size / 2**30:.1f} GiB). "
+            "Use smaller shapes or a machine with more memory."
+        ) from None
+    return block[-address_of(block) % alignment :][:size]
+
+
+def allocate_array(shape: tuple[int, ...], dtype: np.dtype[Any], purpose: str) -> Array:
+    return allocate(math.prod(shape) * dtype.itemsize, purpose).view(dtype).reshape(shape)
+
+
+def _map_huge_pages(size: int) -> NDArray[np.uint8]:
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(AttributeError, OSError):  # only advice, and only Linux takes it
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)

@@ -1,0 +1,61 @@
+"""A compiled program: object code, and what a caller must know to call it.
+
+Both entry points have the form `int f(weights, inputs[], outputs[], scratch, pool)`.
+`prepare` takes raw weights as its inputs and fills the weights blob; `run` reads that blob.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+RUN_SYMBOL = "stepwell_main"
+PREPARE_SYMBOL = "stepwell_prepare"
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """The name, element type and shape of an input or output."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class ScratchSize:
+    """Bytes of scratch: the arena of activations, then the running kernel's workspace."""
+
+    arena: int
+    serial_workspace: int
+    thread_workspace: int
+
+    def total(self, threads: int) -> int:
+        return self.arena + max(self.serial_workspace, threads * self.thread_workspace)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    weights_size: int
+    copied_weights: dict[str, int]
+    """The blob offset of each weight that is used as it comes."""
+    prepare_inputs: tuple[str, ...]
+    """The weights that `prepare` takes."""
+    prepare_scratch: ScratchSize | None
+    """None where there is nothing to prepare."""
+    scratch: ScratchSize
+    faults: tuple[str, ...]
+    """What each status of `run` means, from status 1 on."""
+
+
+@dataclass(frozen=True)
+class Program:
+    manifest: Manifest
+    objects: tuple[bytes, ...]
+    """The kernels and the entry points."""
+    pool_object: bytes
