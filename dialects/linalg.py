@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
@@ -107,10 +109,14 @@ class Generic:
         return len(self.shape)
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def extents(self) -> Shape:
         return self.shape + self.window
 
-    @property
+    @functools.cached_property
     def loads(self) -> list[Load]:
         return [node for node in walk(self.body) if isinstance(node, Load)]
 
@@ -118,8 +124,20 @@ class Generic:
         """The body with `point[n]` in place of loop n."""
         return map_indices(self.body, lambda index: index.substitute(point))
 
-    def with_note(self, name: str, value: Any) -> Generic:
-        return replace(self, notes={**self.notes, name: value})
+    def computes_as(self, other: Generic) -> bool:
+        """Whether the two have the same loops and, op for op, the same formula."""
+
+        def summary(generic: Generic) -> list[object]:
+            nodes = list(walk(generic.body))
+            formula = [
+                (node.op, node.predicate, *map(nodes.index, node.operands))
+                if isinstance(node, Apply)
+                else node
+                for node in nodes
+            ]
+            return [generic.shape, generic.window, generic.reduction, formula]
+
+        return summary(self) == summary(other)
 
     def build(self) -> Tensor:
         if 0 in self.shape:

@@ -54,6 +54,11 @@ class Expr:
     def with_children(self, children: tuple[Expr, ...]) -> Expr:
         return self
 
+    @property
+    def own_indices(self) -> tuple[Affine, ...]:
+        """The affine expressions that this node holds, apart from those of its children."""
+        return ()
+
     def with_loops(self, rewrite_index: Callable[[Affine], Affine]) -> Expr:
         """This node with its own affine expressions rewritten; see `map_indices`."""
         return self
@@ -134,6 +139,10 @@ class Index(Expr):
 
     affine: Affine
     dtype: DType = INT64
+
+    @property
+    def own_indices(self) -> tuple[Affine, ...]:
+        return (self.affine,)
 
     def with_loops(self, rewrite_index: Callable[[Affine], Affine]) -> Expr:
         return Index(rewrite_index(self.affine))
@@ -262,6 +271,15 @@ def rewrite(root: Expr, rule: Callable[[Expr], Expr]) -> Expr:
 def map_indices(root: Expr, rewrite_index: Callable[[Affine], Affine]) -> Expr:
     """Rewrite every affine expression in `root`."""
     return rewrite(root, lambda node: node.with_loops(rewrite_index))
+
+
+def indices_of(root: Expr) -> list[Affine]:
+    """Every affine expression in `root`."""
+    return [index for node in walk(root) for index in node.own_indices]
+
+
+def loops_of(root: Expr) -> frozenset[int]:
+    return frozenset().union(*(index.loops for index in indices_of(root)))
 
 
 def _family(dtype: DType) -> int:

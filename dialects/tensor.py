@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 from mlir import ir
 
-from stepwell.dialects.affine import Affine
+from stepwell.dialects.affine import Affine, loop
 from stepwell.dialects.builtin import (
     INT64,
     DType,
@@ -87,6 +87,16 @@ class Load(Expr):
         """The indexing map; None for a gather, whose subscripts depend on data."""
         affine = tuple(index.affine for index in self.indices if isinstance(index, Index))
         return affine if len(affine) == len(self.indices) else None
+
+    @property
+    def is_identity(self) -> bool:
+        """Whether loop n indexes axis n. An axis of extent 1 may be indexed by 0 instead."""
+        return all(
+            index == Index(loop(axis)) or (extent == 1 and index == Index(Affine()))
+            for axis, (index, extent) in enumerate(
+                zip(self.indices, self.tensor.shape, strict=True)
+            )
+        )
 
 
 def tensor_type(shape: Sequence[int], dtype: DType) -> ir.Type:

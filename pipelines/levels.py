@@ -4,11 +4,20 @@ from dataclasses import dataclass
 
 from stepwell.passes.base import Pass, Upstream
 from stepwell.passes.cpu.add_launchers import AddLaunchers
+from stepwell.passes.cpu.choose_schedules import ChooseSchedules
+from stepwell.passes.cpu.emit_kernels import EmitKernels
 from stepwell.passes.cpu.lower_entry_points import LowerEntryPoints
 from stepwell.passes.cpu.lower_to_loops import LowerToLoops
 from stepwell.passes.cpu.make_tasks import MakeTasks
+from stepwell.passes.cpu.pack_weights import PackWeights
+from stepwell.passes.graph.assign_layouts import AssignLayouts
+from stepwell.passes.graph.fold_scales import FoldScales
+from stepwell.passes.graph.fuse_kernels import FuseKernels
+from stepwell.passes.graph.hoist_weights import HoistWeights
 from stepwell.passes.graph.outline_whole import OutlineWhole
 from stepwell.passes.graph.plan_memory import PlanMemory
+from stepwell.passes.graph.split_phases import SplitPhases
+from stepwell.passes.graph.winograd import Winograd
 from stepwell.runtime.errors import UsageError
 
 LEVELS = range(5)
@@ -43,4 +52,24 @@ class Pipeline:
 def standard_pipeline(level: int) -> Pipeline:
     if not isinstance(level, int) or level not in LEVELS:
         raise UsageError(f"there is no optimisation level {level!r}. Choose 0, 1, 2, 3 or 4.")
-    return Pipeline()
+    if level == 0:
+        return Pipeline()
+    # Scales are folded while each chain still has the importer's shape. Phases come before
+    # layouts, so that only real pixels are converted; Winograd needs channels last; packing takes
+    # the layers that Winograd left; hoisting collects the weight work of them all.
+    optimize: list[tuple[int, Pass]] = [
+        (1, FoldScales()),
+        (1, SplitPhases()),
+        (2, AssignLayouts()),
+        (3, Winograd()),
+        (2, PackWeights()),
+        (1, Upstream("cse")),
+        (1, HoistWeights()),
+    ]
+    emitters = (ChooseSchedules(), EmitKernels(fast_math=level >= 4)) if level >= 2 else ()
+    return Pipeline(
+        optimize=tuple(each for least, each in optimize if level >= least),
+        outline=(FuseKernels(),),
+        schedule=(*emitters, LowerToLoops()),
+        threaded=level >= 2,
+    )

@@ -1,1 +1,75 @@
+"""Schedules: every choice that an emitter needs, as data that is written in the IR."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+from stepwell.dialects.builtin import get_attribute, set_attribute
+from stepwell.dialects.func import Function
+
 SCHEDULE = "stepwell.schedule"
+
+
+@dataclass(frozen=True)
+class RegisterTile:
+    """`rows` x `columns` results that are computed together. Loops are numbered as in the nest."""
+
+    vector_loop: int
+    """Either `column_loop`, or a reduction loop, whose lanes are combined at the end."""
+    width: int
+    column_loop: int
+    columns: int
+    row_loops: tuple[int, ...]
+    """Counted through as one loop, so a tile may run on from one image row into the next."""
+    rows: int
+
+
+@dataclass(frozen=True)
+class TileSchedule:
+    """The loops, outermost first: outer, row blocks, inner, column tiles, tiles of a block."""
+
+    tile: RegisterTile
+    outer_loops: tuple[int, ...]
+    sweep_loops: tuple[int, ...]
+    """With the tiles of `row_loops`, these make up the row tiles."""
+    row_block: int
+    """Row tiles that use one panel of columns before the next is begun."""
+    inner_loops: tuple[int, ...]
+    unroll: tuple[int, ...]
+    """For each reduction loop."""
+    prefetch_weights: bool
+    prefetch_results: bool
+    items: int
+    """Leading loops are shared among threads until they have this many iterations."""
+
+
+@dataclass(frozen=True)
+class WinogradSchedule:
+    block: int
+    """Tiles that go through all three stages together."""
+    rows: int
+    """The most tiles in one register tile of the product."""
+    parts: int
+    """Threads that share a block's chunks of features, each transforming the input again."""
+    prefetch_weights: bool
+    parallel: bool
+
+
+Schedule = tuple[TileSchedule, ...] | WinogradSchedule
+"""Tiled kernels have one schedule for each nest."""
+
+
+def write_schedule(kernel: Function, schedule: Schedule) -> None:
+    single = isinstance(schedule, WinogradSchedule)
+    fields = dataclasses.asdict(schedule) if single else list(map(dataclasses.asdict, schedule))  # type: ignore
+    set_attribute(kernel.op, SCHEDULE, fields)
+
+
+def read_schedule(kernel: Function) -> Schedule | None:
+    fields = get_attribute(kernel.op, SCHEDULE)
+    if fields is None:
+        return None
+    if isinstance(fields, dict):
+        return WinogradSchedule(**fields)
+    return tuple(TileSchedule(**{**each, "tile": RegisterTile(**each["tile"])}) for each in fields)

@@ -1,0 +1,127 @@
+"""Views of a sum of products: any contraction, and a convolution."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from stepwell.dialects import affine
+from stepwell.dialects.affine import Affine
+from stepwell.dialects.linalg import Generic
+from stepwell.dialects.scalar import Apply, Const, Expr, Index, select
+from stepwell.dialects.tensor import Load
+
+
+@dataclass(frozen=True)
+class Product:
+    """`left * right` where each index of `limits` is below its bound, and zero elsewhere."""
+
+    left: Expr
+    right: Expr
+    limits: tuple[tuple[Affine, int], ...] = ()
+
+    @staticmethod
+    def of(term: Expr) -> Product | None:
+        match term:
+            case Apply("arith.mulf", (left, right)):
+                return Product(left, right)
+            case Apply(
+                "arith.select",
+                (Apply("arith.cmpi", (Index(index), Const(bound)), _, "slt"), inner, Const(0)),
+            ) if product := Product.of(inner):
+                return replace(product, limits=(*product.limits, (index, int(bound))))
+        return None
+
+    @property
+    def term(self) -> Expr:
+        result = self.left * self.right
+        for index, bound in self.limits:
+            result = select(Index(index) < bound, result, 0)
+        return result
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """A generic that sums the products of two float operands, both read through indexing maps.
+
+    The importer puts a convolution's filters, and a product's right-hand matrix, second.
+    """
+
+    generic: Generic
+    data: Load
+    weights: Load
+    limits: tuple[tuple[Affine, int], ...] = ()
+
+    @staticmethod
+    def of(generic: Generic | None) -> Contraction | None:
+        if generic is None or generic.reduction is None or not generic.reduction.is_float_sum:
+            return None
+        match Product.of(generic.body):
+            case Product(Load() as data, Load() as weights, limits) if (
+                data.map and weights.map and data != weights
+            ):
+                return Contraction(generic, data, weights, limits)
+        return None
+
+    @property
+    def feature_loop(self) -> int | None:
+        """The result's axis that picks a filter, or a column of the right-hand matrix."""
+        bare = [index.bare_loop for index in self.weights.map or ()]
+        return max((n for n in bare if n is not None and n < self.generic.rank), default=None)
+
+    def with_operands(self, data: Expr, weights: Expr) -> Generic:
+        return replace(self.generic, body=Product(data, weights, self.limits).term)
+
+
+@dataclass(frozen=True)
+class SlidingAxis:
+    """An axis of the image that is read at `output * stride + tap * dilation + start`."""
+
+    axis: int
+    output_loop: int
+    tap_loop: int
+    stride: int
+    dilation: int
+    start: int
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """A contraction whose data is an image with a channel axis and at least one window."""
+
+    contraction: Contraction
+    feature_loop: int
+    channel_axis: int
+    sliding: tuple[SlidingAxis, ...]
+    """In the order of the image's axes. Axes that were split by phase are not among them."""
+
+    @staticmethod
+    def of(generic: Generic | None) -> Convolution | None:
+        contraction = Contraction.of(generic)
+        feature = contraction.feature_loop if contraction else None
+        if generic is None or contraction is None or feature is None or len(generic.window) < 2:
+            return None
+        indices, channel_loop = contraction.data.map or (), len(generic.extents) - 1
+        channels = [axis for axis, index in enumerate(indices) if channel_loop in index.loops]
+        if len(channels) != 1:
+            return None
+        sliding = [
+            SlidingAxis(axis, output, tap, stride, dilation, index.constant)
+            for axis, index in enumerate(indices)
+            if axis != channels[0] and len(index.terms) == 2
+            for (output, stride), (tap, dilation) in [index.terms]
+            if isinstance(output, int) and isinstance(tap, int) and output < generic.rank <= tap
+        ]
+        return Convolution(contraction, feature, channels[0], tuple(sliding))
+
+    @property
+    def features(self) -> int:
+        return self.contraction.generic.shape[self.feature_loop]
+
+    @property
+    def channels(self) -> int:
+        return self.contraction.data.tensor.shape[self.channel_axis]
+
+    @property
+    def is_grouped(self) -> bool:
+        channel_loop = len(self.contraction.generic.extents) - 1
+        return (self.contraction.data.map or ())[self.channel_axis] != affine.loop(channel_loop)

@@ -1,0 +1,188 @@
+"""The inner loops of a reduction, with a tile of running totals held in registers."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from mlir import ir
+
+from stepwell.dialects.affine import Affine
+from stepwell.dialects.contraction import Product
+from stepwell.dialects.linalg import Reduction
+from stepwell.dialects.machine import CACHE_LINE
+from stepwell.dialects.vector import Values, width_of
+from stepwell.dialects.window import ceil_div
+from stepwell.passes.cpu.evaluator import Evaluator, Lanes
+from stepwell.passes.cpu.nest import Access, Nest
+
+# A float32 sum of n terms can be off by n / 2**25. Past this many, terms are summed in runs.
+_LONGEST_PLAIN_SUM = 2048
+_RUN = 512
+
+Step = Callable[[Affine, Values], Values]
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """This tile's part in fetching the panel of weights that lies after the current one."""
+
+    weights: Access
+    turn: Affine
+    turns: int
+    """How many tiles read the current panel, and so share the fetching."""
+
+
+class Accumulator:
+    """Reduces a nest's term for each slot of a tile. Terms go in the order of the nest's loops."""
+
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        nest: Nest,
+        slots: Sequence[Lanes],
+        unroll: Sequence[int],
+        prefetch: Prefetch | None = None,
+    ) -> None:
+        assert nest.term is not None and nest.reduction is not None
+        self._evaluator, self._builder = evaluator, evaluator.builder
+        self._nest, self._slots, self._prefetch = nest, slots, prefetch
+        self._unroll = dict(zip(nest.reduced, unroll, strict=True))
+        self._reduction: Reduction = nest.reduction
+        self._product, self._stops = self._take_limits(nest.product)
+        self._term = nest.term
+        steps = math.prod(map(self._steps, nest.reduced))
+        self._in_runs = self._reduction.is_float_sum and steps > _LONGEST_PLAIN_SUM
+
+    def run(self) -> Values:
+        """A value for each slot: a vector, or a scalar where the lanes ran along the reduction."""
+        totals = self._loop(0, {}, self._identities(), self._slots[0].width)
+        if self._slots[0].loop in self._nest.reduced:
+            return list(map(self._across_lanes, totals))
+        return totals
+
+    def _take_limits(self, product: Product | None) -> tuple[Product | None, dict[int, Affine]]:
+        """Turn each limit that the whole tile shares into the length of a loop."""
+        stops: dict[int, Affine] = {}
+        for index, bound in product.limits if product else ():
+            loops = [loop for loop in self._nest.reduced if loop in index.loops]
+            if len(loops) != 1 or loops[0] in stops or self._slots[0].loop in index.loops:
+                return None, {}
+            starts = {index.substitute(slot.point) for slot in self._slots}
+            step = index.factor(loops[0])
+            if len(starts) != 1 or step < 1 or index.divisions:
+                return None, {}
+            stop = (bound + step - 1 - starts.pop()) // step
+            low, high = self._builder.bounds(stop)
+            if low < 0 or high > self._nest.extents[loops[0]]:
+                return None, {}
+            stops[loops[0]] = stop
+        return product and replace(product, limits=()), stops
+
+    def _identities(self) -> Values:
+        return [
+            self._builder.constant(self._reduction.identity, slot.width) for slot in self._slots
+        ]
+
+    def _stride(self, loop: int) -> int:
+        return self._slots[0].width if loop == self._slots[0].loop else 1
+
+    def _steps(self, loop: int) -> int:
+        return ceil_div(self._nest.extents[loop], self._stride(loop))
+
+    def _loop(self, level: int, at: Mapping[int, Affine], totals: Values, width: int) -> Values:
+        """Run the reduction loops from `level` in. `width` lanes are real, if they are reduced."""
+        if level == len(self._nest.reduced):
+            return self._add_terms(at, totals, width)
+        loop = self._nest.reduced[level]
+        extent, stride, unroll = self._nest.extents[loop], self._stride(loop), self._unroll[loop]
+
+        def enter(position: Affine, totals: Values, lanes: int = width) -> Values:
+            return self._loop(level + 1, {**at, loop: position}, totals, lanes)
+
+        def iteration(number: Affine, totals: Values) -> Values:
+            if level + 1 == len(self._nest.reduced):
+                self._fetch_ahead({**at, loop: number * (stride * unroll)}, unroll)
+            for step in range(unroll):
+                totals = enter((number * unroll + step) * stride, totals)
+            return totals
+
+        if loop in self._stops:
+            return self._builder.fold(self._stops[loop], totals, enter)
+        count = extent // (stride * unroll)
+        steps = unroll * math.prod(map(self._steps, self._nest.reduced[level + 1 :]))
+        totals = self._repeat(count, steps, totals, iteration)
+        for position in range(count * stride * unroll, extent, stride):
+            lanes = min(stride, extent - position) if stride > 1 else width
+            totals = enter(Affine.of(position), totals, lanes)
+        return totals
+
+    def _repeat(self, count: int, steps: int, totals: Values, iteration: Step) -> Values:
+        """`count` iterations of `steps` terms each; in a long sum, as runs, and runs of runs."""
+        sizes, size = [], max(1, _RUN // steps)
+        while self._in_runs and size < count:
+            sizes.append(size)
+            size *= _RUN
+
+        def part(first: Affine, length: Affine, sizes: list[int], totals: Values) -> Values:
+            if not sizes:
+                return self._builder.fold(length, totals, lambda n, t: iteration(first + n, t))
+            *smaller, size = sizes
+
+            def one_run(number: Affine, totals: Values) -> Values:
+                start = first + number * size
+                left = Affine.of(size) if count % size == 0 else count - start
+                sums = part(start, self._builder.at_most(left, size), smaller, self._identities())
+                return list(map(self._combine, totals, sums))
+
+            return self._builder.fold((length + size - 1) // size, totals, one_run)
+
+        return part(Affine(), Affine.of(count), sizes, totals)
+
+    def _add_terms(self, at: Mapping[int, Affine], totals: Values, width: int) -> Values:
+        partial = self._slots[0].loop in self._nest.reduced and width < self._slots[0].width
+        evaluate, results = self._evaluator.evaluate, []
+        for slot, total in zip(self._slots, totals, strict=True):
+            lanes = slot.at(at)
+            if partial:
+                term = self._padded(evaluate(self._term, lanes.narrowed(width)), slot.width)
+                results.append(self._combine(total, term))
+            elif product := self._product:
+                right, left = evaluate(product.right, lanes), evaluate(product.left, lanes)
+                results.append(self._builder.multiply_add(left, right, total))
+            else:
+                results.append(self._combine(total, evaluate(self._term, lanes)))
+        return results
+
+    def _combine(self, total: ir.Value, term: ir.Value) -> ir.Value:
+        return self._evaluator.combine(self._reduction, total, term)
+
+    def _padded(self, term: ir.Value, width: int) -> ir.Value:
+        """`term`, followed by the identity up to `width` lanes."""
+        real = width_of(term)
+        vector = self._builder.broadcast(term, width)
+        identity = self._builder.constant(self._reduction.identity, width_of(vector))
+        return self._builder.shuffle(
+            vector, identity, [*range(real), *[width_of(vector)] * (width - real)]
+        )
+
+    def _across_lanes(self, total: ir.Value) -> ir.Value:
+        while (width := width_of(total)) > 1:
+            halves = range(width // 2), range(width // 2, width)
+            total = self._combine(*(self._builder.shuffle(total, total, half) for half in halves))
+        return total
+
+    def _fetch_ahead(self, at: Mapping[int, Affine], unroll: int) -> None:
+        """Each tile fetches its share of the next panel, as fast as it reads through this one."""
+        if self._prefetch is None:
+            return
+        weights, turns, first = self._prefetch.weights, self._prefetch.turns, self._slots[0]
+        row = weights.offset.factor(self._nest.reduced[-1])
+        panel, start = (
+            row * self._nest.count(self._nest.reduced),
+            weights.offset.substitute(first.point),
+        )
+        progress = weights.offset.substitute(first.at(at).point) - start
+        slowed = Affine(tuple((atom, ceil_div(factor, turns)) for atom, factor in progress.terms))
+        ahead = start + panel + self._prefetch.turn * ceil_div(panel, turns) + slowed
+        for step in range(0, ceil_div(unroll * row, turns), CACHE_LINE // weights.dtype.itemsize):
+            self._builder.prefetch(weights.buffer.memory, ahead + step)

@@ -1,0 +1,32 @@
+"""Writes a schedule on each kernel that an emitter can take, and the reason on each other one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from mlir import ir
+
+from stepwell.dialects import func
+from stepwell.dialects.machine import Machine
+from stepwell.passes.base import Pass
+from stepwell.passes.cpu.default_schedule import default_schedule
+from stepwell.passes.cpu.kernel import Declined, Kernel, read_kernel
+from stepwell.passes.cpu.schedule import SCHEDULE, Schedule, write_schedule
+from stepwell.passes.graph.rewriting import decline
+
+
+@dataclass(frozen=True)
+class ChooseSchedules(Pass):
+    """A kernel that already has a schedule keeps it."""
+
+    name = "choose-schedules"
+    choose: Callable[[Kernel, Machine], Schedule] = field(default=default_schedule, repr=False)
+
+    def apply(self, module: ir.Module) -> None:
+        for function in func.kernels(module):
+            if SCHEDULE in function.op.attributes:
+                continue
+            kernel = read_kernel(function)
+            if isinstance(kernel, Declined):
+                decline(function.op, kernel.why)
+            else:
+                write_schedule(function, self.choose(kernel, Machine.of(module)))

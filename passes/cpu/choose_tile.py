@@ -1,0 +1,184 @@
+"""The default register tile: the legal one with the fewest estimated cycles."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from stepwell.dialects import affine
+from stepwell.dialects.affine import Affine, delinearize
+from stepwell.dialects.machine import Machine
+from stepwell.dialects.scalar import Apply, Expr, walk
+from stepwell.dialects.window import ceil_div
+from stepwell.passes.cpu.evaluator import LARGEST_SHUFFLED_STRIDE
+from stepwell.passes.cpu.nest import Access, Buffer, Nest
+from stepwell.passes.cpu.register_tile import is_transposed
+from stepwell.passes.cpu.schedule import RegisterTile
+
+# What current cores have in common.
+_FMAS_PER_CYCLE = 2
+_LOADS_PER_CYCLE = 2
+_FMA_LATENCY = 4
+_SCATTERED_CYCLES = 1.5  # for each element that is loaded or stored on its own
+_TILE_OVERHEAD = 12
+
+_MOST_ROWS = 16
+_MOST_VECTORS = 8
+_CODE_BUDGET = 400  # vector ops that the formulas of one tile may come to
+_TRANSCENDENTAL_OPS = 16
+
+
+def choose_tile(nest: Nest, machine: Machine, repackable: Collection[Buffer] = ()) -> RegisterTile:
+    """`repackable` buffers will be laid out to suit the tile, so their strides do not count."""
+    model = _Model(nest, machine, repackable)
+    return min(model.candidates(), key=model.cycles)
+
+
+def has_fixed_row_offsets(nest: Nest, row_loops: tuple[int, ...]) -> bool:
+    """Whether the term reads a tile's rows at constant distances, and so needs one pointer."""
+    point = list(affine.loops(len(nest.extents)))
+    flat = delinearize(affine.loop(nest.spare), [nest.extents[loop] for loop in row_loops])
+    for loop, coordinate in zip(row_loops, flat, strict=True):
+        point[loop] = coordinate
+    offsets: list[Affine] = [access.offset.substitute(point) for access in nest.term_accesses]
+    return not any(offset.divisions for offset in offsets)
+
+
+def formula_size(root: Expr | None) -> int:
+    ops = [node.op for node in walk(root) if isinstance(node, Apply)] if root else []
+    return sum(_TRANSCENDENTAL_OPS if op.startswith("math.") else 1 for op in ops)
+
+
+@dataclass(frozen=True)
+class _Rows:
+    loops: tuple[int, ...]
+    most: int
+
+
+class _Model:
+    def __init__(self, nest: Nest, machine: Machine, repackable: Collection[Buffer]) -> None:
+        self._nest, self._machine, self._repackable = nest, machine, repackable
+        dtypes = [access.dtype for access in (nest.output, *nest.term_accesses)]
+        self._lanes = min(map(machine.lanes, dtypes))
+        self._term_ops = 1 if nest.product else 1 + formula_size(nest.term)
+        self._result_ops = formula_size(nest.result)
+        most_slots = machine.vector_registers if nest.product else machine.vector_registers // 4
+        ops = self._result_ops + (4 * self._term_ops if nest.term else 2)
+        self._most_slots = max(1, min(most_slots, _CODE_BUDGET // ops))
+
+    def candidates(self) -> Iterator[RegisterTile]:
+        nest = self._nest
+        for loop in reversed(nest.parallel or [nest.spare]):
+            yield from self._tiles_along(loop)
+        if nest.term is None:
+            yield from self._transposing_tiles()
+        elif nest.reduced:
+            yield from self._dot_product_tiles(nest.reduced[-1])
+
+    def _tiles_along(self, loop: int) -> Iterator[RegisterTile]:
+        extent, choices = self._nest.extents[loop], self._row_choices(loop)
+        width = min(self._lanes, extent)
+        for vectors in range(min(_MOST_VECTORS, self._most_slots, ceil_div(extent, width)), 0, -1):
+            columns = min(extent, vectors * width)
+            for rows in choices:
+                for count in self._row_counts(rows, vectors):
+                    tile = RegisterTile(loop, width, loop, columns, rows.loops, count)
+                    if self._registers(tile) <= self._machine.vector_registers:
+                        yield tile
+
+    def _dot_product_tiles(self, loop: int) -> Iterator[RegisterTile]:
+        nest = self._nest
+        width = _power_of_two_below(min(self._lanes, nest.extents[loop]))
+        for column_loop in nest.parallel[-2:] or [nest.spare]:
+            for columns in range(1, min(4, self._most_slots, nest.extents[column_loop]) + 1):
+                for rows in self._row_choices(column_loop):
+                    for count in self._row_counts(rows, columns):
+                        tile = RegisterTile(loop, width, column_loop, columns, rows.loops, count)
+                        if self._registers(tile) <= self._machine.vector_registers:
+                            yield tile
+
+    def _transposing_tiles(self) -> Iterator[RegisterTile]:
+        *others, loop = self._nest.parallel or [self._nest.spare]
+        for row_loop in others:
+            most = min(self._lanes, self._nest.extents[loop], self._nest.extents[row_loop])
+            side = _power_of_two_below(most)
+            tile = RegisterTile(loop, side, loop, side, (row_loop,), side)
+            if any(is_transposed(access, tile) for access in self._nest.result_accesses):
+                yield tile
+
+    def _row_choices(self, column_loop: int) -> list[_Rows]:
+        """Any one loop, or all those that the operand with the columns does not depend on."""
+        nest = self._nest
+        others = [loop for loop in nest.parallel if loop != column_loop]
+        if nest.term is None or not others:
+            return [_Rows((), 1)]
+        choices = [_Rows((loop,), _MOST_ROWS) for loop in reversed(others)]
+        with_columns = [access for access in nest.term_accesses if column_loop in access.loops]
+        free = tuple(loop for loop in others if not any(loop in a.loops for a in with_columns))
+        if nest.product and len(free) > 1:
+            fixed = has_fixed_row_offsets(nest, free)
+            choices.append(_Rows(free, _MOST_ROWS if fixed else self._machine.row_pointers))
+        return choices
+
+    def _row_counts(self, rows: _Rows, vectors: int) -> range:
+        most = min(rows.most, self._most_slots // vectors, self._nest.count(rows.loops))
+        return range(most, most // 3, -1)
+
+    def _vectors(self, tile: RegisterTile) -> int:
+        return ceil_div(tile.columns, tile.width if tile.vector_loop == tile.column_loop else 1)
+
+    def _loads(self, access: Access, tile: RegisterTile) -> int:
+        """How many different registers of `access` one step of the tile reads."""
+        rows = tile.rows if access.loops.intersection(tile.row_loops) else 1
+        return rows * (self._vectors(tile) if tile.column_loop in access.loops else 1)
+
+    def _registers(self, tile: RegisterTile) -> int:
+        """The totals, a register for passing values, and the operand that every row reuses."""
+        reused = [a for a in self._nest.term_accesses if not a.loops.intersection(tile.row_loops)]
+        held = sum(self._loads(access, tile) for access in reused) if tile.rows > 1 else 1
+        return tile.rows * self._vectors(tile) + held + 1
+
+    def _access_cycles(self, access: Access, loop: int, width: int) -> float:
+        stride = access.stride(loop)
+        if width == 1 or stride in (0, 1) or access.buffer in self._repackable:
+            return 1 / _LOADS_PER_CYCLE
+        if stride is not None and abs(stride) <= LARGEST_SHUFFLED_STRIDE:
+            return abs(stride)
+        return width * _SCATTERED_CYCLES
+
+    def cycles(self, tile: RegisterTile) -> float:
+        nest, slots = self._nest, tile.rows * self._vectors(tile)
+        tiled = [*tile.row_loops, tile.column_loop]
+        tiles = nest.count([loop for loop in nest.parallel if loop not in tiled])
+        tiles *= ceil_div(nest.count(tile.row_loops), tile.rows)
+        tiles *= ceil_div(nest.extents[tile.column_loop], tile.columns)
+        steps = nest.count(nest.reduced) if nest.term else 0
+        finish = self._finish_cycles(tile)
+        if tile.vector_loop in nest.reduced:
+            extent = nest.extents[tile.vector_loop]
+            steps = steps // extent * (extent // tile.width + 3 * bool(extent % tile.width))
+            finish += tile.width.bit_length()
+        return tiles * (steps * self._step_cycles(tile) + slots * finish + _TILE_OVERHEAD)
+
+    def _step_cycles(self, tile: RegisterTile) -> float:
+        loading = sum(
+            self._loads(access, tile) * self._access_cycles(access, tile.vector_loop, tile.width)
+            for access in self._nest.term_accesses
+        )
+        computing = tile.rows * self._vectors(tile) * self._term_ops / _FMAS_PER_CYCLE
+        # The two overlap, but never perfectly; and vectors, unlike broadcasts, come from L2.
+        streaming = self._vectors(tile) * tile.width / self._lanes
+        return max(computing, loading, _FMA_LATENCY) + 0.1 * loading + 0.1 * streaming
+
+    def _finish_cycles(self, tile: RegisterTile) -> float:
+        """For one slot: the fused formula and the store."""
+        loop, width = tile.column_loop, 1 if tile.vector_loop != tile.column_loop else tile.width
+        loading = sum(
+            width.bit_length() if is_transposed(a, tile) else self._access_cycles(a, loop, width)
+            for a in self._nest.result_accesses
+        )
+        contiguous = width == 1 or self._nest.output.stride(loop) == 1
+        storing = 1 if contiguous else width * _SCATTERED_CYCLES
+        return self._result_ops / _FMAS_PER_CYCLE + loading + storing
+
+
+def _power_of_two_below(limit: int) -> int:
+    return 1 << (limit.bit_length() - 1)

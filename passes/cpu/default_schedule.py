@@ -1,0 +1,135 @@
+"""The default schedule of each kernel, from its shapes and the machine's caches and threads."""
+
+import math
+
+from stepwell.dialects.builtin import FLOAT32
+from stepwell.dialects.machine import Machine
+from stepwell.dialects.window import ceil_div
+from stepwell.dialects.winograd import WinogradLayer
+from stepwell.passes.cpu.choose_tile import choose_tile
+from stepwell.passes.cpu.kernel import Kernel, WinogradKernel
+from stepwell.passes.cpu.nest import Access, Nest
+from stepwell.passes.cpu.schedule import RegisterTile, Schedule, TileSchedule, WinogradSchedule
+
+_LEAST_SHARED_WORK = 1 << 15  # scalar steps; below this, waking threads costs more than it saves
+_ITEMS_PER_THREAD = 16
+_UNROLLED_STEPS = 48  # vector steps in the body of an innermost loop
+
+
+def default_schedule(kernel: Kernel, machine: Machine) -> Schedule:
+    if isinstance(kernel, WinogradKernel):
+        return _winograd_schedule(kernel.layer, machine)
+    return tuple(_tile_schedule(nest, machine, alone=len(kernel) == 1) for nest in kernel)
+
+
+def _tile_schedule(nest: Nest, machine: Machine, alone: bool) -> TileSchedule:
+    tile = choose_tile(nest, machine)
+    outer, sweep, inner = _loop_order(nest, tile)
+    shared = alone and machine.threads > 1 and math.prod(nest.extents) >= _LEAST_SHARED_WORK
+    block = _row_block(nest, tile, sweep, inner, machine)
+    weights = _streamed_weights(nest, tile)
+    return TileSchedule(
+        tile=tile,
+        outer_loops=outer,
+        sweep_loops=sweep,
+        row_block=block or 1,
+        inner_loops=inner,
+        unroll=_unroll(nest, tile, machine),
+        prefetch_weights=bool(block and weights and _is_packed(weights, nest, tile)),
+        prefetch_results=bool(block),
+        items=machine.threads * _ITEMS_PER_THREAD if shared else 1,
+    )
+
+
+def _loop_order(nest: Nest, tile: RegisterTile) -> tuple[tuple[int, ...], ...]:
+    """The outer, sweep and inner loops. Each group keeps the order of the output."""
+    rest = [loop for loop in nest.parallel if loop not in (*tile.row_loops, tile.column_loop)]
+    weights = _streamed_weights(nest, tile)
+    last_row = nest.parallel.index(tile.row_loops[-1]) if tile.row_loops else len(nest.parallel)
+    if weights is None:
+        inner = [loop for loop in rest if nest.parallel.index(loop) > last_row]
+        return (), tuple(loop for loop in rest if loop not in inner), tuple(inner)
+    sweep = [loop for loop in rest if loop not in weights.loops]
+    first_row = min(map(nest.parallel.index, [*sweep, *tile.row_loops]), default=0)
+    outer = [loop for loop in rest if nest.parallel.index(loop) < first_row]
+    return tuple(outer), tuple(sweep), tuple(n for n in rest if n not in outer and n not in sweep)
+
+
+def _streamed_weights(nest: Nest, tile: RegisterTile) -> Access | None:
+    """In a matrix product, the operand that has the columns and is the same for every row."""
+    with_columns = [access for access in nest.term_accesses if tile.column_loop in access.loops]
+    if not nest.product or len(with_columns) != 1:
+        return None
+    return None if with_columns[0].loops.intersection(tile.row_loops) else with_columns[0]
+
+
+def _is_packed(weights: Access, nest: Nest, tile: RegisterTile) -> bool:
+    """Whether a tile reads one unbroken run of the weights."""
+    stride = tile.columns
+    for loop in reversed(nest.reduced):
+        if weights.stride(loop) != stride:
+            return False
+        stride *= nest.extents[loop]
+    return bool(nest.reduced) and weights.stride(tile.vector_loop) == 1
+
+
+def _row_block(
+    nest: Nest, tile: RegisterTile, sweep: tuple[int, ...], inner: tuple[int, ...], machine: Machine
+) -> int | None:
+    """None where all the weights stay in L2 while rows go by. Else the rows that stay there."""
+    if (weights := _streamed_weights(nest, tile)) is None:
+        return None
+    panels = nest.count(inner) * ceil_div(nest.extents[tile.column_loop], tile.columns)
+    panel_bytes = nest.count(nest.reduced) * tile.columns * weights.dtype.itemsize
+    if panels * panel_bytes <= machine.l2_bytes // 4:
+        return None
+    tiles = nest.count(sweep) * ceil_div(nest.count(tile.row_loops), tile.rows)
+    data = next(access for access in nest.term_accesses if access != weights)
+    data_bytes = min(data.buffer.layout.span, tiles * tile.rows * nest.count(nest.reduced))
+    blocks = ceil_div(data_bytes * data.dtype.itemsize, machine.l2_bytes // 2)
+    # Threads that have too few panels to share are given different rows.
+    blocks = max(
+        blocks,
+        machine.threads // math.gcd(panels, machine.threads) if panels < 4 * machine.threads else 1,
+    )
+    return ceil_div(tiles, min(tiles, blocks))
+
+
+def _unroll(nest: Nest, tile: RegisterTile, machine: Machine) -> tuple[int, ...]:
+    if not nest.reduced:
+        return ()
+    lanes_reduce = tile.vector_loop in nest.reduced
+    slots = tile.rows * ceil_div(tile.columns, 1 if lanes_reduce else tile.width)
+    *outer, last = nest.reduced
+    steps = nest.extents[last] // (tile.width if lanes_reduce else 1)
+    most = max(1, min(_UNROLLED_STEPS // slots, 8 if nest.product else 4))
+    if _streamed_weights(nest, tile) is None and not lanes_reduce and steps <= 7:
+        # A short window: neighbouring rows then share their loads, if those fit in registers.
+        most = steps if 2 * slots + steps < machine.vector_registers else 1
+    factor = max(n for n in range(1, most + 1) if steps % n == 0 or (n > 1 and steps > 8 * n))
+    return *(1 for _ in outer), factor
+
+
+def _winograd_schedule(layer: WinogradLayer, machine: Machine) -> WinogradSchedule:
+    tiles, points, size = math.prod(layer.grid), layer.span**2, FLOAT32.itemsize
+    vectors = layer.panel // machine.lanes(FLOAT32)
+    rows = min(14, (machine.vector_registers - 1) // vectors - 1)
+    weight_bytes = math.prod(layer.filter_shape) * size
+    tile_bytes = points * (layer.channels + layer.chunk) * size
+    resident = weight_bytes <= machine.l2_bytes // 2
+    # Weights that stay in L2 allow small blocks. Others are read again for every block.
+    most = (
+        max(rows, machine.l2_bytes // 8 // tile_bytes)
+        if resident
+        else max(4 * rows, machine.l2_bytes // tile_bytes)
+    )
+    blocks = ceil_div(tiles, most // rows * rows)
+    chunks = layer.filter_shape[0]
+    parts = (
+        math.gcd(chunks, machine.threads)
+        if blocks < 4 * machine.threads and blocks % machine.threads
+        else 1
+    )
+    shares = machine.threads // parts
+    blocks = min(tiles, ceil_div(blocks, shares) * shares)
+    return WinogradSchedule(ceil_div(tiles, blocks), rows, parts, not resident, machine.threads > 1)

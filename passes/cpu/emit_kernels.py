@@ -1,0 +1,45 @@
+"""Replaces the linalg of each scheduled kernel by loops and vectors."""
+
+from dataclasses import dataclass
+
+from mlir import ir
+
+from stepwell.dialects import func
+from stepwell.dialects.func import Function
+from stepwell.dialects.machine import Machine
+from stepwell.dialects.vector import Builder
+from stepwell.passes.base import Pass
+from stepwell.passes.cpu.emit_tiles import NestEmitter
+from stepwell.passes.cpu.emit_winograd import WinogradEmitter
+from stepwell.passes.cpu.evaluator import Evaluator
+from stepwell.passes.cpu.kernel import WinogradKernel, read_kernel
+from stepwell.passes.cpu.schedule import Schedule, WinogradSchedule, read_schedule
+
+
+@dataclass(frozen=True)
+class EmitKernels(Pass):
+    """With `fast_math`, values are taken to be finite and approximations are cheaper."""
+
+    name = "emit-kernels"
+    fast_math: bool = False
+
+    def apply(self, module: ir.Module) -> None:
+        for function in func.kernels(module):
+            if (schedule := read_schedule(function)) is not None:
+                self._emit(function, schedule, Machine.of(module))
+
+    def _emit(self, function: Function, schedule: Schedule, machine: Machine) -> None:
+        kernel, old = read_kernel(function), function.operations
+        function.terminator.erase()
+        evaluator = Evaluator(Builder(function), self.fast_math)
+        with ir.InsertionPoint(function.block):
+            if isinstance(kernel, WinogradKernel) and isinstance(schedule, WinogradSchedule):
+                WinogradEmitter(evaluator, kernel, schedule, machine).emit()
+            elif isinstance(kernel, tuple) and isinstance(schedule, tuple):
+                for nest, nest_schedule in zip(kernel, schedule, strict=True):
+                    NestEmitter(evaluator, nest, nest_schedule).emit()
+            else:
+                raise ValueError(f"the schedule of @{function.name} is not for such a kernel")
+        function.finish()
+        for op in reversed(old):
+            op.erase()

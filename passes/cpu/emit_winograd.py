@@ -1,0 +1,209 @@
+"""The emitter for a Winograd layer: all three stages on one cache-sized block of tiles at a time."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from mlir import ir
+
+from stepwell.dialects import affine
+from stepwell.dialects.affine import Affine, delinearize
+from stepwell.dialects.builtin import FLOAT32
+from stepwell.dialects.layout import Strided
+from stepwell.dialects.linalg import Reduction
+from stepwell.dialects.machine import CACHE_LINE, Machine
+from stepwell.dialects.vector import Values
+from stepwell.dialects.window import ceil_div
+from stepwell.passes.cpu.accumulate import Accumulator, Prefetch
+from stepwell.passes.cpu.evaluator import Evaluator, Lanes
+from stepwell.passes.cpu.kernel import WinogradKernel
+from stepwell.passes.cpu.nest import Access, Buffer, Nest, Reduced
+from stepwell.passes.cpu.schedule import WinogradSchedule
+from stepwell.passes.cpu.winograd_transforms import LineTransforms
+
+_LINE = CACHE_LINE // FLOAT32.itemsize
+_UNROLL = 2
+
+
+class WinogradEmitter:
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        kernel: WinogradKernel,
+        schedule: WinogradSchedule,
+        machine: Machine,
+    ) -> None:
+        self._evaluator, self._builder = evaluator, evaluator.builder
+        self._kernel, self._layer, self._schedule = kernel, kernel.layer, schedule
+        self._lanes = machine.lanes(FLOAT32)
+        self._transforms = LineTransforms(self._builder, kernel.layer.tile)
+        layer = self._layer
+        self._half_done = self._builder.allocate(layer.span**2 * self._lanes, FLOAT32)
+        self._transformed = self._planes(layer.channels)
+        self._products = self._planes(layer.chunk)
+
+    def emit(self) -> None:
+        schedule, tiles = self._schedule, math.prod(self._layer.grid)
+        counts = ceil_div(tiles, schedule.block), schedule.parts
+        chunks = self._layer.filter_shape[0] // schedule.parts
+
+        def item(number: Affine) -> None:
+            block, part = delinearize(number, counts)
+            first = self._builder.at_most(block * schedule.block, tiles - schedule.block)
+            self._builder.each(schedule.block, lambda tile: self._transform_input(first, tile))
+            self._builder.each(chunks, lambda chunk: self._chunk(first, part * chunks + chunk))
+
+        self._builder.each(math.prod(counts), item, schedule.parallel)
+
+    def _planes(self, columns: int) -> Buffer:
+        """A matrix of tiles x `columns` for each point of a tile.
+
+        An odd number of cache lines between rows, and between planes, spreads them over the sets.
+        """
+        span, block = self._layer.span, self._schedule.block
+        pitch = _odd_lines(columns) if columns > 4 * _LINE else columns
+        plane = _odd_lines(block * pitch)
+        layout = Strided((span, span, block, columns), (span * plane, plane, pitch, 1))
+        return Buffer(self._builder.allocate(layout.span, FLOAT32), layout, FLOAT32)
+
+    def _corner(self, tile: Affine) -> tuple[Affine, Affine, Affine]:
+        image, down, across = delinearize(tile, self._layer.grid)
+        return image, down * self._layer.tile, across * self._layer.tile
+
+    def _each_vector(self, extent: int, body: Callable[[Affine, int], None]) -> None:
+        """Call `body(start, width)`. The last vector overlaps its neighbour."""
+        width = min(self._lanes, extent)
+        start = lambda number: self._builder.at_most(number * width, extent - width)  # noqa: E731
+        self._builder.each(ceil_div(extent, width), lambda number: body(start(number), width))
+
+    def _in_two_passes(
+        self,
+        transform: Callable[[Values], Values],
+        read: Callable[[int, Affine], ir.Value],
+        rows: Affine | int,
+        write: Callable[[Affine, int, ir.Value], None],
+        width: int,
+    ) -> None:
+        """Down each column, then along each row: far less code than the whole 2-D transform."""
+        builder, span, lanes = self._builder, self._layer.span, self._lanes
+
+        def column(j: Affine) -> None:
+            for i, value in enumerate(transform([read(i, j) for i in range(span)])):
+                builder.store(value, self._half_done, (j + i * span) * lanes)
+
+        def row(i: Affine) -> None:
+            line = [
+                builder.load(self._half_done, (i * span + j) * lanes, width) for j in range(span)
+            ]
+            for j, value in enumerate(transform(line)):
+                write(i, j, value)
+
+        builder.each(span, column)
+        builder.each(rows, row)
+
+    def _load(self, buffer: Buffer, indices: Sequence[Affine | int], width: int) -> ir.Value:
+        """A vector along the buffer's last axis."""
+        access = buffer.at(*affine.loops(len(indices)))
+        return self._evaluator.evaluate(
+            access, Lanes(tuple(map(Affine.of, indices)), len(indices) - 1, width)
+        )
+
+    def _store(self, value: ir.Value, buffer: Buffer, indices: Sequence[Affine | int]) -> None:
+        self._builder.store(value, buffer.memory, buffer.at(*map(Affine.of, indices)).offset)
+
+    def _transform_input(self, first: Affine, tile: Affine) -> None:
+        image, top, left = self._corner(first + tile)
+
+        def channels(start: Affine, width: int) -> None:
+            self._in_two_passes(
+                self._transforms.input,
+                lambda i, j: self._load(
+                    self._kernel.image, (image, top + i, left + j, start), width
+                ),
+                self._layer.span,
+                lambda i, j, value: self._store(value, self._transformed, (i, j, tile, start)),
+                width,
+            )
+
+        self._each_vector(self._layer.channels, channels)
+
+    def _chunk(self, first: Affine, chunk: Affine) -> None:
+        layer, each = self._layer, self._builder.each
+        panels = layer.chunk // layer.panel
+
+        def point(number: Affine) -> None:
+            a, b = delinearize(number, (layer.span, layer.span))
+            each(panels, lambda panel: self._multiply((chunk, a, b, panel)))
+
+        each(layer.span**2, point)
+        each(self._schedule.block, lambda tile: self._transform_output(first, tile, chunk))
+
+    def _product_nest(self) -> tuple[Nest, Access]:
+        layer = self._layer
+        chunk, a, b, panel, tile, lane, channel = affine.loops(7)
+        weights = self._kernel.filters.at(chunk, a, b, panel, channel, lane)
+        nest = Nest(
+            extents=(*layer.filter_shape[:4], self._schedule.block, layer.panel, layer.channels, 1),
+            parallel=tuple(range(6)),
+            reduced=(6,),
+            output=self._products.at(a, b, tile, panel * layer.panel + lane),
+            result=Reduced(FLOAT32),
+            term=self._transformed.at(a, b, tile, channel) * weights,
+            reduction=Reduction.of("add", FLOAT32),
+        )
+        return nest, weights
+
+    def _multiply(self, panel: tuple[Affine, ...]) -> None:
+        """One panel of filters times the whole block, in register tiles of two heights at most."""
+        (nest, weights), block = self._product_nest(), self._schedule.block
+        turns = ceil_div(block, self._schedule.rows)
+        rows, taller = divmod(block, turns)
+
+        def register_tile(turn: Affine, top: Affine, height: int) -> None:
+            slots = [
+                Lanes((*panel, top + row, Affine.of(lane), Affine(), Affine()), 5, self._lanes)
+                for row in range(height)
+                for lane in range(0, self._layer.panel, self._lanes)
+            ]
+            prefetch = Prefetch(weights, turn, turns) if self._schedule.prefetch_weights else None
+            totals = Accumulator(self._evaluator, nest, slots, [_UNROLL], prefetch).run()
+            for slot, total in zip(slots, totals, strict=True):
+                self._evaluator.store(total, nest.output, slot)
+
+        self._builder.each(taller, lambda n: register_tile(n, n * (rows + 1), rows + 1))
+        self._builder.each(
+            turns - taller,
+            lambda n: register_tile(n + taller, n * rows + taller * (rows + 1), rows),
+        )
+
+    def _transform_output(self, first: Affine, tile: Affine, chunk: Affine) -> None:
+        layer, epilogue, builder = self._layer, self._kernel.epilogue, self._builder
+        image, top, left = self._corner(first + tile)
+        rows = (
+            builder.at_most(layer.height - top, layer.tile)
+            if layer.height % layer.tile
+            else layer.tile
+        )
+
+        def features(start: Affine, width: int) -> None:
+            def write(i: Affine, j: int, value: ir.Value) -> None:
+                lanes = Lanes((image, top + i, left + j, chunk * layer.chunk + start), 3, width)
+
+                def finish() -> None:
+                    result = self._evaluator.evaluate(
+                        epilogue.result, lanes, {Reduced(FLOAT32): value}
+                    )
+                    self._evaluator.store(result, epilogue.output, lanes)
+
+                always = j <= (layer.width - 1) % layer.tile
+                builder.when([always or builder.within(left + j, layer.width)], finish)
+
+            def read(i: int, j: Affine) -> ir.Value:
+                return self._load(self._products, (i, j, tile, start), width)
+
+            self._in_two_passes(self._transforms.output, read, rows, write, width)
+
+        self._each_vector(min(layer.chunk, layer.features), features)
+
+
+def _odd_lines(elements: int) -> int:
+    return (ceil_div(elements, _LINE) | 1) * _LINE

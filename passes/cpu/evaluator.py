@@ -1,0 +1,164 @@
+"""Emits a nest's formulas for a vector of consecutive points."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from mlir import ir
+
+from stepwell.dialects.affine import Affine, Division
+from stepwell.dialects.builtin import INT32, INT64, DType, create, element_type
+from stepwell.dialects.linalg import Reduction, scalar_op
+from stepwell.dialects.scalar import Apply, Const, Expr, Index, arithmetic, select, walk
+from stepwell.dialects.vector import Builder, is_vector, lanes_type, width_of
+from stepwell.passes.cpu.approximations import approximated
+from stepwell.passes.cpu.nest import Access, Buffer
+
+LARGEST_SHUFFLED_STRIDE = 4  # up to here, whole vectors and a shuffle beat a gather
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """`width` points: `point`, and those that follow it along `loop`."""
+
+    point: tuple[Affine, ...]
+    loop: int
+    width: int
+
+    def at(self, values: Mapping[int, Affine]) -> Lanes:
+        point = tuple(values.get(loop, index) for loop, index in enumerate(self.point))
+        return Lanes(point, self.loop, self.width)
+
+    def advanced(self, loop: int, distance: Affine | int) -> Lanes:
+        return self.at({loop: self.point[loop] + distance})
+
+    def narrowed(self, width: int) -> Lanes:
+        return replace(self, width=width)
+
+
+@dataclass(frozen=True)
+class _Operand(Expr):
+    """A placeholder in the formula of a reduction's step."""
+
+    number: int
+    dtype: DType
+
+
+class Evaluator:
+    """A value that all lanes share stays a scalar until it meets a vector."""
+
+    def __init__(self, builder: Builder, fast_math: bool) -> None:
+        self.builder, self._fast_math = builder, fast_math
+        self._orders: dict[Expr, list[Expr]] = {}
+        self._steps: dict[Reduction, Expr] = {}
+
+    def evaluate(
+        self, root: Expr, lanes: Lanes, given: Mapping[Expr, ir.Value] | None = None
+    ) -> ir.Value:
+        """`root` at every lane. `given` holds the values of leaves that are already at hand."""
+        return self.builder.broadcast(self._value(root, lanes, given or {}), lanes.width)
+
+    def combine(self, reduction: Reduction, total: ir.Value, term: ir.Value) -> ir.Value:
+        operands = [_Operand(number, reduction.identity.dtype) for number in range(2)]
+        step = self._steps.setdefault(
+            reduction, Apply(reduction.op, tuple(operands), operands[0].dtype)
+        )
+        given = dict(zip(operands, (total, term), strict=True))
+        return self._value(step, Lanes((), 0, width_of(total)), given)
+
+    def store(self, value: ir.Value, access: Access, lanes: Lanes) -> None:
+        memory = access.buffer.memory
+        if lanes.width == 1 or access.stride(lanes.loop) == 1:
+            self.builder.store(value, memory, access.offset.substitute(lanes.point))
+            return
+        for lane in range(lanes.width):
+            offset = access.offset.substitute(lanes.advanced(lanes.loop, lane).point)
+            self.builder.store(self.builder.shuffle(value, value, [lane]), memory, offset)
+
+    def memory(self, buffer: Buffer) -> ir.Value:
+        return buffer.memory if buffer.table is None else self.builder.table(buffer.table)
+
+    def _value(self, root: Expr, lanes: Lanes, given: Mapping[Expr, ir.Value]) -> ir.Value:
+        if root not in self._orders:
+            self._orders[root] = list(walk(approximated(root, self._fast_math)))
+        values = dict(given)
+        for node in self._orders[root]:
+            if node not in values:
+                values[node] = self._emit(node, [values[child] for child in node.children], lanes)
+        return values[self._orders[root][-1]]
+
+    def _emit(self, node: Expr, operands: list[ir.Value], lanes: Lanes) -> ir.Value:
+        if isinstance(node, Access):
+            return self._load(node, operands, lanes)
+        if isinstance(node, Apply):
+            return self._apply(node, operands, lanes.width)
+        if isinstance(node, Const):
+            return self.builder.constant(node)
+        assert isinstance(node, Index), node
+        return self._index(node.affine, lanes)
+
+    def _apply(self, node: Apply, operands: Sequence[ir.Value], width: int) -> ir.Value:
+        if not any(map(is_vector, operands)):
+            width = 1
+        widened = [
+            self.builder.constant(child, width)
+            if isinstance(child, Const)
+            else self.builder.broadcast(value, width)
+            for child, value in zip(node.operands, operands, strict=True)
+        ]
+        if node.op == "math.fma":
+            return self.builder.multiply_add(*widened)
+        return scalar_op(node, widened, lanes_type(node.dtype, width))
+
+    def _index(self, index: Affine, lanes: Lanes) -> ir.Value:
+        builder, varying = self.builder, _divisions_along(index, lanes)
+        if varying:
+            return self._value(_as_arithmetic(index, varying), lanes, {})
+        first = builder.index(index.substitute(lanes.point))
+        start = create("arith.index_cast", [first], [element_type(INT64)]).result
+        if lanes.width == 1 or not (step := index.factor(lanes.loop)):
+            return start
+        steps = builder.lane_numbers(lanes.width, step, INT64)
+        return builder.op("arith.addi", builder.broadcast(start, lanes.width), steps)
+
+    def _load(self, access: Access, gathered: list[ir.Value], lanes: Lanes) -> ir.Value:
+        builder, memory = self.builder, self.memory(access.buffer)
+        if lanes.width > 1 and access.stride(lanes.loop) is None:
+            offsets = builder.broadcast(self._index(access.offset, lanes), lanes.width)
+            for extra in gathered:
+                offsets = builder.op("arith.addi", offsets, builder.broadcast(extra, lanes.width))
+            return builder.gather(memory, Affine(), offsets)
+        offset = access.offset.substitute(lanes.point)
+        for extra in gathered:
+            offset += builder.variable(
+                create("arith.index_cast", [extra], [ir.IndexType.get()]).result
+            )
+        stride = access.offset.factor(lanes.loop) if lanes.width > 1 else 0
+        if stride in (0, 1):
+            return builder.load(memory, offset, lanes.width if stride else 1)
+        reach = (lanes.width - 1) * stride
+        if abs(stride) <= LARGEST_SHUFFLED_STRIDE:
+            run = builder.load(memory, offset + min(0, reach), abs(reach) + 1)
+            return builder.shuffle(
+                run, run, [n * stride - min(0, reach) for n in range(lanes.width)]
+            )
+        offsets = builder.lane_numbers(lanes.width, stride, INT32 if abs(reach) < 2**31 else INT64)
+        return builder.gather(memory, offset, offsets)
+
+
+def _divisions_along(index: Affine, lanes: Lanes) -> list[tuple[Division, int]]:
+    """The terms of `index` that divide the lanes' loop."""
+    terms = [(atom, factor) for atom, factor in index.terms if isinstance(atom, Division)]
+    return [term for term in terms if lanes.width > 1 and lanes.loop in term[0].numerator.loops]
+
+
+def _as_arithmetic(index: Affine, divisions: list[tuple[Division, int]]) -> Expr:
+    """`index` with those divisions spelled as integer ops, which work on vectors."""
+    total: Expr = Index(index - Affine(tuple(divisions)))
+    for division, factor in divisions:
+        numerator, divisor = Index(division.numerator), division.divisor
+        signed = arithmetic("rem", numerator, divisor)
+        rest = select(signed < 0, signed + divisor, signed)
+        total += (rest if division.kind == "mod" else (numerator - rest) / divisor) * factor
+    return total

@@ -1,0 +1,189 @@
+"""A kernel as emitters see it: loops, and one formula over flat buffers."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from mlir import ir
+
+from stepwell.dialects import affine
+from stepwell.dialects.affine import Affine
+from stepwell.dialects.builtin import DType, Shape
+from stepwell.dialects.contraction import Product
+from stepwell.dialects.layout import Strided
+from stepwell.dialects.linalg import Reduction
+from stepwell.dialects.scalar import Expr, Index, indices_of, map_indices, rewrite, walk
+from stepwell.dialects.tensor import Load, Tensor
+from stepwell.passes.cpu.loop_space import Guard, LoopSpace
+from stepwell.runtime.memory import Array
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A tensor in a flat memref, or in a table that belongs to the kernel."""
+
+    memory: ir.Value
+    layout: Strided
+    dtype: DType
+    start: int = 0
+    table: Array | None = field(default=None, compare=False)
+
+    def __getitem__(self, indices: Sequence[Expr]) -> Access:
+        pairs = list(zip(indices, self.layout.strides, strict=True))
+        linear = [(index.affine, stride) for index, stride in pairs if isinstance(index, Index)]
+        gathered = [index * stride for index, stride in pairs if not isinstance(index, Index)]
+        extra = functools.reduce(Expr.__add__, gathered) if gathered else None
+        return Access(self, Affine.sum(linear, self.start), self.dtype, extra)
+
+    def at(self, *indices: Affine) -> Access:
+        return self[[Index(index) for index in indices]]
+
+
+@dataclass(frozen=True)
+class Access(Expr):
+    """The element at `offset`, plus `gathered` where a subscript depends on data."""
+
+    buffer: Buffer
+    offset: Affine
+    dtype: DType
+    gathered: Expr | None = None
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return () if self.gathered is None else (self.gathered,)
+
+    def with_children(self, children: tuple[Expr, ...]) -> Expr:
+        return replace(self, gathered=children[0])
+
+    @property
+    def own_indices(self) -> tuple[Affine, ...]:
+        return (self.offset,)
+
+    def with_loops(self, rewrite_index: Callable[[Affine], Affine]) -> Access:
+        return replace(self, offset=rewrite_index(self.offset))
+
+    @functools.cached_property
+    def irregular_loops(self) -> frozenset[int]:
+        """The loops along which consecutive elements are not a fixed distance apart."""
+        indices = [division.numerator for division in self.offset.divisions]
+        indices += indices_of(self.gathered) if self.gathered else []
+        return frozenset().union(*(index.loops for index in indices))
+
+    @functools.cached_property
+    def loops(self) -> frozenset[int]:
+        return self.offset.loops | self.irregular_loops
+
+    def stride(self, loop: int) -> int | None:
+        return None if loop in self.irregular_loops else self.offset.factor(loop)
+
+    def stays_inside(self, extents: Sequence[int]) -> bool:
+        low, high = (self.offset - self.buffer.start).bounds(extents)
+        return self.gathered is None and low >= 0 and high < self.buffer.layout.span
+
+
+@dataclass(frozen=True)
+class Reduced(Expr):
+    """Stands for the reduction's result in the formula that follows it."""
+
+    dtype: DType
+
+
+def accesses(root: Expr | None) -> list[Access]:
+    return [node for node in walk(root) if isinstance(node, Access)] if root else []
+
+
+def with_accesses(root: Expr, buffers: Mapping[Tensor, Buffer]) -> Expr:
+    return rewrite(root, lambda n: buffers[n.tensor][n.indices] if isinstance(n, Load) else n)
+
+
+@dataclass(frozen=True)
+class Nest:
+    """`output = result` at each parallel point, after reducing `term` over the other loops."""
+
+    extents: Shape
+    """Ends with a spare loop of extent 1, which a schedule names where it wants none."""
+    parallel: tuple[int, ...]
+    """From the largest stride in the output to the least. Loops of extent 1 are left out."""
+    reduced: tuple[int, ...]
+    output: Access
+    result: Expr
+    term: Expr | None = None
+    reduction: Reduction | None = None
+    guards: tuple[Guard, ...] = ()
+
+    @staticmethod
+    def over(
+        space: LoopSpace,
+        output: Access,
+        result: Expr,
+        term: Expr | None = None,
+        reduction: Reduction | None = None,
+    ) -> Nest:
+        """The nest for formulas over a generic's own loops, in a space made from those."""
+        nest = Nest((*space.extents, 1), (), (), output, result, term, reduction)
+        nest = nest.map_indices(space.express)
+        parallel = [loop for loop in space.parallel if space.extents[loop] > 1]
+        return replace(
+            nest,
+            parallel=tuple(sorted(parallel, key=lambda loop: -nest.output.offset.factor(loop))),
+            reduced=tuple(loop for loop in space.reduced if space.extents[loop] > 1),
+            guards=space.guards,
+        )
+
+    @property
+    def spare(self) -> int:
+        return len(self.extents) - 1
+
+    @functools.cached_property
+    def product(self) -> Product | None:
+        """The term, if this is a contraction of two buffers."""
+        summed = self.term and self.reduction and self.reduction.is_float_sum
+        product = Product.of(self.term) if self.term and summed else None
+        plain = product and isinstance(product.left, Access) and isinstance(product.right, Access)
+        return product if plain else None
+
+    @functools.cached_property
+    def term_accesses(self) -> list[Access]:
+        return accesses(self.term)
+
+    @functools.cached_property
+    def result_accesses(self) -> list[Access]:
+        return accesses(self.result)
+
+    def count(self, loops: Sequence[int]) -> int:
+        return math.prod(self.extents[loop] for loop in loops)
+
+    def map_indices(self, rewrite_index: Callable[[Affine], Affine]) -> Nest:
+        return replace(
+            self,
+            output=self.output.with_loops(rewrite_index),
+            result=map_indices(self.result, rewrite_index),
+            term=self.term and map_indices(self.term, rewrite_index),
+            guards=tuple(Guard(rewrite_index(g.index), g.extent) for g in self.guards),
+        )
+
+    def merged(self) -> Nest:
+        """With each pair of neighbouring loops that walks memory as one loop made one."""
+        indices = [self.output.offset, *(guard.index for guard in self.guards)]
+        indices += indices_of(self.result) + (indices_of(self.term) if self.term else [])
+        divided = {n for index in indices for d in index.divisions for n in d.numerator.loops}
+        for outer, inner in [*itertools.pairwise(self.parallel), *itertools.pairwise(self.reduced)]:
+            extent = self.extents[inner]
+            contiguous = all(i.factor(outer) == i.factor(inner) * extent for i in indices)
+            if contiguous and not divided & {outer, inner}:
+                return self._merge(outer, inner).merged()
+        return self
+
+    def _merge(self, outer: int, inner: int) -> Nest:
+        values, extents = list(affine.loops(len(self.extents))), list(self.extents)
+        values[outer], extents[outer], extents[inner] = Affine(), 1, self.count([outer, inner])
+        return replace(
+            self.map_indices(lambda index: index.substitute(values)),
+            extents=tuple(extents),
+            parallel=tuple(loop for loop in self.parallel if loop != outer),
+            reduced=tuple(loop for loop in self.reduced if loop != outer),
+        )

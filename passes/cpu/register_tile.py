@@ -1,0 +1,157 @@
+"""One register tile: its reduction, then the fused formula and the stores."""
+
+from collections.abc import Mapping, Sequence
+
+from mlir import ir
+
+from stepwell.dialects.affine import Affine
+from stepwell.dialects.builtin import DType
+from stepwell.dialects.machine import CACHE_LINE
+from stepwell.dialects.scalar import Expr
+from stepwell.dialects.vector import Values
+from stepwell.passes.cpu.accumulate import Accumulator, Prefetch
+from stepwell.passes.cpu.evaluator import Evaluator, Lanes
+from stepwell.passes.cpu.loop_space import Guard
+from stepwell.passes.cpu.nest import Access, Nest, Reduced
+from stepwell.passes.cpu.schedule import RegisterTile, TileSchedule
+
+Given = Mapping[Expr, ir.Value]
+
+
+def is_transposed(access: Access, tile: RegisterTile) -> bool:
+    """Whether a square tile reads `access` as whole vectors along its rows, and transposes them."""
+    square = tile.rows == tile.columns == tile.width > 1 and len(tile.row_loops) == 1
+    across = access.stride(tile.vector_loop) not in (0, 1, None) and access.gathered is None
+    return square and across and access.stride(tile.row_loops[0]) == 1
+
+
+class TileEmitter:
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        nest: Nest,
+        schedule: TileSchedule,
+        columns: int,
+        guards: Sequence[Guard],
+    ) -> None:
+        self._evaluator, self._builder = evaluator, evaluator.builder
+        self._nest, self._schedule, self._tile = nest, schedule, schedule.tile
+        self._columns, self._guards = columns, guards
+        self._lanes_reduce = self._tile.vector_loop in nest.reduced
+
+    def emit(self, rows: Sequence[Lanes], prefetch: Prefetch | None) -> None:
+        grid = [self._slots(row) for row in rows]
+        slots = [slot for row in grid for slot in row]
+        if self._schedule.prefetch_results:
+            self._prefetch_results(slots)
+        givens = iter(self._totals(slots, prefetch) if self._nest.term else self._transposed(slots))
+        for row in grid:
+            self._finish_row([(slot, next(givens)) for slot in row])
+
+    def _slots(self, row: Lanes) -> list[Lanes]:
+        """Where a row's results go: a vector each, or a scalar each if the lanes are reduced."""
+        loop, step = self._tile.column_loop, 1 if self._lanes_reduce else self._tile.width
+        return [
+            Lanes(row.advanced(loop, start).point, loop, min(step, self._columns - start))
+            for start in range(0, self._columns, step)
+        ]
+
+    def _totals(self, slots: Sequence[Lanes], prefetch: Prefetch | None) -> list[Given]:
+        assert self._nest.term is not None
+        running = [Lanes(s.point, self._tile.vector_loop, self._running_width(s)) for s in slots]
+        totals = Accumulator(
+            self._evaluator, self._nest, running, self._schedule.unroll, prefetch
+        ).run()
+        leaf, trim = Reduced(self._nest.term.dtype), self._builder.leading_lanes
+        return [{leaf: trim(total, slot.width)} for slot, total in zip(slots, totals, strict=True)]
+
+    def _running_width(self, slot: Lanes) -> int:
+        """A short vector is rounded up to a register where the extra lanes read valid memory."""
+        if self._lanes_reduce:
+            return self._tile.width
+        rounded, extents = 1 << (slot.width - 1).bit_length(), list(self._nest.extents)
+        overhang = self._columns + rounded - slot.width - self._tile.columns
+        extents[slot.loop] += max(0, overhang)
+        safe = self._nest.product and all(a.stays_inside(extents) for a in self._nest.term_accesses)
+        return rounded if safe else slot.width
+
+    def _transposed(self, slots: Sequence[Lanes]) -> list[Given]:
+        givens: list[dict[Expr, ir.Value]] = [{} for _ in slots]
+        for access in self._nest.result_accesses:
+            if is_transposed(access, self._tile) and self._columns == self._tile.columns:
+                first, width = slots[0], self._tile.width
+                down = Lanes(first.point, self._tile.row_loops[0], width)
+                vectors = [
+                    self._evaluator.evaluate(access, down.advanced(first.loop, n))
+                    for n in range(width)
+                ]
+                for given, vector in zip(givens, self._transpose(vectors), strict=True):
+                    given[access] = vector
+        return list(givens)
+
+    def _transpose(self, vectors: Values) -> Values:
+        """Interleaving the two halves of the list, log2(n) times, transposes n vectors of n."""
+        size, half = len(vectors), len(vectors) // 2
+        masks = [
+            [lane // 2 + start + lane % 2 * size for lane in range(size)] for start in (0, half)
+        ]
+        for _ in range(size.bit_length() - 1):
+            pairs = zip(vectors[:half], vectors[half:], strict=True)
+            vectors = [self._builder.shuffle(a, b, mask) for a, b in pairs for mask in masks]
+        return vectors
+
+    def _finish_row(self, row: Sequence[tuple[Lanes, Given]]) -> None:
+        def whole_row() -> None:
+            for slot, given in row:
+                self._store(slot, given)
+
+        loop, first = self._tile.column_loop, row[0][0]
+        across = [guard for guard in self._guards if loop in guard.index.loops]
+        ends = self._holds(self._guards, first)
+        ends += self._holds(across, first.advanced(loop, self._columns - 1))
+        self._builder.when(
+            ends, whole_row, (lambda: self._finish_by_element(row)) if across else None
+        )
+
+    def _finish_by_element(self, row: Sequence[tuple[Lanes, Given]]) -> None:
+        """For the few rows that are only partly real."""
+        first, spilled = row[0][0], self._spill(row)
+
+        def element(column: Affine) -> None:
+            lanes = first.advanced(first.loop, column).narrowed(1)
+            given = {leaf: self._builder.load(memory, column) for leaf, memory in spilled.items()}
+            self._builder.when(self._holds(self._guards, lanes), lambda: self._store(lanes, given))
+
+        self._builder.each(self._columns, element)
+
+    def _spill(self, row: Sequence[tuple[Lanes, Given]]) -> Given:
+        spilled = {leaf: self._builder.allocate(self._columns, leaf.dtype) for leaf in row[0][1]}
+        position = 0
+        for slot, given in row:
+            for leaf, value in given.items():
+                self._builder.store(value, spilled[leaf], Affine.of(position))
+            position += slot.width
+        return spilled
+
+    def _holds(self, guards: Sequence[Guard], lanes: Lanes) -> list[ir.Value | bool]:
+        return [self._builder.within(g.index.substitute(lanes.point), g.extent) for g in guards]
+
+    def _store(self, lanes: Lanes, given: Given) -> None:
+        value = self._evaluator.evaluate(self._nest.result, lanes, given)
+        self._evaluator.store(value, self._nest.output, lanes)
+
+    def _prefetch_results(self, slots: Sequence[Lanes]) -> None:
+        """Ask for the output, and operands as large, so that they arrive during the reduction."""
+        nest, loop = self._nest, self._tile.column_loop
+        full = [access for access in nest.result_accesses if access.loops == nest.output.loops]
+        for access in [each for each in (nest.output, *full) if each.stride(loop) == 1]:
+            per_line = max(1, CACHE_LINE // _bytes(self._tile.width, access.dtype))
+            for slot in slots[::per_line]:
+                offset = access.offset.substitute(slot.point)
+                self._builder.prefetch(
+                    self._evaluator.memory(access.buffer), offset, access is nest.output, 1
+                )
+
+
+def _bytes(width: int, dtype: DType) -> int:
+    return width * dtype.itemsize

@@ -1,0 +1,235 @@
+"""Chooses the order of every tensor's axes in memory.
+
+Convolutions put their channels last. Every other op follows its operands, by rewriting its
+indexing maps, and a Transpose only changes which order its operand is understood to have. So data
+moves only where some op needs one order and is given another: as a rule, at the graph's edges.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from mlir import ir
+
+from stepwell.dialects import affine
+from stepwell.dialects.builtin import (
+    before,
+    erase_unused,
+    free_values,
+    nested_operations,
+)
+from stepwell.dialects.contraction import Contraction, Convolution
+from stepwell.dialects.func import Function
+from stepwell.dialects.layout import Order, inverse, moved_last, permuted
+from stepwell.dialects.linalg import Generic, transpose
+from stepwell.dialects.machine import Machine
+from stepwell.dialects.scalar import Expr, loops_of, rewrite
+from stepwell.dialects.tensor import (
+    Concat,
+    Load,
+    Pad,
+    Reshape,
+    Slice,
+    Spread,
+    Tensor,
+    read_movement,
+    reshape,
+    reshape_groups,
+)
+from stepwell.passes.base import Pass
+from stepwell.passes.graph.outlining import is_repeatable
+from stepwell.passes.graph.rewriting import constant_values, main_function
+
+
+@dataclass(frozen=True)
+class AssignLayouts(Pass):
+    """Store images channels-last, cancel Transposes, and convert only where an op must."""
+
+    name = "assign-layouts"
+
+    def apply(self, module: ir.Module) -> None:
+        main = main_function(module)
+        assignment = _Assignment(main, Machine.of(module))
+        for op in [*main.operations, main.terminator]:
+            if not is_repeatable(op):
+                with before(op):
+                    assignment.visit(op)
+        erase_unused(main.block)
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """Holds a tensor of the original graph, with that tensor's axes in `order`."""
+
+    tensor: Tensor
+    order: Order
+
+
+class _Assignment:
+    def __init__(self, main: Function, machine: Machine) -> None:
+        self._machine, self._constants = machine, constant_values(main)
+        self._stored: dict[Tensor, _Stored] = {}
+        self._versions: dict[tuple[Tensor, Order], Tensor] = {}
+
+    def visit(self, op: ir.Operation) -> None:
+        if generic := Generic.of(op):
+            stored = self._transposed(generic) or self._rebuilt(op, generic)
+        elif movement := read_movement(op) or Spread.of(op):
+            stored = self._moved(movement)
+        else:
+            self._restore_operands(op)
+            return
+        self._stored[Tensor.of(op.result)] = stored
+
+    def _as_stored(self, tensor: Tensor) -> _Stored:
+        return self._stored.get(tensor) or _Stored(tensor, tuple(range(tensor.rank)))
+
+    def _in_order(self, tensor: Tensor, order: Order) -> Tensor:
+        """`tensor` with its axes in `order`, converted at most once."""
+        stored = self._as_stored(tensor)
+        if stored.order == order:
+            return stored.tensor
+        if (tensor, order) not in self._versions:
+            self._versions[tensor, order] = self._converted(tensor, stored, order)
+        return self._versions[tensor, order]
+
+    def _converted(self, tensor: Tensor, stored: _Stored, order: Order) -> Tensor:
+        if _real_axes(tensor, stored.order) == _real_axes(tensor, order):
+            return reshape(stored.tensor, permuted(tensor.shape, order))
+        # Converting before padding lets the conversion write straight into the padded buffer.
+        if padding := Pad.of(tensor.producer) or Spread.of(tensor.producer):
+            return self._move_in_order(padding, order)
+        return transpose(stored.tensor, permuted(inverse(stored.order), order))
+
+    def _restore_operands(self, op: ir.Operation) -> None:
+        """An op with no rule, and the return, get their tensors in the original order."""
+        tensors = [Tensor.of(v) for v in free_values(op) if isinstance(v.type, ir.RankedTensorType)]
+        restored = {t.value: self._in_order(t, tuple(range(t.rank))).value for t in tensors}
+        for inner in nested_operations(op):
+            for position, operand in enumerate(inner.operands):
+                inner.operands[position] = restored.get(operand, operand)
+
+    # Generics
+
+    def _transposed(self, generic: Generic) -> _Stored | None:
+        body = generic.body
+        if generic.window or not isinstance(body, Load) or body.map is None:
+            return None
+        axes = [index.bare_loop for index in body.map if index.bare_loop is not None]
+        if sorted(axes) != list(range(generic.rank)) or len(axes) != body.tensor.rank:
+            return None
+        if permuted(generic.shape, tuple(axes)) != body.tensor.shape:
+            return None
+        source = self._as_stored(body.tensor)
+        return _Stored(source.tensor, permuted(axes, source.order))
+
+    def _rebuilt(self, op: ir.Operation, generic: Generic) -> _Stored:
+        order, wanted = self._orders_for(generic)
+        variables = [
+            *map(affine.loop, inverse(order)),
+            *affine.loops(len(generic.window), generic.rank),
+        ]
+
+        def read_stored(node: Expr) -> Expr:
+            if not isinstance(node, Load):
+                return node
+            stored = wanted.get(node.tensor, self._as_stored(node.tensor).order)
+            tensor = self._in_order(node.tensor, stored)
+            return Load(tensor, permuted(node.indices, stored), node.dtype)
+
+        unchanged = order == tuple(range(generic.rank)) and not wanted
+        if unchanged and not any(load.tensor in self._stored for load in generic.loads):
+            return _Stored(Tensor.of(op.result), order)
+        body = rewrite(generic.body_at(variables), read_stored)
+        return _Stored(
+            replace(generic, shape=permuted(generic.shape, order), body=body).build(), order
+        )
+
+    def _orders_for(self, generic: Generic) -> tuple[Order, dict[Tensor, Order]]:
+        """The order of the result, and those of the operands that must have a certain one."""
+        if convolution := Convolution.of(generic):
+            return self._convolution_orders(convolution)
+        if (product := Contraction.of(generic)) and product.feature_loop == generic.rank - 1:
+            return tuple(range(generic.rank)), self._matrix_order(product)
+        varying = [load for load in generic.loads if load.tensor.value not in self._constants]
+        leader = max(varying or generic.loads, key=lambda load: load.tensor.size, default=None)
+        order = self._following(leader, generic.rank) if leader else tuple(range(generic.rank))
+        # Converting a constant costs nothing at run time.
+        constants = [load for load in generic.loads if varying and load not in varying]
+        return order, {load.tensor: order for load in constants if _spans(load, generic)}
+
+    def _convolution_orders(self, convolution: Convolution) -> tuple[Order, dict[Tensor, Order]]:
+        image, rank = convolution.contraction.data, convolution.contraction.generic.rank
+        few = self._machine.lanes(image.dtype) // 2
+        group_channels = convolution.contraction.generic.window[-1]
+        if max(convolution.features, group_channels) < few:  # vectors will run along the image
+            return self._following(image, rank), {}
+        order = moved_last(convolution.feature_loop, rank)
+        if convolution.channels < few:  # pixels are broadcast, which any order allows
+            return order, {}
+        return order, {image.tensor: moved_last(convolution.channel_axis, image.tensor.rank)}
+
+    def _matrix_order(self, product: Contraction) -> dict[Tensor, Order]:
+        """A right-hand matrix that is computed at run time gets its columns last."""
+        matrix, columns = product.weights, affine.loop(product.generic.rank - 1)
+        if (
+            matrix.tensor.value in self._constants
+            or product.generic.size == product.generic.shape[-1]
+        ):
+            return {}
+        axis, order = (matrix.map or ()).index(columns), self._as_stored(matrix.tensor).order
+        return {matrix.tensor: (*(other for other in order if other != axis), axis)}
+
+    def _following(self, leader: Load, rank: int) -> Order:
+        """The result's axes in the order in which they walk through `leader`."""
+        order: list[int] = []
+        for index in permuted(leader.indices, self._as_stored(leader.tensor).order):
+            order += [n for n in sorted(loops_of(index)) if n < rank and n not in order]
+        for axis in range(rank):  # an axis that does not walk it stays behind its predecessor
+            if axis not in order:
+                order.insert(order.index(axis - 1) + 1 if axis else 0, axis)
+        return tuple(order)
+
+    # Data movement
+
+    def _moved(self, movement: Pad | Slice | Spread | Concat | Reshape) -> _Stored:
+        if isinstance(movement, Reshape):
+            return self._reshaped(movement)
+        if isinstance(movement, Concat):
+            varying = [s for s in movement.sources if s.value not in self._constants]
+            source = max(varying or movement.sources, key=lambda tensor: tensor.size)
+        else:
+            source = movement.source
+        order = self._as_stored(source).order
+        return _Stored(self._move_in_order(movement, order), order)
+
+    def _move_in_order(self, movement: Pad | Slice | Spread | Concat, order: Order) -> Tensor:
+        if isinstance(movement, Concat):
+            sources = tuple(self._in_order(source, order) for source in movement.sources)
+            return Concat(sources, order.index(movement.axis)).build()
+        source = self._in_order(movement.source, order)
+        if isinstance(movement, Pad):
+            low, high = permuted(movement.low, order), permuted(movement.high, order)
+            return Pad(source, low, high, movement.fill).build()
+        box = (permuted(part, order) for part in (movement.starts, movement.shape, movement.steps))
+        return type(movement)(source, *box).build()
+
+    def _reshaped(self, view: Reshape) -> _Stored:
+        """Runs of axes that are merged or split keep their places, and only need to be whole."""
+        source, place = view.source, inverse(self._as_stored(view.source).order)
+        groups = reshape_groups(source.shape, view.shape)
+        groups.sort(
+            key=lambda group: max(place[a] for a in _real_axes(source, tuple(group[0])) or group[0])
+        )
+        old = tuple(axis for axes, _ in groups for axis in axes) or tuple(range(source.rank))
+        new = tuple(axis for _, axes in groups for axis in axes) or tuple(range(len(view.shape)))
+        return _Stored(reshape(self._in_order(source, old), permuted(view.shape, new)), new)
+
+
+def _real_axes(tensor: Tensor, order: Order) -> Order:
+    """Axes of extent 1 may stand anywhere without changing what is in memory."""
+    return tuple(axis for axis in order if tensor.shape[axis] != 1)
+
+
+def _spans(load: Load, generic: Generic) -> bool:
+    return load.tensor.shape == generic.shape and load.is_identity

@@ -1,0 +1,133 @@
+"""Groups ops into kernels: at most one reduction each, with the elementwise ops around it."""
+
+import math
+from dataclasses import dataclass, field
+
+from mlir import ir
+
+from stepwell.dialects import func, winograd
+from stepwell.dialects.builtin import erase_unused, users
+from stepwell.dialects.contraction import Contraction
+from stepwell.dialects.func import Function
+from stepwell.dialects.linalg import Generic
+from stepwell.dialects.scalar import Apply
+from stepwell.dialects.tensor import Load, read_movement
+from stepwell.passes.base import Pass
+from stepwell.passes.graph.outlining import KernelTable, is_repeatable
+
+_MOST_OPS = 24  # a register tile repeats the whole formula, so code size sets a limit
+
+
+@dataclass(frozen=True)
+class FuseKernels(Pass):
+    """Outline each group as a function. Only calls, and ops that become addresses, stay behind."""
+
+    name = "fuse-kernels"
+
+    def apply(self, module: ir.Module) -> None:
+        kernels = KernelTable(module)
+        for function in func.entry_points(module):
+            for group in reversed(_Grouping(function).groups):
+                ops = group.ops[::-1]
+                kernels.outline(ops, list(ops[-1].results), group.kind)
+            erase_unused(function.block)
+
+
+@dataclass(eq=False)
+class _Group:
+    ops: list[ir.Operation] = field(default_factory=list)
+    """The op whose result leaves the group, then its producers."""
+    anchor: Generic | None = None
+
+    @property
+    def kind(self) -> str:
+        if self.anchor is None:
+            return "map" if self.ops[0].name.startswith("linalg.") else "loop"
+        if winograd.NOTE in self.anchor.notes:
+            return "winograd"
+        if Contraction.of(self.anchor):
+            return "contraction"
+        return "reduce"
+
+
+@dataclass(frozen=True)
+class _Member:
+    group: _Group
+    generic: Generic
+    in_epilogue: bool
+    """Elementwise, and computed at the very points at which the group's result is."""
+
+
+class _Grouping:
+    """Works back from the results. An op joins a group only if all its users are in that group."""
+
+    def __init__(self, function: Function) -> None:
+        self.groups: list[_Group] = []
+        self._members: dict[ir.Operation, _Member] = {}
+        for op in reversed(function.operations):
+            if generic := Generic.of(op):
+                self._add(op, self._joining(op, generic) or self._starting(generic))
+            elif _needs_a_kernel(op):
+                self.groups.append(_Group([op]))
+
+    def _add(self, op: ir.Operation, member: _Member) -> None:
+        self._members[op] = member
+        member.group.ops.append(op)
+        if member.generic.window and member.group.anchor is None:
+            member.group.anchor = member.generic
+
+    def _starting(self, generic: Generic) -> _Member:
+        self.groups.append(_Group())
+        return _Member(self.groups[-1], generic, in_epilogue=not generic.window)
+
+    def _joining(self, op: ir.Operation, generic: Generic) -> _Member | None:
+        consumers = users(op.result)
+        readers = [self._members[user] for user in consumers if user in self._members]
+        if len(readers) != len(consumers) or len({reader.group for reader in readers}) != 1:
+            return None
+        group = readers[0].group
+        reads = [
+            (reader, load)
+            for reader in readers
+            for load in reader.generic.loads
+            if load.tensor.value == op.result
+        ]
+        if _continues_winograd(generic, readers[0].generic):
+            return _Member(group, generic, in_epilogue=False)
+        if len(group.ops) >= _MOST_OPS or not reads:
+            return None
+        if all(
+            r.in_epilogue and r.generic.shape == generic.shape and x.is_identity for r, x in reads
+        ):
+            fits = not generic.window or group.anchor is None
+            return _Member(group, generic, in_epilogue=not generic.window) if fits else None
+        if len(reads) == 1 and _inlines_for_free(generic, reads[0][0].generic, reads[0][1]):
+            return _Member(group, generic, in_epilogue=False)
+        return None
+
+
+def _needs_a_kernel(op: ir.Operation) -> bool:
+    if op.name == "func.call" or read_movement(op):
+        return False
+    if not is_repeatable(op):
+        return True
+    # A constant is copied into each kernel that reads it, but a view needs it in memory.
+    viewed = any(user.name == "func.return" or read_movement(user) for user in users(op.result))
+    return viewed and op.name != "tensor.empty" and isinstance(op.result.type, ir.RankedTensorType)
+
+
+def _continues_winograd(generic: Generic, reader: Generic) -> bool:
+    """The input transform and the product, which alone have six axes, go with their reader."""
+    return generic.rank == 6 and winograd.NOTE in generic.notes and winograd.NOTE in reader.notes
+
+
+def _inlines_for_free(generic: Generic, reader: Generic, load: Load) -> bool:
+    """Whether computing an elementwise op where it is read repeats no arithmetic."""
+    if (
+        generic.window
+        or load.map is None
+        or winograd.NOTE in reader.notes
+        or Contraction.of(reader)
+    ):
+        return False
+    return not isinstance(generic.body, Apply) or math.prod(reader.extents) <= generic.size

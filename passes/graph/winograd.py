@@ -1,0 +1,118 @@
+"""Rewrites 3x3 convolutions by Winograd's algorithm, where that is estimated to be faster."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+from mlir import ir
+
+from stepwell.dialects import affine
+from stepwell.dialects.builtin import FLOAT32, before, erase_unused
+from stepwell.dialects.contraction import Convolution
+from stepwell.dialects.linalg import Point, compute, reduce
+from stepwell.dialects.machine import Machine
+from stepwell.dialects.scalar import Const, Expr
+from stepwell.dialects.tensor import Pad, Tensor, dense
+from stepwell.dialects.winograd import WinogradLayer, transforms
+from stepwell.passes.base import Pass
+from stepwell.passes.graph.rewriting import (
+    constant_values,
+    decline,
+    main_function,
+    reductions,
+    replace_result,
+)
+from stepwell.passes.graph.winograd_cost import ConvolutionShape, choose_algorithm
+
+AlgorithmChooser = Callable[[ConvolutionShape, Machine], WinogradLayer | None]
+
+
+@dataclass(frozen=True)
+class Winograd(Pass):
+    """Choose F(2,3), F(4,3), F(6,3) or the direct algorithm for each channels-last layer."""
+
+    name = "winograd"
+    choose: AlgorithmChooser = field(default=choose_algorithm, repr=False)
+
+    def apply(self, module: ir.Module) -> None:
+        main, machine = main_function(module), Machine.of(module)
+        constants = constant_values(main)
+        for op, generic in reductions(main):
+            if (convolution := Convolution.of(generic)) is None:
+                continue
+            if obstacle := _obstacle(convolution, constants):
+                decline(op, f"no Winograd: {obstacle}")
+            elif layer := self.choose(_shape_of(convolution), machine):
+                with before(op):
+                    replace_result(op, _rewrite(convolution, layer))
+            else:
+                decline(op, "no Winograd: the direct algorithm is estimated to be faster")
+        erase_unused(main.block)
+
+
+def _obstacle(convolution: Convolution, constants: set[ir.Value]) -> str | None:
+    contraction, sliding = convolution.contraction, convolution.sliding
+    kernel = contraction.generic.window[:-1]
+    n, y, x, k, r, s, c = affine.loops(7)
+    filter_loops = {index.bare_loop for index in contraction.weights.map or ()}
+    obstacles = {
+        "the layer was split by phase": len(sliding) != len(kernel),
+        f"the kernel is {'x'.join(map(str, kernel))}": kernel != (3, 3),
+        f"stride {max((a.stride for a in sliding), default=1)}": any(a.stride > 1 for a in sliding),
+        "the kernel is dilated": any(axis.dilation > 1 for axis in sliding),
+        "the layer has groups": convolution.is_grouped,
+        f"the type is {contraction.data.dtype}": contraction.data.dtype != FLOAT32,
+        "the filters are not constant": contraction.weights.tensor.value not in constants,
+        "the image is not channels-last": contraction.data.map != (n, y + r, x + s, c)
+        or filter_loops != {index.bare_loop for index in (k, r, s, c)},
+    }
+    return next((why for why, applies in obstacles.items() if applies), None)
+
+
+def _shape_of(convolution: Convolution) -> ConvolutionShape:
+    batch, height, width, features = convolution.contraction.generic.shape
+    return ConvolutionShape(batch, height, width, convolution.channels, features)
+
+
+def _rewrite(convolution: Convolution, layer: WinogradLayer) -> Tensor:
+    matrices = transforms(layer.tile)
+    image = _padded_to_whole_tiles(convolution.contraction.data.tensor, layer)
+    filters = _transformed_filters(convolution, layer)
+    transformed = layer.input_stage(image, dense(matrices.input.astype(FLOAT32))).build()
+    products = layer.product_stage(transformed, filters).build()
+    return layer.output_stage(products, dense(matrices.output.astype(FLOAT32))).build()
+
+
+def _padded_to_whole_tiles(image: Tensor, layer: WinogradLayer) -> Tensor:
+    zero, none = Const(0, FLOAT32), (0,) * image.rank
+    pad = Pad.of(image.producer)
+    if pad is None or pad.fill != zero:
+        pad = Pad(image, none, none, zero)
+    missing = np.maximum(0, np.subtract(layer.padded_image_shape, image.shape))
+    return Pad(pad.source, pad.low, tuple((missing + pad.high).tolist()), zero).build()
+
+
+def _transformed_filters(convolution: Convolution, layer: WinogradLayer) -> Tensor:
+    """Packed into panels first, so that the transform runs on whole vectors."""
+    weights = convolution.contraction.weights
+    chunks, span, _, panels, channels, panel = layer.filter_shape
+    loops = [index.bare_loop or 0 for index in weights.map or ()]
+    high = tuple((chunks * layer.chunk - layer.features) * (n == 3) for n in loops)
+    padded = Pad(weights.tensor, (0,) * len(loops), high, Const(0, FLOAT32)).build()
+
+    def packed_weight(at: Point) -> Expr:
+        chunk, panel_number, r, s, c, lane = at
+        by_loop = {3: chunk * layer.chunk + panel_number * panel + lane, 4: r, 5: s, 6: c}
+        return padded[[by_loop[n] for n in loops]]
+
+    packed = compute((chunks, panels, 3, 3, channels, panel), packed_weight)
+    matrix = transforms(layer.tile).filter
+    both_axes = dense(np.einsum("ar,bs->abrs", matrix, matrix).astype(FLOAT32))
+
+    def term(at: Point, tap: Point) -> Expr:
+        chunk, a, b, panel_number, c, lane = at
+        return both_axes[a, b, *tap] * packed[chunk, panel_number, *tap, c, lane]
+
+    return reduce("add", (chunks, span, span, panels, channels, panel), (3, 3), term)
