@@ -20,6 +20,18 @@ def index_constant(value: int) -> ir.Value:
     return create("arith.constant", [], [index], value=ir.IntegerAttr.get(index, value)).result
 
 
+def define_global(name: str, buffer_type: ir.Type, content: ir.Attribute) -> None:
+    """A private, read-only buffer."""
+    create(
+        "memref.global",
+        sym_name=ir.StringAttr.get(name),
+        sym_visibility=ir.StringAttr.get("private"),
+        type=ir.TypeAttr.get(buffer_type),
+        initial_value=content,
+        constant=ir.UnitAttr.get(),
+    )
+
+
 def view(block: ir.Value, byte_offset: int, result: ir.Type) -> ir.Value:
     """A part of an array of bytes, as a memref of type `result`."""
     return create("memref.view", [block, index_constant(byte_offset)], [result]).result

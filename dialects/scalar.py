@@ -112,7 +112,7 @@ class Expr:
         return apply("arith.xori", self, other)
 
     def __invert__(self) -> Expr:
-        return self ^ (~np.zeros((), self.dtype)).item()
+        return self ^ Const((~np.zeros((), self.dtype)).item(), self.dtype)
 
 
 Operand: TypeAlias = Expr | float

@@ -214,7 +214,7 @@ class Pad:
             return None
         fill = read_literal(operations(body(op))[-1].operands[0])
         low, high = tuple(op.attributes["static_low"]), tuple(op.attributes["static_high"])
-        return fill and Pad(Tensor.of(op.operands[0]), low, high, fill)
+        return Pad(Tensor.of(op.operands[0]), low, high, fill) if fill else None
 
     @property
     def shape(self) -> Shape:

@@ -22,7 +22,7 @@ from stepwell.dialects.builtin import (
     to_attribute,
 )
 from stepwell.dialects.func import Function
-from stepwell.dialects.memref import flat_type, index_constant
+from stepwell.dialects.memref import define_global, flat_type, index_constant
 from stepwell.dialects.scalar import INTEGER_PREDICATES, Const
 from stepwell.dialects.tensor import integers, segments
 from stepwell.runtime.memory import ALIGNMENT, Array
@@ -256,21 +256,14 @@ class Builder:
 
     def table(self, array: Array) -> ir.Value:
         """A read-only buffer that holds `array`."""
-        name, result = (
-            f"table_{hashlib.sha256(array.tobytes()).hexdigest()[:8]}",
-            flat_type(array.size, array.dtype),
-        )
+        content = ir.DenseElementsAttr.get(np.ascontiguousarray(array).ravel())
+        digest = hashlib.sha256(array.dtype.name.encode() + array.tobytes()).hexdigest()
+        name, result = f"table_{digest[:12]}", flat_type(array.size, array.dtype)
 
         def make() -> ir.Value:
-            with ir.InsertionPoint(self._function.op):
-                create(
-                    "memref.global",
-                    sym_name=to_attribute(name),
-                    sym_visibility=to_attribute("private"),
-                    type=ir.TypeAttr.get(result),
-                    initial_value=ir.DenseElementsAttr.get(np.ascontiguousarray(array).ravel()),
-                    constant=ir.UnitAttr.get(),
-                )
+            if name not in ir.SymbolTable(self._function.op.parent):
+                with ir.InsertionPoint(self._function.op):
+                    define_global(name, result, content)
             symbol = ir.FlatSymbolRefAttr.get(name)
             return ir.Operation.create("memref.get_global", [result], [], {"name": symbol}).result
 
@@ -299,14 +292,12 @@ class Builder:
         operands = [buffer, self.index(offset), lane_offsets, every_lane, unused]
         return create("vector.gather", operands, [unused.type]).result
 
-    def prefetch(
-        self, buffer: ir.Value, offset: Affine, write: bool = False, level: int = 2
-    ) -> None:
+    def prefetch(self, buffer: ir.Value, offset: Affine, level: int = 2) -> None:
         """Ask for a line in cache `level`. An offset past the buffer's end is harmless."""
         create(
             "memref.prefetch",
             [buffer, self.index(offset)],
-            isWrite=to_attribute(write),
+            isWrite=to_attribute(False),
             localityHint=ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 4 - level),
             isDataCache=to_attribute(True),
         )

@@ -22,8 +22,10 @@ class Effort(enum.Enum):
     """LLVM's passes and its code generator's level."""
 
     NONE = "verify", 0
-    SCHEDULED = "function(early-cse)", 2  # already blocked and vectorised
-    LOOPS = "function(early-cse,loop-mssa(loop-rotate,licm))", 2  # keeps sums in registers
+    SCHEDULED = "function(loop(loop-rotate),early-cse,simplifycfg)", 2
+    """For an emitter's code, which is already blocked and vectorised."""
+    LOOPS = "function(early-cse,loop-mssa(loop-rotate,licm))", 2
+    """For plain loops. It keeps their sums in registers."""
 
 
 def translate(module: ir.Module) -> str:

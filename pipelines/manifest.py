@@ -21,7 +21,7 @@ def read_manifest(module: ir.Module, launches: Mapping[str, Launch]) -> Manifest
         weights_size=main.arguments[0].type.shape[0],
         copied_weights={w["name"]: w["offset"] for w in main.argument_roles[0][func.COPIED]},
         prepare_inputs=tuple(raw),
-        prepare_scratch=prepare and _scratch(prepare, launches),
+        prepare_scratch=_scratch(prepare, launches) if prepare else None,
         scratch=_scratch(main, launches),
         faults=tuple(fault for role in main.result_roles for fault in role[func.FAULTS]),
     )

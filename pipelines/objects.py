@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 from mlir import ir
 
@@ -44,9 +45,11 @@ class Unit:
 
 
 def kernel_module(kernel: Function, machine: Machine) -> ir.Module:
+    """A copy of the kernel, and of the tables that it reads, in a module of its own."""
     module = ir.Module.create()
     machine.attach_to(module)
-    kernel.op.clone(ir.InsertionPoint(module.body))
+    for op in *_tables(kernel), kernel.op:
+        op.clone(ir.InsertionPoint(module.body))
     return module
 
 
@@ -55,7 +58,7 @@ def units(module: ir.Module, pipeline: Pipeline) -> Iterator[Unit]:
     machine = Machine.of(module)
     for kernel in func.kernels(module):
         passes = (*pipeline.schedule, *pipeline.lower)
-        yield Unit(kernel.name, _text(kernel), lambda k=kernel: kernel_module(k, machine), passes)  # type: ignore[misc]
+        yield Unit(kernel.name, _text(kernel), partial(kernel_module, kernel, machine), passes)
     text = "".join(map(_text, func.entry_points(module)))
     yield Unit("entry points", text, lambda: _copy(module), pipeline.lower_entries)
     pool = pool_source(machine)
@@ -107,8 +110,15 @@ def _start(
     return workers.submit(finish)
 
 
+def _tables(kernel: Function) -> list[ir.Operation]:
+    readers = [op for op in kernel.operations if op.name == "memref.get_global"]
+    names = dict.fromkeys(op.attributes["name"].value for op in readers)
+    return [ir.SymbolTable(kernel.op.parent)[name].operation for name in names]
+
+
 def _text(function: Function) -> str:
-    return str(function.op.get_asm(use_local_scope=True, assume_verified=True))
+    ops = *_tables(function), function.op
+    return "".join(op.get_asm(use_local_scope=True, assume_verified=True) for op in ops)
 
 
 def _copy(module: ir.Module) -> ir.Module:

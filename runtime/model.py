@@ -67,7 +67,7 @@ class Model:
             content = np.ascontiguousarray(weights[name]).reshape(-1).view(np.uint8)
             self._weights[offset : offset + content.size] = content
         if manifest.prepare_scratch is not None:
-            raw = [np.require(weights[name], requirements="CA") for name in manifest.prepare_inputs]
+            raw = [np.require(weights[name], None, ["C", "A"]) for name in manifest.prepare_inputs]
             scratch = allocate(manifest.prepare_scratch.total(self._threads), "preparing weights")
             self._call(_EntryPoint(self._code.address(PREPARE_SYMBOL)), raw, [], scratch)
 

@@ -1,10 +1,10 @@
 """What a converter sees of an ONNX node, and the registry of converters."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeAlias
 
-import numpy as np
 import onnx
 
 from stepwell.dialects.affine import Affine
@@ -137,10 +137,11 @@ class Node:
         return self.main.add_weight(self.name, array)
 
     def broadcast_shape(self, *shapes: Shape) -> Shape:
-        try:
-            return np.broadcast_shapes(*shapes)
-        except ValueError:
+        aligned = itertools.zip_longest(*(reversed(shape) for shape in shapes), fillvalue=1)
+        extents = [set(column) - {1} or {1} for column in aligned]
+        if any(len(each) > 1 or min(each) < 0 for each in extents):
             self.invalid(f"shapes {' and '.join(str(list(s)) for s in shapes)} do not broadcast")
+        return tuple(each.pop() for each in reversed(extents))
 
     def require_broadcasts(self, tensor: Tensor, shape: Shape) -> None:
         if self.broadcast_shape(tensor.shape, shape) != shape:

@@ -1,5 +1,6 @@
 """A graph's inputs, with every dimension bound."""
 
+import itertools
 import operator
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
@@ -9,6 +10,7 @@ import onnx
 from stepwell.dialects.builtin import Shape
 from stepwell.dialects.onnx.types import to_dtype
 from stepwell.runtime.errors import UnsupportedError, UsageError
+from stepwell.runtime.memory import Array
 from stepwell.runtime.program import TensorSpec
 
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
@@ -48,6 +50,25 @@ def bind_inputs(graph: onnx.GraphProto, shapes: Shapes) -> list[TensorSpec]:
     return specs
 
 
+def shapes_from_arrays(graph: onnx.GraphProto, arrays: Mapping[str, Array]) -> dict[str, Shape]:
+    """The shapes of those inputs: declared extents stay, and open ones are the array's."""
+    shapes = {}
+    for value in fed_inputs(graph):
+        array, declared = arrays.get(value.name), value.type.tensor_type
+        if array is not None and declared.HasField("shape"):
+            pairs = zip(
+                declared.shape.dim, itertools.chain(array.shape, itertools.repeat(1)), strict=False
+            )
+            shapes[value.name] = tuple(d.dim_value if _is_fixed(d) else n for d, n in pairs)
+        elif array is not None:
+            shapes[value.name] = array.shape
+    return shapes
+
+
+def _is_fixed(dimension: onnx.TensorShapeProto.Dimension) -> bool:
+    return bool(dimension.HasField("dim_value") and dimension.dim_value >= 0)
+
+
 def _checked_shape(value: onnx.ValueInfoProto, shape: Sequence[int]) -> Shape:
     try:
         extents = tuple(operator.index(extent) for extent in shape)
@@ -71,7 +92,7 @@ def _bound(value: onnx.ValueInfoProto, symbols: Mapping[str, int]) -> Shape:
     declared = value.type.tensor_type
     extents = [
         dimension.dim_value
-        if dimension.HasField("dim_value") and dimension.dim_value >= 0
+        if _is_fixed(dimension)
         else symbols.get(dimension.dim_param, dimension.dim_param or "?")
         for dimension in declared.shape.dim
     ]
@@ -82,5 +103,6 @@ def _bound(value: onnx.ValueInfoProto, symbols: Mapping[str, int]) -> Shape:
     described = f"the open shape [{', '.join(map(str, extents))}]" if extents else "no shape"
     raise UsageError(
         f"input {value.name!r} has {described}. Bind it, for example with "
-        f"shapes={{{value.name!r}: {example}}} or --shape {value.name}={'x'.join(map(str, example))}."
+        f"shapes={{{value.name!r}: {example}}} or "
+        f"--shape {value.name}={'x'.join(map(str, example))}."
     )

@@ -2,6 +2,7 @@
 
 import onnx
 
+from stepwell.dialects.builtin import DType
 from stepwell.dialects.onnx.node import CONVERTERS, Node
 from stepwell.dialects.onnx.types import schema_type
 from stepwell.runtime.errors import ModelError, UnsupportedError
@@ -62,7 +63,8 @@ def check_node(node: Node) -> None:
 
 
 def _check_types(node: Node, schema: onnx.defs.OpSchema) -> None:
-    formals, bound = schema.inputs, {}
+    formals = schema.inputs
+    bound: dict[str, DType] = {}
     for position, tensor in enumerate(node.operands):
         if tensor is None:
             continue

@@ -1,6 +1,7 @@
 """Reads the window attributes that convolutions and pools share."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from stepwell.dialects.affine import Affine
 from stepwell.dialects.linalg import Point
@@ -32,7 +33,7 @@ def declared_axes(node: Node, image: Tensor, kernel: Sequence[int]) -> list[Wind
     pads = per_axis(node, "pads", 2 * rank, 0) if explicit else [0] * 2 * rank
     ceil_mode = bool(node.attribute("ceil_mode"))
     rows = zip(image.shape[2:], kernel, strides, dilations, pads[:rank], pads[rank:], strict=True)
-    return [WindowAxis(*row, ceil_mode=ceil_mode) for row in rows]
+    return [replace(WindowAxis(*row), ceil_mode=ceil_mode) for row in rows]
 
 
 def sliding_axes(node: Node, image: Tensor, kernel: Sequence[int]) -> list[WindowAxis]:

@@ -100,7 +100,7 @@ def _exp(x: Expr) -> Expr:
 
 
 def _fast_exp(x: Expr) -> Expr:
-    """Scales by half the power and doubles. The least exponent then gives zero, the largest fits."""
+    """Scaled by half the power and doubled, so the least exponent gives 0 and the largest fits."""
     exponent, rest = _reduced(x, -87.3, 88.72)
     return _polynomial(rest, [2 * c for c in _EXP_SHORT]) * _power_of_two(exponent - 1)
 

@@ -19,6 +19,8 @@ _LOADS_PER_CYCLE = 2
 _FMA_LATENCY = 4
 _SCATTERED_CYCLES = 1.5  # for each element that is loaded or stored on its own
 _TILE_OVERHEAD = 12
+_FAR_ROW_CYCLES = 3
+_PAGE = 4096
 
 _MOST_ROWS = 16
 _MOST_VECTORS = 8
@@ -56,8 +58,7 @@ class _Rows:
 class _Model:
     def __init__(self, nest: Nest, machine: Machine, repackable: Collection[Buffer]) -> None:
         self._nest, self._machine, self._repackable = nest, machine, repackable
-        dtypes = [access.dtype for access in (nest.output, *nest.term_accesses)]
-        self._lanes = min(map(machine.lanes, dtypes))
+        self._lanes = machine.lanes((nest.term or nest.result).dtype)
         self._term_ops = 1 if nest.product else 1 + formula_size(nest.term)
         self._result_ops = formula_size(nest.result)
         most_slots = machine.vector_registers if nest.product else machine.vector_registers // 4
@@ -107,7 +108,13 @@ class _Model:
     def _row_choices(self, column_loop: int) -> list[_Rows]:
         """Any one loop, or all those that the operand with the columns does not depend on."""
         nest = self._nest
-        others = [loop for loop in nest.parallel if loop != column_loop]
+        # A loop over packed panels stays outside the tile, so that its last panel can be short.
+        panels = [
+            g.index for g in nest.guards if column_loop in g.index.loops and not g.index.constant
+        ]
+        others = [
+            n for n in nest.parallel if n != column_loop and not any(n in p.loops for p in panels)
+        ]
         if nest.term is None or not others:
             return [_Rows((), 1)]
         choices = [_Rows((loop,), _MOST_ROWS) for loop in reversed(others)]
@@ -177,7 +184,13 @@ class _Model:
         )
         contiguous = width == 1 or self._nest.output.stride(loop) == 1
         storing = 1 if contiguous else width * _SCATTERED_CYCLES
-        return self._result_ops / _FMAS_PER_CYCLE + loading + storing
+        return self._result_ops / _FMAS_PER_CYCLE + loading + storing + self._far_row_cycles(tile)
+
+    def _far_row_cycles(self, tile: RegisterTile) -> float:
+        """Rows that lie pages apart are each a stream of their own for the cache to follow."""
+        output = self._nest.output
+        distance = output.offset.factor(tile.row_loops[-1]) if tile.rows > 1 else 0
+        return _FAR_ROW_CYCLES if distance * output.dtype.itemsize > 2 * _PAGE else 0
 
 
 def _power_of_two_below(limit: int) -> int:

@@ -132,4 +132,13 @@ def _winograd_schedule(layer: WinogradLayer, machine: Machine) -> WinogradSchedu
     )
     shares = machine.threads // parts
     blocks = min(tiles, ceil_div(blocks, shares) * shares)
-    return WinogradSchedule(ceil_div(tiles, blocks), rows, parts, not resident, machine.threads > 1)
+    image_bytes = tiles * layer.tile**2 * (layer.channels + layer.features) * size
+    return WinogradSchedule(
+        block=ceil_div(tiles, blocks),
+        rows=rows,
+        parts=parts,
+        unroll=max(1, _UNROLLED_STEPS // (rows * vectors)),
+        prefetch_weights=not resident,
+        prefetch_images=image_bytes > machine.l2_bytes,
+        parallel=machine.threads > 1,
+    )

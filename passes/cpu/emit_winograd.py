@@ -1,4 +1,4 @@
-"""The emitter for a Winograd layer: all three stages on one cache-sized block of tiles at a time."""
+"""The emitter for a Winograd layer: all three stages on one cache-sized block at a time."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -21,7 +21,6 @@ from stepwell.passes.cpu.schedule import WinogradSchedule
 from stepwell.passes.cpu.winograd_transforms import LineTransforms
 
 _LINE = CACHE_LINE // FLOAT32.itemsize
-_UNROLL = 2
 
 
 class WinogradEmitter:
@@ -72,8 +71,11 @@ class WinogradEmitter:
     def _each_vector(self, extent: int, body: Callable[[Affine, int], None]) -> None:
         """Call `body(start, width)`. The last vector overlaps its neighbour."""
         width = min(self._lanes, extent)
-        start = lambda number: self._builder.at_most(number * width, extent - width)  # noqa: E731
-        self._builder.each(ceil_div(extent, width), lambda number: body(start(number), width))
+
+        def vector(number: Affine) -> None:
+            body(self._builder.at_most(number * width, extent - width), width)
+
+        self._builder.each(ceil_div(extent, width), vector)
 
     def _in_two_passes(
         self,
@@ -132,10 +134,44 @@ class WinogradEmitter:
 
         def point(number: Affine) -> None:
             a, b = delinearize(number, (layer.span, layer.span))
+            if self._schedule.prefetch_images:
+                self._prefetch_images(first, chunk, a, b)
             each(panels, lambda panel: self._multiply((chunk, a, b, panel)))
 
         each(layer.span**2, point)
         each(self._schedule.block, lambda tile: self._transform_output(first, tile, chunk))
+
+    def _prefetch_images(self, first: Affine, chunk: Affine, row: Affine, share: Affine) -> None:
+        """While the products keep the core busy, fetch what the transforms around them will touch.
+
+        That is this block's output, and the next block's input. Each point of a tile takes one
+        row of a few tiles.
+        """
+        layer, builder, epilogue = self._layer, self._builder, self._kernel.epilogue
+        block, count = self._schedule.block, ceil_div(self._schedule.block, layer.span)
+        image = self._kernel.image.at(*affine.loops(4))
+
+        def fetch(access: Access, tile: Affine, channel: Affine, channels: int) -> None:
+            number, top, left = self._corner(tile)
+
+            def line(n: Affine) -> None:
+                for column in range(layer.tile):
+                    point = number, top + row, left + column, channel + n * _LINE
+                    builder.prefetch(access.buffer.memory, access.offset.substitute(point))
+
+            builder.each(ceil_div(channels, _LINE), line)
+
+        def one_tile(number: Affine) -> None:
+            tile = first + share * count + number
+
+            def results() -> None:
+                for access in epilogue.streamed_accesses:
+                    fetch(access, tile, chunk * layer.chunk, min(layer.chunk, layer.features))
+
+            fetch(image, tile + block, Affine(), layer.channels)
+            builder.when([builder.within(row, layer.tile)], results)
+
+        builder.each(count, one_tile)
 
     def _product_nest(self) -> tuple[Nest, Access]:
         layer = self._layer
@@ -165,7 +201,9 @@ class WinogradEmitter:
                 for lane in range(0, self._layer.panel, self._lanes)
             ]
             prefetch = Prefetch(weights, turn, turns) if self._schedule.prefetch_weights else None
-            totals = Accumulator(self._evaluator, nest, slots, [_UNROLL], prefetch).run()
+            totals = Accumulator(
+                self._evaluator, nest, slots, [self._schedule.unroll], prefetch
+            ).run()
             for slot, total in zip(slots, totals, strict=True):
                 self._evaluator.store(total, nest.output, slot)
 

@@ -60,7 +60,7 @@ class Evaluator:
         return self.builder.broadcast(self._value(root, lanes, given or {}), lanes.width)
 
     def combine(self, reduction: Reduction, total: ir.Value, term: ir.Value) -> ir.Value:
-        operands = [_Operand(number, reduction.identity.dtype) for number in range(2)]
+        operands: list[Expr] = [_Operand(number, reduction.identity.dtype) for number in range(2)]
         step = self._steps.setdefault(
             reduction, Apply(reduction.op, tuple(operands), operands[0].dtype)
         )

@@ -17,6 +17,7 @@ from stepwell.dialects.tensor import Load, Tensor, dense_value, fill_value, read
 from stepwell.dialects.winograd import WinogradLayer
 from stepwell.passes.cpu.loop_space import LoopSpace
 from stepwell.passes.cpu.nest import Buffer, Nest, Reduced, with_accesses
+from stepwell.runtime.memory import Array
 
 _PLUMBING = ("tensor.empty", "memref.reinterpret_cast")
 
@@ -83,7 +84,8 @@ class _Reader:
         elif constant := fill_value(tensor):
             self._elementwise[tensor] = Generic(tensor.shape, constant)
         elif generic := Generic.of(op):
-            inlined = replace(generic, body=rewrite(generic.body, self._inline))
+            body = generic.body if generic.window else _without_unit_loops(generic)
+            inlined = replace(generic, body=rewrite(body, self._inline))
             (self._reductions if generic.window else self._elementwise)[tensor] = inlined
         else:
             raise _DeclineError(f"the kernel holds {op.name}")
@@ -139,12 +141,22 @@ class _Reader:
         tables = [(input_matrix, matrices.input), (output_matrix, matrices.output)]
         if not (
             all(found is not None and found.computes_as(wanted) for found, wanted in stages)
-            and all(np.array_equal(dense_value(t), m.astype(t.dtype)) for t, m in tables)  # type: ignore[arg-type]
+            and all(_holds(tensor, matrix) for tensor, matrix in tables)
             and {image, filters} <= self._buffers.keys()
             and filters.shape == layer.filter_shape
         ):
             raise _DeclineError("the generics differ from the Winograd layer that they name")
         return WinogradKernel(layer, self._buffers[image], self._buffers[filters], epilogue)
+
+
+def _without_unit_loops(generic: Generic) -> Expr:
+    """A reader may index an axis of extent 1 by 0, and have another use for its loop's number."""
+    return generic.body_at([affine.loop(n) * (size > 1) for n, size in enumerate(generic.shape)])
+
+
+def _holds(tensor: Tensor, matrix: Array) -> bool:
+    table = dense_value(tensor)
+    return table is not None and np.array_equal(table, matrix.astype(tensor.dtype))
 
 
 def _two_operands(generic: Generic | None) -> tuple[Tensor, Tensor]:

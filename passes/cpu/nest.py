@@ -154,6 +154,15 @@ class Nest:
     def result_accesses(self) -> list[Access]:
         return accesses(self.result)
 
+    @property
+    def streamed_accesses(self) -> list[Access]:
+        """The output, and the operands of the result that are as large, such as a residual."""
+        large = [access for access in self.result_accesses if access.loops == self.output.loops]
+        return [
+            self.output,
+            *(a for a in large if not a.irregular_loops and a.buffer.table is None),
+        ]
+
     def count(self, loops: Sequence[int]) -> int:
         return math.prod(self.extents[loop] for loop in loops)
 

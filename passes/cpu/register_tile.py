@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from mlir import ir
 
 from stepwell.dialects.affine import Affine
-from stepwell.dialects.builtin import DType
 from stepwell.dialects.machine import CACHE_LINE
 from stepwell.dialects.scalar import Expr
 from stepwell.dialects.vector import Values
@@ -66,14 +65,14 @@ class TileEmitter:
         return [{leaf: trim(total, slot.width)} for slot, total in zip(slots, totals, strict=True)]
 
     def _running_width(self, slot: Lanes) -> int:
-        """A short vector is rounded up to a register where the extra lanes read valid memory."""
+        """A short vector is widened to a whole register where the extra lanes read valid memory."""
+        width, extents = self._tile.width, list(self._nest.extents)
         if self._lanes_reduce:
-            return self._tile.width
-        rounded, extents = 1 << (slot.width - 1).bit_length(), list(self._nest.extents)
-        overhang = self._columns + rounded - slot.width - self._tile.columns
-        extents[slot.loop] += max(0, overhang)
+            return width
+        whole = 1 << (width - 1).bit_length()
+        extents[slot.loop] += max(0, self._columns + whole - slot.width - self._tile.columns)
         safe = self._nest.product and all(a.stays_inside(extents) for a in self._nest.term_accesses)
-        return rounded if safe else slot.width
+        return whole if safe else slot.width
 
     def _transposed(self, slots: Sequence[Lanes]) -> list[Given]:
         givens: list[dict[Expr, ir.Value]] = [{} for _ in slots]
@@ -142,16 +141,10 @@ class TileEmitter:
 
     def _prefetch_results(self, slots: Sequence[Lanes]) -> None:
         """Ask for the output, and operands as large, so that they arrive during the reduction."""
-        nest, loop = self._nest, self._tile.column_loop
-        full = [access for access in nest.result_accesses if access.loops == nest.output.loops]
-        for access in [each for each in (nest.output, *full) if each.stride(loop) == 1]:
-            per_line = max(1, CACHE_LINE // _bytes(self._tile.width, access.dtype))
-            for slot in slots[::per_line]:
-                offset = access.offset.substitute(slot.point)
-                self._builder.prefetch(
-                    self._evaluator.memory(access.buffer), offset, access is nest.output, 1
-                )
-
-
-def _bytes(width: int, dtype: DType) -> int:
-    return width * dtype.itemsize
+        for access in self._nest.streamed_accesses:
+            if access.stride(self._tile.column_loop) == 1:
+                per_line = max(1, CACHE_LINE // (self._tile.width * access.dtype.itemsize))
+                for slot in slots[::per_line]:
+                    self._builder.prefetch(
+                        access.buffer.memory, access.offset.substitute(slot.point), level=1
+                    )

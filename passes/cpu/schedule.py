@@ -52,7 +52,9 @@ class WinogradSchedule:
     """The most tiles in one register tile of the product."""
     parts: int
     """Threads that share a block's chunks of features, each transforming the input again."""
+    unroll: int
     prefetch_weights: bool
+    prefetch_images: bool
     parallel: bool
 
 
@@ -61,9 +63,10 @@ Schedule = tuple[TileSchedule, ...] | WinogradSchedule
 
 
 def write_schedule(kernel: Function, schedule: Schedule) -> None:
-    single = isinstance(schedule, WinogradSchedule)
-    fields = dataclasses.asdict(schedule) if single else list(map(dataclasses.asdict, schedule))  # type: ignore
-    set_attribute(kernel.op, SCHEDULE, fields)
+    if isinstance(schedule, WinogradSchedule):
+        set_attribute(kernel.op, SCHEDULE, dataclasses.asdict(schedule))
+    else:
+        set_attribute(kernel.op, SCHEDULE, list(map(dataclasses.asdict, schedule)))
 
 
 def read_schedule(kernel: Function) -> Schedule | None:

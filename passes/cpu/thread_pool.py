@@ -3,8 +3,6 @@
 import string
 from importlib import resources
 
-from mlir import ir
-
 from stepwell.dialects.machine import CACHE_LINE, Machine
 
 PARALLEL_FOR = "stepwell_parallel_for"
@@ -41,7 +39,3 @@ def pool_source(machine: Machine) -> str:
     return string.Template(template).substitute(
         fields=f"{addresses}\n{constants}", spin_hint=spin_hint, header_lines=len(_FIELD_GROUPS)
     )
-
-
-def pool_module(machine: Machine) -> ir.Module:
-    return ir.Module.parse(pool_source(machine))

@@ -41,7 +41,7 @@ class LineTransforms:
         return [self._builder.op(op, left, right) for op in ("arith.addf", "arith.subf")]
 
     def _dot(self, coefficients: Iterable[float], values: Values) -> ir.Value:
-        """Zeros are skipped, and a coefficient of 1 goes first, where it needs no multiplication."""
+        """Zeros are skipped, and a coefficient of 1 goes first, where it saves a multiplication."""
         terms = [(float(c), value) for c, value in zip(coefficients, values, strict=True) if c]
         (first, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
         builder, width = self._builder, width_of(total)

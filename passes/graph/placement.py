@@ -46,7 +46,7 @@ class Place:
 
     def reshaped(self, shape: Shape) -> Place | None:
         layout = self.layout.reshaped(shape)
-        return layout and replace(self, layout=layout)
+        return replace(self, layout=layout) if layout else None
 
 
 @dataclass(frozen=True)

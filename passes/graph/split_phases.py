@@ -29,9 +29,9 @@ class SplitPhases(Pass):
     def apply(self, module: ir.Module) -> None:
         main = main_function(module)
         for op, generic in reductions(main):
-            convolution = Convolution.of(generic)
-            spread = convolution and Spread.of(convolution.contraction.data.tensor.producer)
-            if convolution is None or spread is None:
+            if (convolution := Convolution.of(generic)) is None:
+                continue
+            if (spread := Spread.of(convolution.contraction.data.tensor.producer)) is None:
                 continue
             axes = [_PhasedAxis.of(convolution, spread, sliding) for sliding in convolution.sliding]
             if phased := [axis for axis in axes if axis is not None]:

@@ -10,7 +10,7 @@ from stepwell.dialects.winograd import TILES, WinogradLayer
 
 _FMAS_PER_CYCLE = 2
 _TRANSFORM_CYCLES = {2: 1.6, 4: 2.0, 6: 2.4}  # for one vector at one point of a tile
-_MEMORY_BYTES_PER_CYCLE = 10  # a model's weights are evicted between runs
+_MEMORY_BYTES_PER_CYCLE = 8  # a model's weights are evicted between runs
 _LARGEST_CHUNK = 128
 _REQUIRED_GAIN = 1.1  # Winograd rounds more, so a tie goes to the direct algorithm
 
@@ -57,7 +57,7 @@ def _winograd_cycles(layer: WinogradLayer, machine: Machine) -> float:
 def _product_cycles(
     rows: int, matrices: int, shape: ConvolutionShape | WinogradLayer, machine: Machine
 ) -> float:
-    """`matrices` products of `rows` x channels x features. Prefetch hides most of the lesser cost."""
+    """`matrices` products of `rows` x channels x features. Prefetch hides most of one cost."""
     steps = matrices * shape.channels * ceil_div(shape.features, machine.lanes(FLOAT32))
     computing = rows * steps / _FMAS_PER_CYCLE
     fetching = steps * machine.vector_bytes / _MEMORY_BYTES_PER_CYCLE

@@ -1,15 +1,16 @@
 """Gathers and scatters. An index out of range is clamped, and reported in the run's status."""
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from stepwell.dialects.affine import Affine, delinearize
 from stepwell.dialects.builtin import BOOL, INT64
 from stepwell.dialects.layout import row_major_strides
 from stepwell.dialects.linalg import Point, compute
 from stepwell.dialects.onnx.node import Node, converts
-from stepwell.dialects.scalar import Expr, arithmetic_op, at_least, at_most, cast, select
+from stepwell.dialects.scalar import Const, Expr, arithmetic_op, at_least, at_most, cast, select
 from stepwell.dialects.scatter import scatter
 from stepwell.dialects.tensor import Slice, Tensor, as_index, reshape
 
@@ -64,23 +65,41 @@ def scatter_elements(node: Node) -> Tensor:
 def _scatter(node: Node, target: Callable[[Point], Sequence[Affine | Expr]]) -> Tensor:
     """Write each update to the point of the data that `target` gives for it."""
     source, updates = node.input(0), node.input(2)
-    kind = node.choice("reduction", ["none", "add", "mul", "max", "min"])
+    kind = node.choice("reduction", ["none", "add", "mul", "max", "min", "mean"])
     if not updates.size:
         return source
 
     def flat_target(at: Point) -> Expr:
         indices = map(as_index, target(tuple(delinearize(at[0], updates.shape))))
         strides = row_major_strides(source.shape)
-        return functools.reduce(operator.add, map(operator.mul, indices, strides))
+        return functools.reduce(Expr.__add__, map(Expr.__mul__, indices, strides))
 
+    targets = compute([updates.size], flat_target)
+    data, updates = reshape(source, [source.size]), reshape(updates, targets.shape)
+    if kind == "mean":
+        return reshape(_scatter_mean(node, data, targets, updates), source.shape)
     if source.dtype == BOOL and kind == "add":
         kind = "max"  # a sum of booleans is their `or`
     combine = None if kind == "none" else arithmetic_op(kind, source.dtype)
-    targets = compute([updates.size], flat_target)
-    flat = scatter(
-        reshape(source, [source.size]), targets, reshape(updates, targets.shape), combine
-    )
-    return reshape(flat, source.shape)
+    return reshape(scatter(data, targets, updates, combine), source.shape)
+
+
+def _scatter_mean(node: Node, data: Tensor, targets: Tensor, updates: Tensor) -> Tensor:
+    """Each element's own value counts among its terms. An integer mean is rounded down."""
+    if data.dtype == BOOL:
+        node.invalid("booleans have no mean")
+    wide = np.dtype(f"{data.dtype.kind}8")
+
+    def summed(term: Callable[[Expr], Expr]) -> Tensor:
+        start, terms = node.map(term, data), node.map(term, updates)
+        return scatter(start, targets, terms, arithmetic_op("add", wide))
+
+    def mean(total: Expr, count: Expr) -> Expr:
+        quotient = total / count
+        floored = select(quotient * count > total, quotient - 1, quotient)
+        return cast(quotient if wide.kind == "f" else floored, data.dtype)
+
+    return node.map(mean, summed(lambda x: cast(x, wide)), summed(lambda _: Const(1, wide)))
 
 
 def _element_indices(node: Node) -> tuple[int, Tensor]:

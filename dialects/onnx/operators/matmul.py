@@ -9,23 +9,16 @@ from stepwell.dialects.tensor import Tensor, reshape
 
 @converts("MatMul")
 def matmul(node: Node) -> Tensor:
-    left, right = node.input(0, least_rank=1), node.input(1, least_rank=1)
-    product = _multiply(
-        node,
-        reshape(left, (1, *left.shape)) if left.rank == 1 else left,
-        reshape(right, (*right.shape, 1)) if right.rank == 1 else right,
-    )
-    *batch, rows, columns = product.shape
-    return reshape(product, batch + [rows] * (left.rank > 1) + [columns] * (right.rank > 1))
+    return _multiply(node, node.input(0, least_rank=1), node.input(1, least_rank=1))
 
 
 @converts("Gemm")
 def gemm(node: Node) -> Tensor:
-    left, right = node.input(0), node.input(1)
-    if (left.rank, right.rank) != (2, 2):
+    left, right = node.input(0, least_rank=1), node.input(1)
+    if right.rank != 2 or (left.rank != 2 and node.opset < 29):
         node.invalid(f"shapes {list(left.shape)} and {list(right.shape)} are not both matrices")
-    left = transpose(left, (1, 0)) if node.attribute("transA") else left
-    right = transpose(right, (1, 0)) if node.attribute("transB") else right
+    left = _transposed(left) if node.attribute("transA") else left
+    right = _transposed(right) if node.attribute("transB") else right
     product = _scaled(node, _multiply(node, left, right), node.attribute("alpha", 1.0))
     beta = node.attribute("beta", 1.0)
     if (addend := node.optional(2)) is None or beta == 0:
@@ -34,7 +27,24 @@ def gemm(node: Node) -> Tensor:
     return node.map(lambda a, b: a + b, product, _scaled(node, addend, beta))
 
 
+def _transposed(tensor: Tensor) -> Tensor:
+    """The last two axes swapped. A vector stays as it is."""
+    axes = list(range(tensor.rank))
+    return transpose(tensor, axes[:-2] + axes[-2:][::-1])
+
+
 def _multiply(node: Node, left: Tensor, right: Tensor) -> Tensor:
+    """As in NumPy, a vector is a matrix of one row or column, whose axis the result drops."""
+    product = _multiply_matrices(
+        node,
+        reshape(left, (1, *left.shape)) if left.rank == 1 else left,
+        reshape(right, (*right.shape, 1)) if right.rank == 1 else right,
+    )
+    *batch, rows, columns = product.shape
+    return reshape(product, batch + [rows] * (left.rank > 1) + [columns] * (right.rank > 1))
+
+
+def _multiply_matrices(node: Node, left: Tensor, right: Tensor) -> Tensor:
     if left.shape[-1] != right.shape[-2]:
         node.invalid(f"matrices {list(left.shape)} and {list(right.shape)} cannot be multiplied")
     batch = node.broadcast_shape(left.shape[:-2], right.shape[:-2])

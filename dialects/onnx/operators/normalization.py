@@ -89,11 +89,21 @@ def softmax(node: Node) -> Tensor:
     source, axes = node.input(), _softmax_axes(node)
     largest = axes.reduce("max", source.__getitem__)
     shifted = node.map(Expr.__sub__, source, largest)
+    if node.op_type == "LogSoftmax":
+        return node.map(Expr.__sub__, shifted, _log_of_sum(node, shifted, axes))
     powers = node.map(lambda x: apply("math.exp", x), shifted)
-    total = axes.reduce("add", powers.__getitem__)
-    if node.op_type == "Softmax":
-        return node.map(Expr.__truediv__, powers, total)
-    return node.map(Expr.__sub__, shifted, node.map(lambda x: apply("math.log", x), total))
+    return node.map(Expr.__truediv__, powers, axes.reduce("add", powers.__getitem__))
+
+
+def _log_of_sum(node: Node, shifted: Tensor, axes: Axes) -> Tensor:
+    """log(sum(exp(shifted))). The largest term, 1, is kept apart, or it would swamp the rest."""
+
+    def is_largest(at: Point) -> Expr:
+        return compare("eq", shifted[at], 0)
+
+    ties = axes.reduce("add", lambda at: cast(is_largest(at), shifted.dtype))
+    rest = axes.reduce("add", lambda at: select(is_largest(at), 0, apply("math.exp", shifted[at])))
+    return node.map(lambda count, small: apply("math.log1p", small + (count - 1)), ties, rest)
 
 
 @converts("Hardmax")
