@@ -1,0 +1,77 @@
+"""Reads and writes the command's files. A write that fails leaves the old file as it was."""
+
+import contextlib
+import os
+import secrets
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from tokenize import TokenError
+from typing import BinaryIO
+
+import numpy as np
+
+from stepwell.runtime.errors import InputError, UsageError
+from stepwell.runtime.memory import Array
+
+# What NumPy raises on a damaged file. It parses a .npy header as Python.
+_DAMAGE = (ValueError, EOFError, RuntimeError, SyntaxError, TokenError, MemoryError)
+
+
+def read_arrays(path: Path) -> Array | dict[str, Array]:
+    """The array of a .npy file, or the named arrays of a .npz file."""
+    try:
+        with path.open("rb") as file:
+            content = np.load(file, allow_pickle=False)
+            if isinstance(content, np.ndarray):
+                return content
+            return {name: np.asarray(content[name]) for name in content.files}
+    except OSError as error:
+        raise InputError(
+            f"cannot read {path}: {error.strerror or error}. Check its path."
+        ) from None
+    except (*_DAMAGE, zipfile.BadZipFile, zlib.error):
+        raise InputError(
+            f"{path} is truncated, or is not a .npy or .npz file of numbers. "
+            "Write it with numpy.save or numpy.savez."
+        ) from None
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    """A .npz file. `numpy.savez` would take an array named "file" for its own argument."""
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def require_writable(path: Path, sources: Iterable[Path]) -> None:
+    """Refuse a bad destination before the work is done, not after."""
+    if os.path.isdir(path):
+        raise UsageError(f"{path} is a folder. Give the name of a file to write.")
+    if not os.path.isdir(path.parent):
+        raise UsageError(f"cannot write {path}: there is no folder {path.parent}. Create it first.")
+    if os.path.exists(path) and any(os.path.exists(s) and path.samefile(s) for s in sources):
+        raise UsageError(f"writing {path} would overwrite an input. Choose another name.")
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A new file that takes the place of `path` once it is complete."""
+    try:
+        if path.exists() and not path.is_file():  # a device or a pipe cannot be replaced
+            with path.open("wb") as file:
+                yield file
+            return
+        final = path.resolve()
+        partial = final.with_name(f".stepwell-{secrets.token_hex(4)}.partial")
+        try:
+            with partial.open("xb") as file:
+                yield file
+            partial.replace(final)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        reason = error.strerror or error
+        raise UsageError(f"cannot write {path}: {reason}. Choose another place.") from None

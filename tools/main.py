@@ -1,0 +1,40 @@
+"""The `stepwell` command: picks the subcommand, and turns errors into an exit status."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+import stepwell
+from stepwell.tools import bench, compile, run
+
+_BAD_INPUT, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        status: int = options.execute(options)
+        sys.stdout.flush()
+    except stepwell.StepwellError as error:
+        print(f"stepwell: error: {error}", file=sys.stderr)
+        return _BAD_INPUT
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes again at exit, and would complain then.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="stepwell", description=stepwell.__doc__)
+    parser.add_argument("--version", action="version", version=f"stepwell {stepwell.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in run, compile, bench:
+        name, summary = module.__name__.rpartition(".")[2], module.__doc__
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        module.add_arguments(command)
+        command.set_defaults(execute=module.execute)
+    return parser

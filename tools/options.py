@@ -1,0 +1,65 @@
+"""The flags that subcommands share."""
+
+import argparse
+import re
+from pathlib import Path
+
+from stepwell.runtime.errors import UsageError
+
+_EXTENT_SEPARATOR = re.compile(r"\s*[xX,\N{MULTIPLICATION SIGN}]\s*")
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL", help="an .onnx or .onnxtxt file")
+    parser.add_argument("--target", default="cpu", help="cpu (default), cpu:x86-64-v3, ...")
+    parser.add_argument(
+        "-O", dest="opt_level", type=int, default=3, metavar="LEVEL", help="0 to 4 (default: 3)"
+    )
+    parser.add_argument(
+        "--shape",
+        action="append",
+        default=[],
+        metavar="NAME=1x3x224x224",
+        help="bind an input's open dimensions, or override its declared ones; may be repeated",
+    )
+    parser.add_argument("--threads", type=int, metavar="N", help="default: every available CPU")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+
+
+def add_input_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--input",
+        action="append",
+        default=[],
+        metavar="[NAME=]FILE",
+        help="a .npy or .npz file; may be repeated. Inputs that are not given are random",
+    )
+    parser.add_argument("--seed", type=_seed, default=0, help="for random inputs (default: 0)")
+
+
+def given_shapes(options: argparse.Namespace) -> dict[str, tuple[int, ...]]:
+    shapes: dict[str, tuple[int, ...]] = {}
+    for text in options.shape:
+        name, shape = _parse_shape(text)
+        if shapes.setdefault(name, shape) != shape:
+            raise UsageError(f"--shape gives {name!r} two different shapes. Keep one.")
+    return shapes
+
+
+def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    """`x=1x3x8`, `x=1,3,8` or `x=[1, 3, 8]`. The name may itself hold an equals sign."""
+    name, _, listed = text.rpartition("=")
+    bare = listed.strip("[]() ").removesuffix(",")
+    extents = _EXTENT_SEPARATOR.split(bare) if bare else []
+    if not name or not listed or not all(re.fullmatch(r"[0-9]{1,18}", n) for n in extents):
+        raise UsageError(
+            f"cannot read --shape {text!r}. Write an input's name and its extents, as in "
+            "--shape x=1x3x224x224."
+        )
+    return name, tuple(map(int, extents))
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"must be a whole number from 0 up, not {text!r}")
+    return int(text)

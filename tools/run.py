@@ -1,0 +1,63 @@
+"""Compile a model and run it once."""
+
+import argparse
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stepwell.runtime.memory import Array
+from stepwell.tools.files import write_arrays
+from stepwell.tools.options import add_input_arguments, add_model_arguments
+from stepwell.tools.report import counted, duration, print_report, printable, table
+
+_VALUES_SHOWN = 4
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add_input_arguments(parser)
+    parser.add_argument("--output", type=Path, metavar="FILE.npz", help="save the outputs")
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="compare with ONNX Runtime if installed, else with -O0; exit 1 if they differ",
+    )
+
+
+def execute(options: argparse.Namespace) -> int:
+    from stepwell.tools.referee import compare, expected_outputs  # MLIR would slow `--help`
+    from stepwell.tools.trial import start_trial
+
+    trial = start_trial(options, options.output)
+    if options.output:
+        write_arrays(options.output, trial.outputs)
+    fields: dict[str, Any] = {
+        **trial.fields,
+        "run_seconds": trial.run_seconds,
+        "outputs": {n: {"dtype": a.dtype.name, "shape": a.shape} for n, a in trial.outputs.items()},
+    }
+    lines = [
+        *trial.lines,
+        f"ran in {duration(trial.run_seconds)} on {counted(trial.model.threads, 'thread')}",
+        *table([_described(name, array) for name, array in trial.outputs.items()]),
+    ]
+    passed = True
+    if options.check:
+        referee, expected = expected_outputs(trial.source, trial.feeds, options.opt_level)
+        found = {n: compare(a, expected[n], options.opt_level) for n, a in trial.outputs.items()}
+        passed = all(each.agrees for each in found.values())
+        details = {name: dataclasses.asdict(each) for name, each in found.items()}
+        fields["check"] = {"referee": referee, "passed": passed, "outputs": details}
+        lines.append(f"check {'passed' if passed else 'FAILED'} against {printable(referee)}")
+        lines += table([[f"  {printable(name)}", each.detail] for name, each in found.items()])
+    print_report(options.json, fields, lines)
+    return 0 if passed else 1
+
+
+def _described(name: str, array: Array) -> list[str]:
+    first = array.flat[:_VALUES_SHOWN]
+    values = [f"{value:.5g}" if isinstance(value, np.floating) else str(value) for value in first]
+    shown = " ".join(values + ["..."] * (array.size > _VALUES_SHOWN))
+    return [f"  {printable(name)}", f"{array.dtype}{list(array.shape)}", shown]
