@@ -1,0 +1,67 @@
+"""Time Stepwell beside ONNX Runtime and OpenVINO, once its outputs have been checked.
+
+The engines take turns, and each keeps the best of its rounds' medians.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+from engines import in_own_process, installed_engines, loader, read_feeds
+
+SECONDS_PER_ROUND = 1
+
+
+def median_seconds(engine: str, path: Path, threads: int) -> float:
+    run, feeds = loader(engine)(path, threads), read_feeds(path)
+    run(feeds)
+    times, deadline = [], time.perf_counter() + SECONDS_PER_ROUND
+    while (started := time.perf_counter()) < deadline:
+        run(feeds)
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)
+
+
+def require_agreement(path: Path, threads: int) -> None:
+    from stepwell.tools.referee import compare
+
+    ours, theirs = (loader(e)(path, threads)(read_feeds(path)) for e in ("stepwell", "onnxruntime"))
+    for got, expected in zip(ours, theirs, strict=True):
+        if not (found := compare(got, expected, opt_level=3)).agrees:
+            raise SystemExit(f"Stepwell and ONNX Runtime disagree: {found.detail}")
+
+
+def race(engines: list[str], path: Path, threads: int, rounds: int) -> list[float]:
+    in_own_process(require_agreement, path, threads)
+    turns = [
+        [in_own_process(median_seconds, e, path, threads) for e in engines] for _ in range(rounds)
+    ]
+    return [min(times) for times in zip(*turns, strict=True)]
+
+
+def main() -> None:
+    from workloads import CASES, NETWORKS, write_workload  # the engines' processes need none of it
+
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("models", nargs="*", default=NETWORKS + CASES, help="names, or ONNX files")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=3)
+    options, engines = parser.parse_args(), installed_engines()
+    if "onnxruntime" not in engines:
+        parser.error("install onnxruntime, which is both a rival and the referee")
+
+    headings = [f"{engine} {version}, ms" for engine, version in engines.items()]
+    print(f"| Model | {' | '.join(headings)} | Speed-up over the faster rival |")
+    print("|---" + "|--:" * (len(engines) + 1) + "|")
+    for name in options.models:
+        with tempfile.TemporaryDirectory() as folder:
+            path = write_workload(name, Path(folder))
+            ours, *rivals = times = race(list(engines), path, options.threads, options.rounds)
+        cells = " | ".join(f"{float(f'{seconds * 1e3:.3g}'):g}" for seconds in times)
+        print(f"| {Path(name).stem} | {cells} | {min(rivals) / ours:.2f}x |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
