@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench clean
+
+demo: .venv/has-check
+	$(BIN)/python examples/networks.py resnet18 build/resnet18.onnx
+	$(BIN)/stepwell run build/resnet18.onnx --check
+	$(BIN)/stepwell bench build/resnet18.onnx
+
+test: .venv/has-dev .venv/has-examples
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+
+# OpenVINO comes without its dependencies, so that its telemetry package stays out.
+bench: .venv/has-dev
+	$(BIN)/pip install --quiet --no-deps openvino
+	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/startup.py
+
+clean:
+	rm -rf .venv build dist .mypy_cache .pytest_cache .ruff_cache
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+# Installs Stepwell with one of its extras.
+.venv/has-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	@touch $@

@@ -1,0 +1,58 @@
+import numpy as np
+import onnx
+import pytest
+
+import stepwell
+from support.models import constant, graph_text
+
+
+def model(inputs, nodes="y = Relu (x)"):
+    return onnx.parser.parse_model(graph_text(inputs, nodes))
+
+
+def test_a_dimension_bound_on_one_input_is_bound_on_the_others():
+    compiled = stepwell.compile(
+        model("float[N,3] x, float[N,1] z", "y = Add (x, z)"), shapes={"x": (5, 3)}
+    )
+    assert [spec.shape for spec in (*compiled.inputs, *compiled.outputs)] == [
+        (5, 3),
+        (5, 1),
+        (5, 3),
+    ]
+
+
+def test_a_declared_shape_is_overridden():
+    compiled = stepwell.compile(model("float[1,3] x"), shapes={"x": np.array([2, 7])})
+    assert compiled.run({"x": np.ones((2, 7), "f4")})["y"].shape == (2, 7)
+
+
+def test_shape_arithmetic_is_folded_at_import():
+    nodes = f"""s = Shape (x)  {constant("first", [0])}  n = Gather (s, first)
+                {constant("rest", [-1])}  to = Concat <axis = 0> (n, rest)  y = Reshape (x, to)"""
+    text = stepwell.emit(model("float[N,3,4] x", nodes), "imported", shapes={"x": (2, 3, 4)})
+    assert "tensor<2x12xf32>" in text
+    assert "linalg" not in text
+
+
+@pytest.mark.parametrize("level", range(4))
+def test_an_empty_batch_runs(level):
+    source = model("float[N,8,5,5] x, float[16,8,3,3] w", "c = Conv (x, w)  y = Softmax (c)")
+    compiled = stepwell.compile(source, opt_level=level, shapes={"x": (0, 8, 5, 5)})
+    feeds = {spec.name: np.ones(spec.shape, "f4") for spec in compiled.inputs}
+    assert compiled.run(feeds)["y"].shape == (0, 16, 3, 3)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        (None, r"open shape \[N, 3\].*shapes=\{'x': \(1, 3\)\} or --shape x=1x3"),
+        ({"image": (1, 3)}, "given for 'image', but the model's inputs are: 'x'"),
+        ({"x": (1, 3, 4)}, "has 2 dimensions"),
+        ({"x": (-1, 3)}, "whole numbers"),
+        ({"x": "1x3"}, "whole numbers"),
+        ([(1, 3)], "must be a dict"),
+    ],
+)
+def test_bad_shapes(shapes, message):
+    with pytest.raises(stepwell.UsageError, match=message):
+        stepwell.compile(model("float[N,3] x"), shapes=shapes)

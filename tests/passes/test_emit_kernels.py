@@ -1,0 +1,42 @@
+import pytest
+
+from support.models import graph
+from support.passes import checked_kernels
+
+IMAGE = "float[1,32,14,14] x"
+FMA = "vector.fma"
+
+
+@pytest.mark.parametrize(
+    ("inputs", "nodes", "kind", "mark"),
+    [
+        (f"{IMAGE}, float[32,32,1,1] w_", "c = Conv (x, w_)  y = Relu (c)", "contraction", FMA),
+        (f"{IMAGE}, float[32,16,2,2] w_", "y = Conv <group = 2> (x, w_)", "contraction", FMA),
+        (f"{IMAGE}, float[32,1,3,3] w_", "y = Conv <group = 32> (x, w_)", "contraction", FMA),
+        (f"{IMAGE}, float[2,32,1,1] w_", "y = Conv (x, w_)", "contraction", FMA),
+        ("float[1,3,6,9,9] x, float[16,3,3,3,3] w_", "y = Conv (x, w_)", "contraction", FMA),
+        (f"{IMAGE}, float[32,32,3,3] w_", "y = Conv (x, w_)", "winograd", FMA),
+        (IMAGE, "y = MaxPool <kernel_shape = [3,3]> (x)", "reduce", "arith.select"),
+        (IMAGE, "y = GlobalAveragePool (x)", "reduce", "arith.addf"),
+        (IMAGE, "e = Exp (x)  t = Tanh (e)  y = Erf (t)", "map", FMA),
+        (IMAGE, "y = Transpose <perm = [0,2,3,1]> (x)", "map", "vector.shuffle"),
+    ],
+    ids=[
+        "dense",
+        "grouped",
+        "depthwise",
+        "few-features",
+        "3d",
+        "winograd",
+        "pool",
+        "mean",
+        "functions",
+        "transpose",
+    ],
+)
+def test_the_kernel_is_loops_over_whole_vectors(inputs, nodes, kind, mark):
+    kernel = checked_kernels(graph(inputs, nodes), "emit-kernels").function(kind)
+    assert any(mark in line and "vector<8xf32>" in line for line in kernel.text.splitlines())
+    assert "scf.for" in kernel
+    assert "linalg." not in kernel
+    assert "math." not in kernel

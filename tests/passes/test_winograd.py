@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+
+from stepwell.dialects.winograd import TILES, transforms
+from stepwell.passes.graph.assign_layouts import AssignLayouts
+from stepwell.passes.graph.winograd import Winograd
+from stepwell.passes.graph.winograd_cost import ConvolutionShape, choose_algorithm, layer_with_tile
+from stepwell.pipelines.targets import machine_for
+from support.models import graph
+from support.passes import checked_ir
+
+
+@pytest.mark.parametrize("tile", TILES)
+def test_the_matrices_compute_a_correlation(tile):
+    generator, matrices = np.random.default_rng(0), transforms(tile)
+    line, taps = generator.standard_normal(tile + 2), generator.standard_normal(3)
+    result = matrices.output @ ((matrices.filter @ taps) * (matrices.input @ line))
+    np.testing.assert_allclose(result, np.correlate(line, taps), atol=1e-12)
+
+
+@pytest.mark.parametrize("tile", TILES)
+def test_a_layer_becomes_three_generics_that_name_their_tile(tile):
+    case = graph("float[1,9,11,7] x, float[10,9,3,3] w_", "y = Conv <pads = [1,0,1,2]> (x, w_)")
+    forced = Winograd(lambda shape, machine: layer_with_tile(shape, tile, machine))
+    ir = checked_ir(case, AssignLayouts(), forced)
+    assert ir.count("stepwell.winograd") == ir.count(f"tile = {tile} ") == 3
+    assert f"tensor<1x{-(-11 // tile)}x{-(-7 // tile)}x{tile + 2}x{tile + 2}x10xf32>" in ir
+
+
+def test_the_tile_shrinks_as_weights_come_to_outweigh_the_image():
+    def tile(side, channels):
+        shape = ConvolutionShape(1, side, side, channels, channels)
+        layer = choose_algorithm(shape, machine_for("cpu:x86-64-v3", 1))
+        return layer and layer.tile
+
+    assert [tile(54, 64), tile(14, 256), tile(7, 512), tile(1, 512)] == [6, 4, 2, None]
+
+
+@pytest.mark.parametrize(
+    ("filters", "settings", "reason"),
+    [
+        ("float[16,16,3,3] w_", "<strides = [2,2]>", "stride 2"),
+        ("float[16,16,3,3] w_", "<dilations = [1,2]>", "the kernel is dilated"),
+        ("float[16,8,3,3] w_", "<group = 2>", "the layer has groups"),
+        ("float[16,16,5,3] w_", "", "the kernel is 5x3"),
+        ("float[16,16,3,3] given", "", "the filters are not constant"),
+    ],
+)
+def test_it_says_why_it_declines(filters, settings, reason):
+    case = graph(
+        f"float[1,16,12,12] x, {filters}", f"y = Conv {settings} (x, {filters.split()[1]})"
+    )
+    ir = checked_ir(case, AssignLayouts(), Winograd())
+    assert f'"no Winograd: {reason}"' in ir
+    assert "stepwell.winograd" not in ir

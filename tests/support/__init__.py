@@ -1,0 +1,1 @@
+"""What the tests share: models, referees, and ways to look at IR."""

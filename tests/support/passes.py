@@ -1,0 +1,87 @@
+"""Runs passes on a model, and gives the IR that they make and the values that it computes."""
+
+import re
+from dataclasses import dataclass, replace
+
+from mlir import ir
+
+from stepwell.dialects import func
+from stepwell.dialects.builtin import new_context
+from stepwell.passes.base import Pass, run_passes
+from stepwell.pipelines.compiler import build_model, import_for
+from stepwell.pipelines.levels import standard_pipeline
+from stepwell.pipelines.targets import machine_for
+from support.referee import assert_agree, expected_outputs
+
+PLAIN = standard_pipeline(0)
+STANDARD = standard_pipeline(3)
+# Tests of IR name one target, so that what they expect does not depend on the host.
+FIXED_TARGET = "cpu:x86-64-v3"
+
+
+@dataclass
+class Text:
+    """Printed IR."""
+
+    text: str
+
+    def function(self, name):
+        pattern = rf"^  (?:func|llvm)\.func (?:\w+ )?@{name}[^\n]*\{{\n.*?^  \}}"
+        return Text("\n".join(re.findall(pattern, self.text, re.DOTALL | re.MULTILINE)))
+
+    def count(self, fragment):
+        return self.text.count(fragment)
+
+    def __contains__(self, fragment):
+        return fragment in self.text
+
+    @property
+    def calls(self):
+        """The kind of each kernel that is called, in order."""
+        return re.findall(r"call @([a-z]+)_", self.text)
+
+
+def ir_after(case, *passes, target=FIXED_TARGET, threads=1):
+    with new_context():
+        module, _ = import_for(machine_for(target, threads), case.model)
+        run_passes(passes, module)
+        return Text(module.operation.get_asm(use_local_scope=True))
+
+
+def outputs_after(case, *passes, rest=PLAIN, threads=1):
+    """The IR goes through text and back, so no state can reach `rest` any other way."""
+    with new_context():
+        module, weights = import_for(machine_for("cpu", threads), case.model)
+        run_passes(passes, module)
+        return build_model(ir.Module.parse(str(module)), weights, rest).run(case.feeds)
+
+
+def checked_ir(case, *passes, rest=PLAIN, **options):
+    """The IR after `passes`, once it has been seen to compute the referee's values."""
+    assert_agree(outputs_after(case, *passes, rest=rest), expected_outputs(case))
+    return ir_after(case, *passes, **options)
+
+
+def checked_kernels(case, last, **options):
+    """Like `checked_ir`, for the standard pipeline as far as the pass named `last`."""
+    whole = [*STANDARD.optimize, *STANDARD.outline, *STANDARD.plan]
+    each = [*STANDARD.schedule, *STANDARD.lower]
+    done = [step.name for step in whole + each].index(last) + 1
+    scheduling = each[: max(0, done - len(whole))][: len(STANDARD.schedule)]
+    rest = replace(
+        STANDARD, optimize=(), outline=(), plan=(), schedule=STANDARD.schedule[len(scheduling) :]
+    )
+    assert_agree(outputs_after(case, *whole, *scheduling, rest=rest), expected_outputs(case))
+    alone = [_KernelsAlone()] if done > len(whole) else []
+    return ir_after(case, *whole, *alone, *each[: done - len(whole)], **options)
+
+
+@dataclass(frozen=True)
+class _KernelsAlone(Pass):
+    """The passes after planning see a kernel without its caller."""
+
+    name = "kernels-alone"
+
+    def apply(self, module):
+        for function in func.entry_points(module):
+            function.op.erase()

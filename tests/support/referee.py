@@ -1,0 +1,44 @@
+"""Expected outputs from engines other than Stepwell, and the comparison with them."""
+
+import numpy as np
+import onnxruntime
+from onnx.reference import ReferenceEvaluator
+
+import stepwell
+
+# The largest error allowed, as a share of the largest expected magnitude, by element size.
+TOLERANCES = {4: 1e-4, 8: 1e-9}
+
+
+def expected_outputs(case):
+    """From ONNX Runtime without its optimiser, unless the model's metadata names the reference."""
+    model = case.model
+    if any((p.key, p.value) == ("oracle", "reference") for p in model.metadata_props):
+        results = ReferenceEvaluator(model).run(None, case.feeds)
+    else:
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.log_severity_level, options.intra_op_num_threads = 4, 1
+        session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+        results = session.run(None, case.feeds)
+    return {o.name: np.asarray(r) for o, r in zip(model.graph.output, results, strict=True)}
+
+
+def assert_agree(outputs, expected, level=3):
+    assert list(outputs) == list(expected)
+    for name, wanted in expected.items():
+        got, label = outputs[name], f"{name} at -O{level}"
+        assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), label
+        if wanted.dtype.kind != "f":
+            np.testing.assert_array_equal(got, wanted, label)
+            continue
+        largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+        limit = TOLERANCES[wanted.itemsize] * (10 if level == 4 else 1) * largest
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=limit, err_msg=label)
+
+
+def check(case, levels=(0, 1, 2, 3), expected=None, **options):
+    expected = expected or expected_outputs(case)
+    for level in levels:
+        model = stepwell.compile(case.model, opt_level=level, **options)
+        assert_agree(model.run(case.feeds), expected, level)
