@@ -1,5 +1,6 @@
 """Checks the arrays that a caller hands to a model."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,24 +22,32 @@ def output_arrays(specs: Sequence[TensorSpec], out: Mapping[str, Any]) -> list[A
     _check_names("output", specs, out)
     arrays: list[Array] = []
     for spec in specs:
-        array, label = out[spec.name], f"out[{spec.name!r}]"
-        if not isinstance(array, np.ndarray):
-            raise InputError(f"{label} is a {type(array).__name__}. Pass a NumPy array, {spec}.")
-        if array.dtype != spec.dtype or array.shape != spec.shape:
-            raise InputError(f"{label} is {array.dtype}{list(array.shape)}. Pass {spec}.")
-        if not array.flags.carray:
-            raise InputError(
-                f"{label} must be writable, aligned and C-contiguous. Make it with numpy.empty."
-            )
-        if any(np.may_share_memory(array, other) for other in arrays):
-            raise InputError(f"{label} overlaps another output. Give each its own array.")
+        array = out[spec.name]
+        if problem := _unfit_output(spec, array, arrays):
+            raise InputError(f"out[{spec.name!r}] {problem}.")
         arrays.append(array)
     return arrays
 
 
 def apart_from(outputs: Sequence[Array], array: Array) -> Array:
     """`array`, or a copy of it where writing `outputs` would change it."""
-    return array.copy() if any(np.may_share_memory(array, o) for o in outputs) else array
+    return array.copy() if _overlaps(array, outputs) else array
+
+
+def _unfit_output(spec: TensorSpec, array: Any, earlier: Sequence[Array]) -> str | None:
+    if not isinstance(array, np.ndarray):
+        return f"is a {type(array).__name__}. Pass a NumPy array, {spec}"
+    if array.dtype != spec.dtype or array.shape != spec.shape:
+        return f"is {array.dtype}{list(array.shape)}. Pass {spec}"
+    if not array.flags.carray:
+        return "must be writable, aligned and C-contiguous. Make it with numpy.empty"
+    if _overlaps(array, earlier):
+        return "overlaps another output. Give each its own array"
+    return None
+
+
+def _overlaps(array: Array, others: Sequence[Array]) -> bool:
+    return any(map(np.may_share_memory, itertools.repeat(array), others))
 
 
 def _check_names(role: str, specs: Sequence[TensorSpec], given: Mapping[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """Aligned memory for weights, scratch and outputs."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 from typing import Any, TypeAlias
@@ -21,7 +22,10 @@ def round_up(size: int, multiple: int = ALIGNMENT) -> int:
 
 
 def address_of(array: Array) -> int:
-    return int(array.ctypes.data)
+    try:  # several times faster than `array.ctypes`, which a small model would notice
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    except (TypeError, ValueError):  # read-only or empty
+        return int(array.ctypes.data)
 
 
 def allocate(size: int, purpose: str) -> NDArray[np.uint8]:

@@ -13,6 +13,7 @@ from stepwell.passes.cpu.schedule import RegisterTile, Schedule, TileSchedule, W
 
 _LEAST_SHARED_WORK = 1 << 15  # scalar steps; below this, waking threads costs more than it saves
 _ITEMS_PER_THREAD = 16
+_MOST_WINOGRAD_ROWS = 14
 _UNROLLED_STEPS = 48  # vector steps in the body of an innermost loop
 
 
@@ -113,13 +114,14 @@ def _unroll(nest: Nest, tile: RegisterTile, machine: Machine) -> tuple[int, ...]
 def _winograd_schedule(layer: WinogradLayer, machine: Machine) -> WinogradSchedule:
     tiles, points, size = math.prod(layer.grid), layer.span**2, FLOAT32.itemsize
     vectors = layer.panel // machine.lanes(FLOAT32)
-    rows = min(14, (machine.vector_registers - 1) // vectors - 1)
+    # Three quarters of the registers hold totals. More would spill.
+    rows = min(_MOST_WINOGRAD_ROWS, machine.vector_registers * 3 // 4 // vectors)
     weight_bytes = math.prod(layer.filter_shape) * size
     tile_bytes = points * (layer.channels + layer.chunk) * size
     resident = weight_bytes <= machine.l2_bytes // 2
     # Weights that stay in L2 allow small blocks. Others are read again for every block.
     most = (
-        max(rows, machine.l2_bytes // 8 // tile_bytes)
+        max(2 * rows, machine.l2_bytes // 8 // tile_bytes)
         if resident
         else max(4 * rows, machine.l2_bytes // tile_bytes)
     )
