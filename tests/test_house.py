@@ -1,11 +1,14 @@
 """Imports point down the list of folders, and the runtime stands alone."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from stepwell.dialects.onnx.importer import CONVERTERS
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = ["tools", "pipelines", "passes", "dialects", "runtime"]
@@ -38,3 +41,16 @@ def test_only_the_referee_imports_another_engine():
 def test_the_runtime_loads_neither_mlir_nor_onnx():
     script = "import sys, stepwell; stepwell.Model; print({'mlir', 'onnx'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_the_manual_lists_every_operator():
+    table = (ROOT / "docs/operators.md").read_text().split("\n\n")[2]
+    assert sorted(re.findall(r"\b[A-Z]\w+", table.split("---|\n")[1])) == sorted(CONVERTERS)
+
+
+def test_the_manual_lists_every_pass():
+    text = (ROOT / "docs/architecture.md").read_text()
+    sources = (path.read_text() for path in (ROOT / "passes").rglob("*.py"))
+    names = [name for source in sources for name in re.findall(r'^    name = "(.*)"', source, re.M)]
+    assert len(names) > 10
+    assert [name for name in names if f"`{name}`" not in text] == []

@@ -10,8 +10,7 @@ import pytest
 from onnx.backend.test.loader import load_model_tests
 
 import stepwell
-import stepwell.dialects.onnx.importer
-from stepwell.dialects.onnx.node import CONVERTERS
+from stepwell.dialects.onnx.importer import CONVERTERS
 
 # The only reasons for which a case of a supported operator may be refused.
 REFUSALS = "Stepwell compiles float32|is not a tensor|training_mode|Stepwell reads 7 to"
