@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -106,6 +107,16 @@ class Affine:
         """Every division, nested ones included."""
         outer = [atom for atom, _ in self.terms if isinstance(atom, Division)]
         return outer + [inner for atom in outer for inner in atom.numerator.divisions]
+
+    @property
+    def common_factor(self) -> int:
+        """A number that divides every value. 0 where the expression is 0."""
+        return math.gcd(self.constant, *(factor for _, factor in self.terms))
+
+    def is_aligned(self, loop_number: int, width: int) -> bool:
+        """Whether each `width` steps of the loop give consecutive values from a multiple of it."""
+        rest = self - loop(loop_number)
+        return loop_number not in rest.loops and rest.common_factor % width == 0
 
     def factor(self, loop_number: int) -> int:
         """What multiplies a loop's variable, outside any division."""

@@ -14,10 +14,13 @@ BOOL: DType = np.dtype(np.bool_)
 INT8: DType = np.dtype(np.int8)
 INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
+FLOAT16: DType = np.dtype(np.float16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 
-_DIALECTS = "affine arith bufferization func linalg llvm math memref scf tensor vector"
+_DIALECTS = (
+    "affine arith bufferization func gpu linalg llvm math memref nvgpu nvvm scf tensor vector"
+)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from stepwell.dialects import affine
 from stepwell.dialects.affine import Affine
 from stepwell.dialects.linalg import Generic
-from stepwell.dialects.scalar import Apply, Const, Expr, Index, select
+from stepwell.dialects.scalar import Apply, Const, Expr, Index, cast, select
 from stepwell.dialects.tensor import Load
 
 
@@ -30,6 +30,15 @@ class Product:
             ) if product := Product.of(inner):
                 return replace(product, limits=(*product.limits, (index, int(bound))))
         return None
+
+    @property
+    def as_stored(self) -> Product:
+        """Without the widening of operands that are stored in a narrower type."""
+        left, right = (
+            each.operands[0] if isinstance(each, Apply) and each.op == "arith.extf" else each
+            for each in (self.left, self.right)
+        )
+        return Product(left, right, self.limits)
 
     @property
     def term(self) -> Expr:
@@ -55,12 +64,17 @@ class Contraction:
     def of(generic: Generic | None) -> Contraction | None:
         if generic is None or generic.reduction is None or not generic.reduction.is_float_sum:
             return None
-        match Product.of(generic.body):
+        product = Product.of(generic.body)
+        match product and product.as_stored:
             case Product(Load() as data, Load() as weights, limits) if (
                 data.map and weights.map and data != weights
             ):
                 return Contraction(generic, data, weights, limits)
         return None
+
+    @property
+    def operands(self) -> tuple[Load, Load]:
+        return self.data, self.weights
 
     @property
     def feature_loop(self) -> int | None:
@@ -69,7 +83,8 @@ class Contraction:
         return max((n for n in bare if n is not None and n < self.generic.rank), default=None)
 
     def with_operands(self, data: Expr, weights: Expr) -> Generic:
-        return replace(self.generic, body=Product(data, weights, self.limits).term)
+        left, right = (cast(operand, self.generic.body.dtype) for operand in (data, weights))
+        return replace(self.generic, body=Product(left, right, self.limits).term)
 
 
 @dataclass(frozen=True)

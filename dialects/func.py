@@ -30,6 +30,7 @@ SHAPE = "stepwell.shape"  # of an input or output, once it is an array of bytes
 COPIED = "stepwell.copied"  # on the weights blob: the name and offset of each raw weight in it
 
 NODES = "stepwell.nodes"  # on a call: the ONNX nodes that it computes
+SCHEDULE = "stepwell.schedule"  # on a kernel: every choice that its emitter needs
 DECLINED = "stepwell.declined"  # on an op, call or kernel: optimisations not made, and why
 
 Roles = Mapping[str, Any]

@@ -37,10 +37,12 @@ from stepwell.dialects.scalar import (
     arithmetic_op,
     cast,
     map_indices,
+    select,
     walk,
 )
 from stepwell.dialects.tensor import (
     Load,
+    Spread,
     Tensor,
     empty,
     fill_value,
@@ -175,6 +177,20 @@ def transpose(source: Tensor, permutation: Sequence[int]) -> Tensor:
         [source.shape[axis] for axis in permutation],
         lambda at: source[[at[permutation.index(axis)] for axis in range(source.rank)]],
     )
+
+
+def spread_as_generic(spread: Spread) -> Generic:
+    source, rank = spread.source, spread.source.rank
+    indices, conditions = [], []
+    for at, start, step, size in zip(
+        affine.loops(rank), spread.starts, spread.steps, source.shape, strict=True
+    ):
+        position = at - start
+        indices.append(position // step % size)  # the remainder only keeps the address valid
+        conditions += [Index(position) >= 0, Index(position) < size * step]
+        conditions += [Index(position % step) < 1] * (step > 1)
+    real = functools.reduce(Expr.__and__, conditions)
+    return Generic(spread.shape, select(real, source[indices], 0))
 
 
 def scalar_op(node: Apply, operands: Sequence[ir.Value], result: ir.Type) -> ir.Value:

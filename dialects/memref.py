@@ -2,9 +2,25 @@
 
 from mlir import ir
 
-from stepwell.dialects.builtin import DType, Shape, create, element_type, producer
+from stepwell.dialects.builtin import (
+    DType,
+    Shape,
+    create,
+    element_type,
+    get_attribute,
+    producer,
+    to_attribute,
+)
 from stepwell.dialects.layout import Strided
 from stepwell.dialects.tensor import box_attributes, read_box, segments, tensor_type
+
+ALIGNED = "llvm.align"  # on a kernel's argument: a number of bytes that divides its address
+
+
+def alignment_of(argument: ir.Value) -> int:
+    owner = argument.owner
+    roles = get_attribute(owner.owner, "arg_attrs", ()) if isinstance(owner, ir.Block) else ()
+    return int(roles[argument.arg_number].get(ALIGNED, 1)) if roles else 1
 
 
 def flat_type(length: int, dtype: DType) -> ir.Type:
@@ -30,6 +46,17 @@ def define_global(name: str, buffer_type: ir.Type, content: ir.Attribute) -> Non
         initial_value=content,
         constant=ir.UnitAttr.get(),
     )
+
+
+def declare_global(name: str, buffer_type: ir.Type, alignment: int) -> None:
+    """A buffer that is defined elsewhere."""
+    symbol, boundary = ir.StringAttr.get(name), to_attribute(alignment)
+    create("memref.global", sym_name=symbol, type=ir.TypeAttr.get(buffer_type), alignment=boundary)
+
+
+def get_global(name: str, buffer_type: ir.Type) -> ir.Value:
+    attributes = {"name": ir.FlatSymbolRefAttr.get(name)}
+    return ir.Operation.create("memref.get_global", [buffer_type], [], attributes).result
 
 
 def view(block: ir.Value, byte_offset: int, result: ir.Type) -> ir.Value:

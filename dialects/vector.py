@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from stepwell.dialects import affine
 from stepwell.dialects.affine import Affine, Atom
 from stepwell.dialects.builtin import (
     BOOL,
+    INT64,
     DType,
     create,
     dtype_of,
@@ -22,7 +24,7 @@ from stepwell.dialects.builtin import (
     to_attribute,
 )
 from stepwell.dialects.func import Function
-from stepwell.dialects.memref import define_global, flat_type, index_constant
+from stepwell.dialects.memref import define_global, flat_type, get_global
 from stepwell.dialects.scalar import INTEGER_PREDICATES, Const
 from stepwell.dialects.tensor import integers, segments
 from stepwell.runtime.memory import ALIGNMENT, Array
@@ -49,13 +51,13 @@ class Builder:
     constant part is added last, so that LLVM folds it into the addressing mode.
     """
 
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, index_type: ir.Type | None = None) -> None:
         self._function = function
         self._scopes = [_Scope(ir.InsertionPoint(function.block))]
         self._variables: list[tuple[ir.Value, int]] = []  # each with the depth of its scope
         self._extents: list[int] = []
         self._stores: dict[ir.Value, int] = {}
-        self._index_type = ir.IndexType.get()
+        self._index_type = index_type or ir.IndexType.get()
 
     def shared(self, key: Hashable, make: Callable[[], ir.Value], depth: int = -1) -> ir.Value:
         """The value that an open scope knows by `key`, or else a new one in scope `depth`."""
@@ -82,7 +84,7 @@ class Builder:
     def index(self, index: Affine | int) -> ir.Value:
         index = Affine.of(index)
         if not index.terms:
-            return self.shared(index, lambda: index_constant(index.constant), 0)
+            return self._integer(index.constant, self._index_type)
         if index.constant:
             return self._binary(index, "addi", Affine(index.terms), index.constant)
         *outer, (atom, factor) = sorted(index.terms, key=lambda term: self._atom_depth(term[0]))
@@ -103,6 +105,16 @@ class Builder:
         operands = [quotient, self.index(lift)]
         return self.shared(index, lambda: self.op("arith.subi", *operands), self._depth(index))
 
+    def subscript(self, offset: Affine) -> ir.Value:
+        """An index as memory ops take it."""
+        return self.index(offset)
+
+    def as_int64(self, index: Affine) -> ir.Value:
+        return resized(self.index(index), element_type(INT64))
+
+    def from_int64(self, value: ir.Value) -> Affine:
+        return self.variable(resized(value, self._index_type))
+
     def at_most(self, index: Affine, limit: int) -> Affine:
         """The lesser of an index that is not negative, and `limit`."""
         low, high = self.bounds(index)
@@ -119,6 +131,13 @@ class Builder:
         operands = [self.index(index), self.index(extent)]
         below = to_attribute(INTEGER_PREDICATES.index("ult"))
         return create("arith.cmpi", operands, [element_type(BOOL)], predicate=below).result
+
+    def _integer(self, number: int, integer_type: ir.Type) -> ir.Value:
+        def make() -> ir.Value:
+            value = ir.IntegerAttr.get(integer_type, number)
+            return create("arith.constant", [], [integer_type], value=value).result
+
+        return self.shared((number, integer_type), make, 0)
 
     def _binary(self, key: Hashable, op: str, left: Affine, right: Affine | int) -> ir.Value:
         def make() -> ir.Value:
@@ -173,19 +192,29 @@ class Builder:
         otherwise: Callable[[], None] | None = None,
     ) -> None:
         """Run `then` if all the conditions hold, else `otherwise`."""
-        dynamic = [condition for condition in conditions if not isinstance(condition, bool)]
-        if any(condition is False for condition in conditions):
-            return otherwise() if otherwise else None
-        if not dynamic:
-            return then()
-        while len(dynamic) > 1:
-            dynamic.append(self.op("arith.andi", dynamic.pop(), dynamic.pop()))
-        op = create("scf.if", dynamic, [], 2)
+        holds = self._all(conditions)
+        if isinstance(holds, bool):
+            return then() if holds else otherwise() if otherwise else None
+        op = create("scf.if", [holds], [], 2)
         for region, branch in enumerate([then, otherwise] if otherwise else [then]):
             with self._inside(op, region, []):
                 branch()
                 create("scf.yield")
         return None
+
+    def choose(
+        self, conditions: Sequence[ir.Value | bool], then: ir.Value, otherwise: ir.Value
+    ) -> ir.Value:
+        holds = self._all(conditions)
+        if isinstance(holds, bool):
+            return then if holds else otherwise
+        return create("arith.select", [holds, then, otherwise], [then.type]).result
+
+    def _all(self, conditions: Sequence[ir.Value | bool]) -> ir.Value | bool:
+        dynamic = [condition for condition in conditions if not isinstance(condition, bool)]
+        if not dynamic or any(condition is False for condition in conditions):
+            return all(condition is True for condition in conditions)
+        return functools.reduce(lambda left, right: self.op("arith.andi", left, right), dynamic)
 
     @contextlib.contextmanager
     def _inside(self, op: ir.Operation, region: int, types: Sequence[ir.Type]) -> Iterator[Values]:
@@ -264,8 +293,7 @@ class Builder:
             if name not in ir.SymbolTable(self._function.op.parent):
                 with ir.InsertionPoint(self._function.op):
                     define_global(name, result, content)
-            symbol = ir.FlatSymbolRefAttr.get(name)
-            return ir.Operation.create("memref.get_global", [result], [], {"name": symbol}).result
+            return get_global(name, result)
 
         return self.shared(name, make, 0)
 
@@ -274,14 +302,20 @@ class Builder:
             name, result = "memref.load", buffer.type.element_type
             if width > 1:
                 name, result = "vector.load", ir.VectorType.get([width], result)
-            return create(name, [buffer, self.index(offset)], [result]).result
+            promise = self._alignment(buffer, offset) if width > 1 else {}
+            return create(name, [buffer, self.subscript(offset)], [result], 0, **promise).result
 
         return self.shared((buffer, self._stores.get(buffer), offset, width), make)
 
     def store(self, value: ir.Value, buffer: ir.Value, offset: Affine) -> None:
         self._stores[buffer] = self._stores.get(buffer, 0) + 1  # earlier loads are now stale
         name = "vector.store" if is_vector(value) else "memref.store"
-        create(name, [value, buffer, self.index(offset)])
+        promise = self._alignment(buffer, offset) if is_vector(value) else {}
+        create(name, [value, buffer, self.subscript(offset)], (), 0, **promise)
+
+    def _alignment(self, buffer: ir.Value, offset: Affine) -> dict[str, ir.Attribute]:
+        """What a vector access promises about its address. A CPU needs no promise."""
+        return {}
 
     def gather(self, buffer: ir.Value, offset: Affine, lane_offsets: ir.Value) -> ir.Value:
         width, dtype = width_of(lane_offsets), dtype_of(buffer.type.element_type)
@@ -289,7 +323,7 @@ class Builder:
             self.constant(Const(1, BOOL), width),
             self.constant(Const(0, dtype), width),
         )
-        operands = [buffer, self.index(offset), lane_offsets, every_lane, unused]
+        operands = [buffer, self.subscript(offset), lane_offsets, every_lane, unused]
         return create("vector.gather", operands, [unused.type]).result
 
     def prefetch(self, buffer: ir.Value, offset: Affine, level: int = 2) -> None:
@@ -301,6 +335,15 @@ class Builder:
             localityHint=ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 4 - level),
             isDataCache=to_attribute(True),
         )
+
+
+def resized(integer: ir.Value, result: ir.Type) -> ir.Value:
+    if integer.type == result:
+        return integer
+    if ir.IndexType.get() in (integer.type, result):
+        return create("arith.index_cast", [integer], [result]).result
+    op = "arith.extsi" if result.width > integer.type.width else "arith.trunci"
+    return create(op, [integer], [result]).result
 
 
 def lanes_type(dtype: DType, width: int) -> ir.Type:

@@ -52,6 +52,17 @@ def transforms(tile: int) -> Transforms:
 
 
 @dataclass(frozen=True)
+class ConvolutionShape:
+    """A 3x3 layer of stride 1. Height and width are the output's."""
+
+    batch: int
+    height: int
+    width: int
+    channels: int
+    features: int
+
+
+@dataclass(frozen=True)
 class WinogradLayer:
     """Every decision about one layer. The rewrite makes them, and the emitter only reads them."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from stepwell.runtime.memory import round_up
+from stepwell.runtime.memory import ALIGNMENT, round_up
 
 
 @dataclass(eq=False)
@@ -24,23 +24,23 @@ class Allocation:
         return range(0) if self.first is None else range(self.first, self.last + 1)
 
 
-def assign_offsets(allocations: Iterable[Allocation]) -> int:
+def assign_offsets(allocations: Iterable[Allocation], alignment: int = ALIGNMENT) -> int:
     """Give each allocation the lowest free offset, largest first. Returns the block's size."""
     live_at: dict[int, list[Allocation]] = {}
     total = 0
     for allocation in sorted(allocations, key=lambda each: -each.size):
         neighbours = {other for step in allocation.steps for other in live_at.get(step, ())}
-        allocation.offset = _lowest_gap(allocation.size, neighbours)
-        total = max(total, round_up(allocation.offset + allocation.size))
+        allocation.offset = _lowest_gap(allocation.size, neighbours, alignment)
+        total = max(total, round_up(allocation.offset + allocation.size, alignment))
         for step in allocation.steps:
             live_at.setdefault(step, []).append(allocation)
     return total
 
 
-def _lowest_gap(size: int, taken: Iterable[Allocation]) -> int:
+def _lowest_gap(size: int, taken: Iterable[Allocation], alignment: int) -> int:
     offset = 0
     for other in sorted(taken, key=lambda each: each.offset):
         if offset + size <= other.offset:
             break
-        offset = max(offset, round_up(other.offset + other.size))
+        offset = max(offset, round_up(other.offset + other.size, alignment))
     return offset

@@ -1,28 +1,28 @@
-"""Object code on disk, one file for each kernel. A cache that cannot be used only costs time."""
+"""Compiled code on disk, one file for each kernel. A cache that cannot be used only costs time."""
 
 import contextlib
 import functools
 import hashlib
 import importlib.metadata
+import json
 import os
-import struct
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
 import stepwell
-from stepwell.passes.cpu.make_tasks import Launch
 
-_LAUNCH = struct.Struct("<QQ")
 _DIGEST_SIZE = hashlib.sha256().digest_size
 
 
 @dataclass(frozen=True)
 class CompiledObject:
     code: bytes
-    launch: Launch
+    launch: dict[str, Any]
+    """What a caller must know, as JSON holds it."""
 
 
 def cache_key(*parts: object) -> str:
@@ -31,7 +31,7 @@ def cache_key(*parts: object) -> str:
 
 
 class ObjectCache:
-    """Each file is a SHA-256 of the key and the rest, then the launch, then the object."""
+    """Each file is a SHA-256 of the key and the rest, then a line of JSON, then the code."""
 
     def __init__(self) -> None:
         root = os.environ.get("STEPWELL_CACHE_DIR") or platformdirs.user_cache_dir("stepwell")
@@ -45,11 +45,12 @@ class ObjectCache:
         digest, payload = content[:_DIGEST_SIZE], content[_DIGEST_SIZE:]
         if digest != _digest(key, payload):
             return None
-        return CompiledObject(payload[_LAUNCH.size :], Launch(*_LAUNCH.unpack_from(payload)))
+        launch, _, code = payload.partition(b"\n")
+        return CompiledObject(code, json.loads(launch))
 
     def put(self, key: str, entry: CompiledObject) -> None:
         """Written beside its place and renamed, so that no reader sees half an entry."""
-        payload = _LAUNCH.pack(entry.launch.items, entry.launch.workspace) + entry.code
+        payload = json.dumps(entry.launch).encode() + b"\n" + entry.code
         with contextlib.suppress(OSError):
             self._folder.mkdir(parents=True, exist_ok=True)
             descriptor, partial = tempfile.mkstemp(dir=self._folder, suffix=".partial")

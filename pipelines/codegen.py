@@ -10,8 +10,8 @@ from mlir.dialects import llvm as llvm_dialect
 
 from stepwell.dialects.builtin import nested_operations
 from stepwell.dialects.machine import Machine
+from stepwell.runtime.cpu.libllvm import check, libllvm, memory_buffer
 from stepwell.runtime.errors import CompilerError
-from stepwell.runtime.libllvm import check, libllvm, memory_buffer
 
 # From llvm-c/TargetMachine.h.
 _RELOC_PIC, _CODE_MODEL_SMALL = 2, 3

@@ -10,6 +10,7 @@ from stepwell.passes.cpu.lower_entry_points import LowerEntryPoints
 from stepwell.passes.cpu.lower_to_loops import LowerToLoops
 from stepwell.passes.cpu.make_tasks import MakeTasks
 from stepwell.passes.cpu.pack_weights import PackWeights
+from stepwell.passes.cpu.winograd_cost import choose_algorithm
 from stepwell.passes.graph.assign_layouts import AssignLayouts
 from stepwell.passes.graph.fold_scales import FoldScales
 from stepwell.passes.graph.fuse_kernels import FuseKernels
@@ -49,9 +50,14 @@ class Pipeline:
     threaded: bool = False
 
 
-def standard_pipeline(level: int) -> Pipeline:
+def require_level(level: int) -> None:
     if not isinstance(level, int) or level not in LEVELS:
         raise UsageError(f"there is no optimisation level {level!r}. Choose 0, 1, 2, 3 or 4.")
+
+
+def standard_pipeline(level: int) -> Pipeline:
+    """For a CPU."""
+    require_level(level)
     if level == 0:
         return Pipeline()
     # Scales are folded while each chain still has the importer's shape. Phases come before
@@ -61,7 +67,7 @@ def standard_pipeline(level: int) -> Pipeline:
         (1, FoldScales()),
         (1, SplitPhases()),
         (2, AssignLayouts()),
-        (3, Winograd()),
+        (3, Winograd(choose_algorithm)),
         (2, PackWeights()),
         (1, Upstream("cse")),
         (1, HoistWeights()),

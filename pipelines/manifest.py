@@ -11,7 +11,8 @@ from stepwell.passes.cpu.make_tasks import Launch
 from stepwell.runtime.program import Manifest, ScratchSize, TensorSpec
 
 
-def read_manifest(module: ir.Module, launches: Mapping[str, Launch]) -> Manifest:
+def read_manifest(module: ir.Module, launches: Mapping[str, Launch] | None = None) -> Manifest:
+    """`launches` gives the workspace of CPU kernels. GPU kernels need none."""
     functions = func.functions(module)
     main, prepare = functions[func.MAIN], functions.get(func.PREPARE)
     raw = [role[func.WEIGHT] for role in prepare.argument_roles[1:-1]] if prepare else []
@@ -35,8 +36,9 @@ def _specs(main: Function, kind: str) -> tuple[TensorSpec, ...]:
     )
 
 
-def _scratch(function: Function, launches: Mapping[str, Launch]) -> ScratchSize:
-    used = [launches[func.callee(op)] for op in function.operations if op.name == "func.call"]
+def _scratch(function: Function, launches: Mapping[str, Launch] | None) -> ScratchSize:
+    calls = [op for op in function.operations if op.name == "func.call"]
+    used = [launches[func.callee(op)] for op in calls] if launches else []
     return ScratchSize(
         arena=function.arguments[-1].type.shape[0],
         serial_workspace=max((each.workspace for each in used), default=0),

@@ -9,18 +9,17 @@ from mlir import ir
 
 from stepwell.dialects import func
 from stepwell.dialects.builtin import operations
-from stepwell.dialects.func import Function
 from stepwell.dialects.machine import Machine
 from stepwell.passes.base import Pass, run_passes
 from stepwell.passes.cpu.make_tasks import Launch
-from stepwell.passes.cpu.schedule import SCHEDULE
 from stepwell.passes.cpu.thread_pool import pool_source
 from stepwell.pipelines.cache import CompiledObject, ObjectCache, cache_key
 from stepwell.pipelines.codegen import Effort, generate, translate
 from stepwell.pipelines.levels import TO_LLVM, Pipeline
 from stepwell.pipelines.manifest import read_manifest
 from stepwell.pipelines.progress import progress_bar
-from stepwell.runtime.pool import available_threads
+from stepwell.pipelines.units import kernel_module, unit_text
+from stepwell.runtime.cpu.pool import available_threads
 from stepwell.runtime.program import Program
 
 # Characters of LLVM IR past which optimising plain loops costs more time than it is likely to save.
@@ -44,22 +43,13 @@ class Unit:
         return module
 
 
-def kernel_module(kernel: Function, machine: Machine) -> ir.Module:
-    """A copy of the kernel, and of the tables that it reads, in a module of its own."""
-    module = ir.Module.create()
-    machine.attach_to(module)
-    for op in *_tables(kernel), kernel.op:
-        op.clone(ir.InsertionPoint(module.body))
-    return module
-
-
 def units(module: ir.Module, pipeline: Pipeline) -> Iterator[Unit]:
     """Each kernel, then the entry points, then the pool."""
     machine = Machine.of(module)
     for kernel in func.kernels(module):
         passes = (*pipeline.schedule, *pipeline.lower)
-        yield Unit(kernel.name, _text(kernel), partial(kernel_module, kernel, machine), passes)
-    text = "".join(map(_text, func.entry_points(module)))
+        yield Unit(kernel.name, unit_text(kernel), partial(kernel_module, kernel, machine), passes)
+    text = "".join(map(unit_text, func.entry_points(module)))
     yield Unit("entry points", text, lambda: _copy(module), pipeline.lower_entries)
     pool = pool_source(machine)
     yield Unit("thread pool", pool, lambda: ir.Module.parse(pool), [TO_LLVM])
@@ -79,13 +69,15 @@ def build_program(module: ir.Module, pipeline: Pipeline) -> Program:
     finally:
         workers.shutdown(cancel_futures=True)
     *objects, pool_object = (each.code for each in compiled.values())
-    manifest = read_manifest(module, {name: each.launch for name, each in compiled.items()})
+    manifest = read_manifest(
+        module, {name: Launch(**each.launch) for name, each in compiled.items()}
+    )
     return Program(manifest, tuple(objects), pool_object)
 
 
 def effort_for(lowered: ir.Module, llvm_ir: str) -> Effort:
     ops = operations(lowered.body)
-    if any(SCHEDULE in op.attributes for op in ops):
+    if any(func.SCHEDULE in op.attributes for op in ops):
         return Effort.SCHEDULED
     is_kernel = any(Launch.of(op) for op in ops)
     return Effort.LOOPS if is_kernel and len(llvm_ir) <= _LONGEST_OPTIMIZED else Effort.NONE
@@ -103,22 +95,11 @@ def _start(
     effort = effort_for(lowered, llvm_ir)
 
     def finish() -> CompiledObject:
-        entry = CompiledObject(generate(llvm_ir, machine, effort), launch)
+        entry = CompiledObject(generate(llvm_ir, machine, effort), vars(launch))
         cache.put(key, entry)
         return entry
 
     return workers.submit(finish)
-
-
-def _tables(kernel: Function) -> list[ir.Operation]:
-    readers = [op for op in kernel.operations if op.name == "memref.get_global"]
-    names = dict.fromkeys(op.attributes["name"].value for op in readers)
-    return [ir.SymbolTable(kernel.op.parent)[name].operation for name in names]
-
-
-def _text(function: Function) -> str:
-    ops = *_tables(function), function.op
-    return "".join(op.get_asm(use_local_scope=True, assume_verified=True) for op in ops)
 
 
 def _copy(module: ir.Module) -> ir.Module:

@@ -6,32 +6,44 @@ from mlir import ir
 
 from stepwell.dialects import func
 from stepwell.dialects.builtin import operations
+from stepwell.dialects.device import Gpu
 from stepwell.dialects.machine import Machine
 from stepwell.passes.base import run_passes
 from stepwell.pipelines.codegen import generate, translate
 from stepwell.pipelines.levels import Pipeline
-from stepwell.pipelines.objects import effort_for, kernel_module, units
+from stepwell.pipelines.objects import effort_for, units
 from stepwell.pipelines.progress import progress_bar
+from stepwell.pipelines.ptx import to_ptx
+from stepwell.pipelines.targets import Target, target_of
+from stepwell.pipelines.units import kernel_module
 from stepwell.runtime.errors import UsageError
 
 STAGES = ("imported", "optimized", "kernels", "scheduled", "llvm", "asm")
 
 
-def require_stage(stage: str) -> None:
-    if stage not in STAGES:
-        raise UsageError(f"there is no stage {stage!r}. Choose from: {', '.join(STAGES)}.")
+def require_stage(stage: str, target: Target) -> None:
+    if stage == "ptx" and not isinstance(target, Gpu):
+        raise UsageError("only a GPU has PTX. Add a target such as cuda:sm_90, or ask for asm.")
+    if stage not in (*STAGES, "ptx"):
+        raise UsageError(f"there is no stage {stage!r}. Choose from: {', '.join(STAGES)}, ptx.")
 
 
 def print_stage(module: ir.Module, pipeline: Pipeline, stage: str) -> str:
     """Run an imported module as far as `stage`. The module is consumed."""
+    stage = "asm" if stage == "ptx" else stage
     for passes in (pipeline.optimize, pipeline.outline, pipeline.plan)[: STAGES.index(stage)]:
         run_passes(passes, module)
-    if stage == "asm":
-        return _assembly(module, pipeline)
     if stage == "scheduled":
         module = _merged(module, _scheduled(module, pipeline))
+    elif stage in ("llvm", "asm") and Gpu.is_attached_to(module):
+        # Lowered together, the kernels make one module that ptxas takes as it is.
+        run_passes([*pipeline.schedule, *pipeline.lower], module)
+        if stage == "asm":
+            return to_ptx(module)
     elif stage == "llvm":
         module = _merged(module, (lowered for _, lowered in _lowered(module, pipeline)))
+    elif stage == "asm":
+        return _assembly(module, pipeline)
     # Locations name ONNX nodes. Inside scheduled kernels they would all name the same ones.
     located = STAGES.index(stage) <= STAGES.index("kernels")
     return f"{module.operation.get_asm(enable_debug_info=located, use_local_scope=True)}\n"
@@ -43,7 +55,7 @@ def _scheduled(module: ir.Module, pipeline: Pipeline) -> Iterable[ir.Module]:
         function.op.clone(ir.InsertionPoint(entries.body))
     yield entries
     for kernel in func.kernels(module):
-        part = kernel_module(kernel, Machine.of(module))
+        part = kernel_module(kernel, target_of(module))
         run_passes(pipeline.schedule, part)
         yield part
 
@@ -68,13 +80,13 @@ def _assembly(module: ir.Module, pipeline: Pipeline) -> str:
 def _merged(original: ir.Module, parts: Iterable[ir.Module]) -> ir.Module:
     """One module with every part's symbols. A definition replaces a declaration."""
     merged = ir.Module.create()
-    Machine.of(original).attach_to(merged)
+    target_of(original).attach_to(merged)
     symbols: dict[str, ir.Operation] = {}
     for number, part in enumerate(parts):
         _make_globals_unique(part, number)
         for op in operations(part.body):
             name = op.attributes["sym_name"].value
-            if name in symbols and not len(op.regions[0].blocks):
+            if name in symbols and not any(len(region.blocks) for region in op.regions):
                 continue
             if name in symbols:
                 symbols[name].erase()
@@ -85,7 +97,7 @@ def _merged(original: ir.Module, parts: Iterable[ir.Module]) -> ir.Module:
 def _make_globals_unique(part: ir.Module, number: int) -> None:
     """Tables are private to their kernel's object, so two kernels may use one name."""
     for op in operations(part.body):
-        if op.name in ("memref.global", "llvm.mlir.global"):
+        if op.name == "llvm.mlir.global" or "initial_value" in op.attributes:
             old = op.attributes["sym_name"].value
             for user in operations(part.body):
                 ir.SymbolTable.replace_all_symbol_uses(old, f"{old}.{number}", user)

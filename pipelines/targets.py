@@ -4,10 +4,14 @@ import functools
 from dataclasses import dataclass
 from pathlib import Path
 
+from mlir import ir
+
+from stepwell.dialects.device import Gpu
 from stepwell.dialects.machine import Machine
+from stepwell.pipelines.cuda_targets import CUDA_TARGETS, gpu_for, is_cuda
+from stepwell.runtime.cpu.libllvm import libllvm
+from stepwell.runtime.cpu.pool import MAX_THREADS, available_threads
 from stepwell.runtime.errors import UsageError
-from stepwell.runtime.libllvm import libllvm
-from stepwell.runtime.pool import MAX_THREADS, available_threads
 
 _CACHE_FOLDER = Path("/sys/devices/system/cpu/cpu0/cache")
 _USUAL_CACHES = {1: 32 << 10, 2: 512 << 10}  # for other machines, and where Linux does not say
@@ -33,10 +37,27 @@ _BASELINES = {
 TARGETS = ("cpu", *_BASELINES)
 
 
+Target = Machine | Gpu
+
+
+def describe_target(name: str, threads: int | None, precision: str, device: int = 0) -> Target:
+    if is_cuda(name):
+        return gpu_for(name, precision, device)
+    machine = machine_for(name, threads)
+    if precision != "fp32":
+        raise UsageError(f"a CPU has no precision {precision!r}. Use fp32, or a CUDA target.")
+    return machine
+
+
+def target_of(module: ir.Module) -> Target:
+    return Gpu.of(module) if Gpu.is_attached_to(module) else Machine.of(module)
+
+
 def machine_for(target: str, threads: int | None) -> Machine:
     """Only names from the table reach LLVM, which aborts on a CPU that it does not know."""
     if target not in TARGETS:
-        raise UsageError(f"there is no target {target!r}. Choose from: {', '.join(TARGETS)}.")
+        known = ", ".join(TARGETS + CUDA_TARGETS)
+        raise UsageError(f"there is no target {target!r}. Choose from: {known}.")
     threads = min(available_threads(), MAX_THREADS) if threads is None else threads
     if not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS:
         raise UsageError(

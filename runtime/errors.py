@@ -21,5 +21,9 @@ class UsageError(StepwellError):
     """An option is wrong, or this machine cannot do what was asked."""
 
 
+class DeviceError(StepwellError):
+    """There is no usable GPU or driver, or the driver reported a failure."""
+
+
 class CompilerError(StepwellError):
     """A pass, an emitter or LLVM failed. That is a bug in the compiler, not in the model."""

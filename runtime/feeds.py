@@ -10,16 +10,23 @@ from stepwell.runtime.errors import InputError
 from stepwell.runtime.memory import Array
 from stepwell.runtime.program import TensorSpec
 
+_HOST_DEVICES = (1, 3)  # DLPack's numbers for ordinary and for pinned memory
+
+
+def is_on_a_device(array: Any) -> bool:
+    locate = None if isinstance(array, np.ndarray) else getattr(array, "__dlpack_device__", None)
+    return locate is not None and locate()[0] not in _HOST_DEVICES
+
 
 def input_arrays(specs: Sequence[TensorSpec], feeds: Mapping[str, Any]) -> list[Array]:
     """The feeds in graph order, each contiguous, aligned and in native byte order."""
-    _check_names("input", specs, feeds)
-    return [_input_array(spec, feeds[spec.name]) for spec in specs]
+    check_names("input", specs, feeds)
+    return [input_array(spec, feeds[spec.name]) for spec in specs]
 
 
 def output_arrays(specs: Sequence[TensorSpec], out: Mapping[str, Any]) -> list[Array]:
     """The caller's output arrays in graph order. Kernels write them, so none is converted."""
-    _check_names("output", specs, out)
+    check_names("output", specs, out)
     arrays: list[Array] = []
     for spec in specs:
         array = out[spec.name]
@@ -50,7 +57,7 @@ def _overlaps(array: Array, others: Sequence[Array]) -> bool:
     return any(map(np.may_share_memory, itertools.repeat(array), others))
 
 
-def _check_names(role: str, specs: Sequence[TensorSpec], given: Mapping[str, Any]) -> None:
+def check_names(role: str, specs: Sequence[TensorSpec], given: Mapping[str, Any]) -> None:
     if not isinstance(given, Mapping):
         problem = f"{role}s must be a dict from names to arrays, not a {type(given).__name__}"
     elif len(given) == len(specs) and all(spec.name in given for spec in specs):
@@ -64,19 +71,21 @@ def _check_names(role: str, specs: Sequence[TensorSpec], given: Mapping[str, Any
     raise InputError(f"{problem}. The model's {role}s are: {expected}.")
 
 
-def _input_array(spec: TensorSpec, feed: Any) -> Array:
+def input_array(spec: TensorSpec, feed: Any, role: str = "input") -> Array:
+    if is_on_a_device(feed):
+        raise InputError(f"{role} {spec.name!r} is on a device. Copy it to the host's memory.")
     try:
         array = np.asarray(feed)
     except (TypeError, ValueError) as error:
-        raise InputError(f"input {spec.name!r} is not an array ({error}). Pass {spec}.") from None
+        raise InputError(f"{role} {spec.name!r} is not an array ({error}). Pass {spec}.") from None
     if array.dtype != spec.dtype and not np.can_cast(array.dtype, spec.dtype, "equiv"):
         raise InputError(
-            f"input {spec.name!r} has type {array.dtype}, but the model takes {spec.dtype}. "
+            f"{role} {spec.name!r} has type {array.dtype}, but the model takes {spec.dtype}. "
             f"Convert it with .astype('{spec.dtype}')."
         )
     if array.shape != spec.shape:
         raise InputError(
-            f"input {spec.name!r} has shape {list(array.shape)}, but the model was compiled for "
+            f"{role} {spec.name!r} has shape {list(array.shape)}, but the model was compiled for "
             f"{list(spec.shape)}. Reshape it, or compile for its shape with shapes= or --shape."
         )
     if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:

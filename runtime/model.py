@@ -1,33 +1,19 @@
-"""A compiled model, linked into this process and ready to run."""
+"""What every compiled model offers, whatever its target."""
 
-import ctypes
-from collections.abc import Mapping, Sequence
-from ctypes import c_int32, c_void_p
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from stepwell.runtime.errors import InputError
-from stepwell.runtime.feeds import apart_from, input_arrays, output_arrays
-from stepwell.runtime.linker import LinkedCode
-from stepwell.runtime.memory import Array, address_of, allocate, allocate_array
-from stepwell.runtime.pool import shared_pool
-from stepwell.runtime.program import PREPARE_SYMBOL, RUN_SYMBOL, Program, TensorSpec
-
-_EntryPoint = ctypes.CFUNCTYPE(c_int32, c_void_p, c_void_p, c_void_p, c_void_p, c_void_p)
+from stepwell.runtime.errors import UsageError
+from stepwell.runtime.program import Manifest, TensorSpec
 
 
-class Model:
+class Model(ABC):
     """What `stepwell.compile` returns. Any number of threads may call `run` at once."""
 
-    def __init__(self, program: Program, weights: Mapping[str, Array], threads: int) -> None:
-        self._manifest, self._pool_object = program.manifest, program.pool_object
-        self._threads = threads
-        self._code = LinkedCode([*program.objects, program.pool_object])
-        self._run = _EntryPoint(self._code.address(RUN_SYMBOL))
-        self._weights = allocate(self._manifest.weights_size, "the weights")
-        self._idle_scratch: list[Array] = []
-        self._prepare(weights)
+    def __init__(self, manifest: Manifest, threads: int = 1) -> None:
+        self._manifest, self._threads = manifest, threads
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -41,49 +27,13 @@ class Model:
 
     @property
     def threads(self) -> int:
-        """How many threads a run uses at most, the caller's included."""
+        """How many CPU threads a run uses at most, the caller's included."""
         return self._threads
 
-    def run(
-        self, feeds: Mapping[str, Any], out: Mapping[str, Array] | None = None
-    ) -> dict[str, Array]:
+    @abstractmethod
+    def run(self, feeds: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Compute the outputs, in new arrays or in those of `out`. Feeds are never written."""
-        inputs = input_arrays(self.inputs, feeds)
-        if out is None:
-            outputs = [allocate_array(o.shape, o.dtype, f"output {o.name!r}") for o in self.outputs]
-        else:
-            outputs = output_arrays(self.outputs, out)
-            inputs = [apart_from(outputs, array) for array in inputs]
-        scratch = self._take_scratch()
-        status = self._call(self._run, inputs, outputs, scratch)
-        self._idle_scratch.append(scratch)
-        if status:
-            raise InputError(self._manifest.faults[status - 1])
-        return {spec.name: array for spec, array in zip(self.outputs, outputs, strict=True)}
 
-    def _prepare(self, weights: Mapping[str, Array]) -> None:
-        manifest = self._manifest
-        for name, offset in manifest.copied_weights.items():
-            content = np.ascontiguousarray(weights[name]).reshape(-1).view(np.uint8)
-            self._weights[offset : offset + content.size] = content
-        if manifest.prepare_scratch is not None:
-            raw = [np.require(weights[name], None, ["C", "A"]) for name in manifest.prepare_inputs]
-            scratch = allocate(manifest.prepare_scratch.total(self._threads), "preparing weights")
-            self._call(_EntryPoint(self._code.address(PREPARE_SYMBOL)), raw, [], scratch)
-
-    def _take_scratch(self) -> Array:
-        try:
-            return self._idle_scratch.pop()
-        except IndexError:
-            return allocate(self._manifest.scratch.total(self._threads), "intermediate results")
-
-    def _call(
-        self, entry: Any, inputs: Sequence[Array], outputs: Sequence[Array], scratch: Array
-    ) -> int:
-        pool = shared_pool(self._threads, self._pool_object)
-        arrays = _pointers(inputs), _pointers(outputs)
-        return int(entry(address_of(self._weights), *arrays, address_of(scratch), pool))
-
-
-def _pointers(arrays: Sequence[Array]) -> ctypes.Array[c_void_p]:
-    return (c_void_p * len(arrays))(*map(address_of, arrays))
+    def save(self, folder: str | os.PathLike[str], weights: bool = True) -> None:
+        """Write a bundle, which `stepwell.load` runs without MLIR."""
+        raise UsageError("only models for a CUDA target can be saved. Keep the ONNX file.")

@@ -4,10 +4,15 @@ Both entry points have the form `int f(weights, inputs[], outputs[], scratch, po
 `prepare` takes raw weights as its inputs and fills the weights blob; `run` reads that blob.
 """
 
+import hashlib
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+from stepwell.runtime.memory import Array
 
 RUN_SYMBOL = "stepwell_main"
 PREPARE_SYMBOL = "stepwell_prepare"
@@ -21,8 +26,31 @@ class TensorSpec:
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
 
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
+
+
+class Weights(dict[str, Array]):
+    """A model's raw weights, by name."""
+
+    def __init__(
+        self, arrays: Mapping[str, Array], replaceable: Iterable[str], fixed: Mapping[str, str]
+    ) -> None:
+        super().__init__(arrays)
+        self.replaceable = frozenset(replaceable)
+        """The initializers whose values the compiler has not looked at."""
+        self.fixed = dict(fixed)
+        """The `fingerprint` of each of the others, on which the code may depend."""
+
+
+def fingerprint(array: Array) -> str:
+    native = np.asarray(array, array.dtype.newbyteorder("="))
+    return hashlib.sha256(f"{native.dtype}{native.shape}".encode() + native.tobytes()).hexdigest()
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from stepwell.runtime.errors import (
     CompilerError,
+    DeviceError,
     InputError,
     ModelError,
     StepwellError,
@@ -14,11 +15,13 @@ from stepwell.runtime.errors import (
 
 if TYPE_CHECKING:
     from stepwell.pipelines.compiler import compile, emit
+    from stepwell.runtime.loading import load
     from stepwell.runtime.model import Model
 
 __version__ = "0.1.0"
 __all__ = [
     "CompilerError",
+    "DeviceError",
     "InputError",
     "Model",
     "ModelError",
@@ -27,10 +30,11 @@ __all__ = [
     "UsageError",
     "compile",
     "emit",
+    "load",
 ]
 
 # Importing MLIR takes half a second, so each name is loaded when it is first used.
-_HOMES = {"compile": "pipelines.compiler", "emit": "pipelines.compiler", "Model": "runtime.model"}
+_HOMES = {"compile": "pipelines.compiler", "emit": "pipelines.compiler", "load": "runtime.loading", "Model": "runtime.model"}
 
 
 def __getattr__(name: str) -> Any:

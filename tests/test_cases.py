@@ -7,33 +7,23 @@ import stepwell
 from support import models, windows
 from support.referee import assert_agree, check
 
-# Two of the graphs take minutes or gigabytes at full size, so every level runs them smaller.
-SHRUNK = {
-    "conv3d-same-uneven-kernel": {"128,64,32": "19,9,7"},
-    "depthwise-deconv-upsample16": {"768,768": "23,29", "12288,12288": "368,464"},
-}
 
-
-def load(path, shrink=True):
-    text = path.read_text()
-    for full, small in SHRUNK.get(path.stem, {}).items() if shrink else ():
-        text = text.replace(full, small)
-    return models.parse(text)
-
-
-@pytest.mark.parametrize("path", sorted(models.CASES.glob("*/*.onnxtxt")), ids=lambda p: p.stem)
+@pytest.mark.parametrize("path", models.CASE_PATHS, ids=lambda p: p.stem)
 def test_every_level_agrees_with_the_referee(path):
     has_nan = path.stem.startswith("nan-")  # which -O4 assumes away
-    check(load(path), levels=range(4 if has_nan else 5))
+    check(models.load_case(path), levels=range(4 if has_nan else 5))
 
 
 def test_conv3d_at_full_size():
-    check(load(models.CASES / "founding/conv3d-same-uneven-kernel.onnxtxt", False), levels=[3])
+    check(
+        models.load_case(models.CASES / "founding/conv3d-same-uneven-kernel.onnxtxt", False),
+        levels=[3],
+    )
 
 
 def test_upsampling_at_full_size():
     """The referee computes the top left and the bottom right corner of the 1.8 GB."""
-    case = load(models.CASES / "founding/depthwise-deconv-upsample16.onnxtxt", False)
+    case = models.load_case(models.CASES / "founding/depthwise-deconv-upsample16.onnxtxt", False)
     output = stepwell.compile(case.model).run(case.feeds)["y"]
     assert output.shape == (1, 3, 12288, 12288)
     for corner, kept in (np.s_[:9], np.s_[:128]), (np.s_[-9:], np.s_[-128:]):

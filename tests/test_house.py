@@ -39,7 +39,7 @@ def test_only_the_referee_imports_another_engine():
 
 
 def test_the_runtime_loads_neither_mlir_nor_onnx():
-    script = "import sys, stepwell; stepwell.Model; print({'mlir', 'onnx'} & set(sys.modules))"
+    script = "import sys, stepwell; stepwell.load; print({'mlir', 'onnx'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 

@@ -33,7 +33,7 @@ def execute(options: argparse.Namespace) -> int:
     fields = {**trial.fields, "runs": len(times)}
     fields |= {f"{name}_seconds": seconds for name, seconds in figures.items()}
     summary = ", ".join(f"{name} {duration(seconds)}" for name, seconds in figures.items())
-    runs = f"{counted(len(times), 'run')} on {counted(trial.model.threads, 'thread')}"
+    runs = f"{counted(len(times), 'run')} on {trial.processor}"
     print_report(options.json, fields, [*trial.lines, f"{summary} ({runs})"])
     return 0
 

@@ -11,7 +11,7 @@ _EXTENT_SEPARATOR = re.compile(r"\s*[xX,\N{MULTIPLICATION SIGN}]\s*")
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL", help="an .onnx or .onnxtxt file")
-    parser.add_argument("--target", default="cpu", help="cpu (default), cpu:x86-64-v3, ...")
+    parser.add_argument("--target", default="cpu", help="cpu (default), cuda, cuda:sm_90, ...")
     parser.add_argument(
         "-O", dest="opt_level", type=int, default=3, metavar="LEVEL", help="0 to 4 (default: 3)"
     )
@@ -23,6 +23,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         help="bind an input's open dimensions, or override its declared ones; may be repeated",
     )
     parser.add_argument("--threads", type=int, metavar="N", help="default: every available CPU")
+    parser.add_argument("--precision", default="fp32", help="fp32 (default); on CUDA, tf32 or fp16")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 

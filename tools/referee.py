@@ -15,6 +15,7 @@ from stepwell.runtime.memory import Array
 # The largest error allowed, as a share of the largest expected magnitude, by element size.
 _TOLERANCES = {4: 1e-4, 8: 1e-9}
 _FAST_MATH_ALLOWANCE = 10
+_TENSOR_CORE_TOLERANCE = 1e-2
 _IR_VERSION = 10  # later versions add only types that Stepwell refuses, and ONNX Runtime lags them
 _CHUNK = 1 << 22  # elements compared at once, so that a huge output needs no huge temporaries
 
@@ -28,9 +29,9 @@ class Comparison:
 
 
 def expected_outputs(
-    source: onnx.ModelProto, feeds: Mapping[str, Array], opt_level: int
+    source: onnx.ModelProto, feeds: Mapping[str, Array], is_plain: bool
 ) -> tuple[str, dict[str, Array]]:
-    """Which referee was asked, and its outputs."""
+    """Which referee was asked, and its outputs. `is_plain` says that -O0 is being checked."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         return _ask_onnxruntime(_for_any_shape(source), feeds)
@@ -38,13 +39,13 @@ def expected_outputs(
         why = "ONNX Runtime is not installed"
     except Exception as error:  # its errors have no common base
         why = f"ONNX Runtime refused the model: {str(error).strip().splitlines()[0]}"
-    if opt_level == 0:
+    if is_plain:
         raise UsageError(f"-O0 has no referee ({why}). Check a higher level, against -O0.")
     shapes = {name: array.shape for name, array in feeds.items()}
     return f"Stepwell at -O0 ({why})", compile(source, opt_level=0, shapes=shapes).run(feeds)
 
 
-def compare(got: Array, expected: Array, opt_level: int) -> Comparison:
+def compare(got: Array, expected: Array, opt_level: int, precision: str = "fp32") -> Comparison:
     if (got.dtype, got.shape) != (expected.dtype, expected.shape):
         return Comparison(False, f"expected {expected.dtype}{list(expected.shape)}")
     if expected.dtype.kind != "f":
@@ -55,6 +56,7 @@ def compare(got: Array, expected: Array, opt_level: int) -> Comparison:
     if not math.isfinite(error):
         return Comparison(False, "NaN or infinity differs")
     limit = _TOLERANCES[got.itemsize] * (_FAST_MATH_ALLOWANCE if fast_math else 1)
+    limit = limit if precision == "fp32" else _TENSOR_CORE_TOLERANCE
     return Comparison(error <= limit, f"error {error:.1e} (limit {limit:.0e})", error)
 
 

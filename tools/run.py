@@ -10,7 +10,7 @@ import numpy as np
 from stepwell.runtime.memory import Array
 from stepwell.tools.files import write_arrays
 from stepwell.tools.options import add_input_arguments, add_model_arguments
-from stepwell.tools.report import counted, duration, print_report, printable, table
+from stepwell.tools.report import duration, print_report, printable, table
 
 _VALUES_SHOWN = 4
 
@@ -40,13 +40,17 @@ def execute(options: argparse.Namespace) -> int:
     }
     lines = [
         *trial.lines,
-        f"ran in {duration(trial.run_seconds)} on {counted(trial.model.threads, 'thread')}",
+        f"ran in {duration(trial.run_seconds)} on {trial.processor}",
         *table([_described(name, array) for name, array in trial.outputs.items()]),
     ]
     passed = True
     if options.check:
-        referee, expected = expected_outputs(trial.source, trial.feeds, options.opt_level)
-        found = {n: compare(a, expected[n], options.opt_level) for n, a in trial.outputs.items()}
+        is_plain = options.opt_level == 0 and options.target.startswith("cpu")
+        referee, expected = expected_outputs(trial.source, trial.feeds, is_plain)
+        found = {
+            n: compare(a, expected[n], options.opt_level, options.precision)
+            for n, a in trial.outputs.items()
+        }
         passed = all(each.agrees for each in found.values())
         details = {name: dataclasses.asdict(each) for name, each in found.items()}
         fields["check"] = {"referee": referee, "passed": passed, "outputs": details}

@@ -13,6 +13,8 @@ from stepwell.dialects.onnx.loading import load_model
 from stepwell.dialects.onnx.signature import bind_inputs, fed_inputs, shapes_from_arrays
 from stepwell.dialects.onnx.validation import require_supported_operators
 from stepwell.pipelines.compiler import compile
+from stepwell.pipelines.cuda_targets import is_cuda
+from stepwell.runtime.cuda.device import open_device
 from stepwell.runtime.errors import InputError
 from stepwell.runtime.feeds import input_arrays
 from stepwell.runtime.memory import Array
@@ -21,7 +23,7 @@ from stepwell.runtime.program import TensorSpec
 from stepwell.tools.feeds import parse_source, random_feeds, read_feeds
 from stepwell.tools.files import require_writable
 from stepwell.tools.options import given_shapes
-from stepwell.tools.report import duration, printable
+from stepwell.tools.report import counted, duration, printable
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Trial:
     feeds: dict[str, Array]
     random_inputs: list[str]
     outputs: dict[str, Array]
+    processor: str
+    """What the model runs on, in words."""
     compile_seconds: float
     run_seconds: float
 
@@ -65,13 +69,19 @@ def start_trial(options: argparse.Namespace, destination: Path | None = None) ->
     specs = bind_inputs(source.graph, shapes)
     input_arrays([spec for spec in specs if spec.name in given], given)
 
+    processor = open_device(0).name if is_cuda(options.target) else None
     started = time.perf_counter()
-    model = compile(source, options.target, options.opt_level, shapes, options.threads)
+    model = compile(
+        source, options.target, options.opt_level, shapes, options.threads, options.precision
+    )
     compile_seconds = time.perf_counter() - started
     missing = [spec for spec in specs if spec.name not in given]
     feeds, outputs, run_seconds = _first_run(model, given, missing, options.seed)
     random_inputs = [spec.name for spec in missing]
-    return Trial(source, model, feeds, random_inputs, outputs, compile_seconds, run_seconds)
+    processor = processor or counted(model.threads, "thread")
+    return Trial(
+        source, model, feeds, random_inputs, outputs, processor, compile_seconds, run_seconds
+    )
 
 
 def _first_run(

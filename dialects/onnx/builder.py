@@ -1,7 +1,7 @@
 """Builds @main: its arguments, its run-time checks and its results."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable
 
 from mlir import ir
 
@@ -13,11 +13,12 @@ from stepwell.dialects.onnx.folding import Folder
 from stepwell.dialects.scalar import maximum
 from stepwell.dialects.tensor import Tensor, tensor_type
 from stepwell.runtime.memory import Array
-from stepwell.runtime.program import TensorSpec
+from stepwell.runtime.program import TensorSpec, Weights, fingerprint
 
 
 class MainBuilder:
-    def __init__(self, module: ir.Module) -> None:
+    def __init__(self, module: ir.Module, initializers: Iterable[str]) -> None:
+        self._initializers: dict[str, Tensor | None] = dict.fromkeys(initializers)
         self.function = Function.create(module, func.MAIN)
         self.folder = Folder()
         self._roles: list[Roles] = []
@@ -28,10 +29,17 @@ class MainBuilder:
     def add_input(self, spec: TensorSpec) -> Tensor:
         return self._add_argument(spec, {func.INPUT: spec.name, func.DTYPE: spec.dtype.name})
 
-    def add_weight(self, name: str, array: Array) -> Tensor:
-        """An argument for a constant. Names may repeat: later ones get a suffix."""
-        while name in self._weights:
+    def add_initializer(self, name: str, array: Array) -> Tensor:
+        tensor = self._initializers[name] = self._add_weight(name, array)
+        return tensor
+
+    def add_table(self, name: str, array: Array) -> Tensor:
+        """An argument for a derived constant. A name that is taken gets a suffix."""
+        while name in self._weights or name in self._initializers:
             name = f"{name}.{len(self._weights)}"
+        return self._add_weight(name, array)
+
+    def _add_weight(self, name: str, array: Array) -> Tensor:
         self._weights[name] = array
         tensor = self._add_argument(TensorSpec(name, array.dtype, array.shape), {func.WEIGHT: name})
         self.folder.define(tensor, array)
@@ -46,7 +54,7 @@ class MainBuilder:
         self._checks.append(status)
         self._faults.append(fault)
 
-    def finish(self, outputs: list[tuple[str, Tensor]]) -> Mapping[str, Array]:
+    def finish(self, outputs: list[tuple[str, Tensor]]) -> Weights:
         """Return from @main and drop what the outputs do not need. Gives the weights that stay."""
         results = [tensor.value for _, tensor in outputs]
         roles: list[Roles] = [{func.OUTPUT: n, func.DTYPE: t.dtype.name} for n, t in outputs]
@@ -54,11 +62,17 @@ class MainBuilder:
             with ir.InsertionPoint(self.function.block):
                 results.append(functools.reduce(_later_status, self._checks).value)
             roles.append({func.FAULTS: self._faults})
+        read = {name: tensor.value for name, tensor in self._initializers.items() if tensor}
+        fixed = {n: fingerprint(self._weights[n]) for n in read if read[n] in self.folder.consulted}
         self.function.finish(results, self._roles, roles)
         erase_unused(self.function.block)
         self.function.erase_unused_arguments(lambda role: func.WEIGHT in role)
         names = [role[func.WEIGHT] for role in self.function.argument_roles if func.WEIGHT in role]
-        return {name: self._weights[name] for name in names}
+        return Weights(
+            {name: self._weights[name] for name in names},
+            (read.keys() & names) - fixed.keys(),
+            fixed,
+        )
 
     def _add_argument(self, spec: TensorSpec, role: Roles) -> Tensor:
         self._roles.append(role)

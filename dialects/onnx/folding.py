@@ -78,6 +78,8 @@ class Folder:
 
     def __init__(self) -> None:
         self._known: dict[ir.Value, Array] = {}
+        self.consulted: set[ir.Value] = set()
+        """Every tensor that a result has depended on."""
 
     def define(self, tensor: Tensor, array: Array) -> None:
         self._known[tensor.value] = array.view(Tensor.of(tensor.value).dtype)
@@ -101,7 +103,15 @@ class Folder:
                         self._known[pending.pop()] = np.asarray(self._run(op))
         except _NotFoldableError:
             return None
+        self._note_consulted(tensor.value)
         return self._known[tensor.value].view(tensor.dtype)
+
+    def _note_consulted(self, result: ir.Value) -> None:
+        pending = [result]
+        while pending:
+            if (value := pending.pop()) not in self.consulted:
+                self.consulted.add(value)
+                pending += free_values(op) if (op := producer(value)) else ()
 
     def _run(self, op: ir.Operation) -> Array:
         result, known = Tensor.of(op.results[0]), self._known

@@ -1,7 +1,7 @@
 """Turns an ONNX graph into a module of linalg on tensors."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import onnx
 from mlir import ir
@@ -15,13 +15,13 @@ from stepwell.dialects.onnx.signature import Shapes, bind_inputs
 from stepwell.dialects.onnx.types import to_array
 from stepwell.dialects.tensor import Tensor
 from stepwell.runtime.errors import CompilerError, ModelError, StepwellError, UnsupportedError
-from stepwell.runtime.memory import Array
+from stepwell.runtime.program import Weights
 
 # Far above any real tensor, and far enough below 2**63 that address arithmetic cannot overflow.
 _MOST_ELEMENTS = 1 << 40
 
 
-def import_model(model: onnx.ModelProto, shapes: Shapes) -> tuple[ir.Module, Mapping[str, Array]]:
+def import_model(model: onnx.ModelProto, shapes: Shapes) -> tuple[ir.Module, Weights]:
     """The module, in the current context, and the value of each weight that @main takes."""
     graph = model.graph
     validation.require_supported_operators(graph)
@@ -29,7 +29,7 @@ def import_model(model: onnx.ModelProto, shapes: Shapes) -> tuple[ir.Module, Map
     if not graph.output:
         raise ModelError("the graph has no outputs. Export the model again.")
     module = ir.Module.create()
-    main = MainBuilder(module)
+    main = MainBuilder(module, (tensor.name for tensor in graph.initializer))
     scope = _Scope(graph, main)
     for spec in bind_inputs(graph, shapes):
         _require_addressable(spec.shape, f"input {spec.name!r}")
@@ -69,7 +69,7 @@ class _Scope:
                     "Check that the graph is complete and its nodes are in order."
                 )
             array = to_array(self._initializers[name], f"initializer {name!r}")
-            self._tensors[name] = self._main.add_weight(name, array)
+            self._tensors[name] = self._main.add_initializer(name, array)
         return self._tensors[name]
 
 

@@ -134,7 +134,7 @@ class Node:
 
     def table(self, array: Array) -> Tensor:
         """A constant that this node derives from shapes and attributes."""
-        return self.main.add_weight(self.name, array)
+        return self.main.add_table(self.name, array)
 
     def broadcast_shape(self, *shapes: Shape) -> Shape:
         aligned = itertools.zip_longest(*(reversed(shape) for shape in shapes), fillvalue=1)

@@ -9,9 +9,10 @@ from stepwell.dialects import func
 from stepwell.dialects.machine import Machine
 from stepwell.passes.base import Pass
 from stepwell.passes.cpu.default_schedule import default_schedule
-from stepwell.passes.cpu.kernel import Declined, Kernel, read_kernel
-from stepwell.passes.cpu.schedule import SCHEDULE, Schedule, write_schedule
+from stepwell.passes.cpu.kernel import Kernel, read_kernel
+from stepwell.passes.cpu.schedule import Schedule, write_schedule
 from stepwell.passes.graph.rewriting import decline
+from stepwell.passes.nests.reader import Declined
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class ChooseSchedules(Pass):
 
     def apply(self, module: ir.Module) -> None:
         for function in func.kernels(module):
-            if SCHEDULE in function.op.attributes:
+            if func.SCHEDULE in function.op.attributes:
                 continue
             kernel = read_kernel(function)
             if isinstance(kernel, Declined):

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from stepwell.dialects import affine
 from stepwell.dialects.affine import Affine, delinearize
 from stepwell.dialects.machine import Machine
-from stepwell.dialects.scalar import Apply, Expr, walk
 from stepwell.dialects.window import ceil_div
-from stepwell.passes.cpu.evaluator import LARGEST_SHUFFLED_STRIDE
-from stepwell.passes.cpu.nest import Access, Buffer, Nest
 from stepwell.passes.cpu.register_tile import is_transposed
 from stepwell.passes.cpu.schedule import RegisterTile
+from stepwell.passes.nests.evaluator import LARGEST_SHUFFLED_STRIDE
+from stepwell.passes.nests.nest import Access, Buffer, Nest, formula_size
 
 # What current cores have in common.
 _FMAS_PER_CYCLE = 2
@@ -25,7 +24,6 @@ _PAGE = 4096
 _MOST_ROWS = 16
 _MOST_VECTORS = 8
 _CODE_BUDGET = 400  # vector ops that the formulas of one tile may come to
-_TRANSCENDENTAL_OPS = 16
 
 
 def choose_tile(nest: Nest, machine: Machine, repackable: Collection[Buffer] = ()) -> RegisterTile:
@@ -42,11 +40,6 @@ def has_fixed_row_offsets(nest: Nest, row_loops: tuple[int, ...]) -> bool:
         point[loop] = coordinate
     offsets: list[Affine] = [access.offset.substitute(point) for access in nest.term_accesses]
     return not any(offset.divisions for offset in offsets)
-
-
-def formula_size(root: Expr | None) -> int:
-    ops = [node.op for node in walk(root) if isinstance(node, Apply)] if root else []
-    return sum(_TRANSCENDENTAL_OPS if op.startswith("math.") else 1 for op in ops)
 
 
 @dataclass(frozen=True)

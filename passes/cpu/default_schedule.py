@@ -7,9 +7,10 @@ from stepwell.dialects.machine import Machine
 from stepwell.dialects.window import ceil_div
 from stepwell.dialects.winograd import WinogradLayer
 from stepwell.passes.cpu.choose_tile import choose_tile
-from stepwell.passes.cpu.kernel import Kernel, WinogradKernel
-from stepwell.passes.cpu.nest import Access, Nest
+from stepwell.passes.cpu.kernel import Kernel
 from stepwell.passes.cpu.schedule import RegisterTile, Schedule, TileSchedule, WinogradSchedule
+from stepwell.passes.nests.nest import Access, Nest
+from stepwell.passes.nests.reader import WinogradKernel
 
 _LEAST_SHARED_WORK = 1 << 15  # scalar steps; below this, waking threads costs more than it saves
 _ITEMS_PER_THREAD = 16

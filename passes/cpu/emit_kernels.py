@@ -11,9 +11,10 @@ from stepwell.dialects.vector import Builder
 from stepwell.passes.base import Pass
 from stepwell.passes.cpu.emit_tiles import NestEmitter
 from stepwell.passes.cpu.emit_winograd import WinogradEmitter
-from stepwell.passes.cpu.evaluator import Evaluator
-from stepwell.passes.cpu.kernel import WinogradKernel, read_kernel
+from stepwell.passes.cpu.kernel import read_kernel
 from stepwell.passes.cpu.schedule import Schedule, WinogradSchedule, read_schedule
+from stepwell.passes.nests.evaluator import Evaluator
+from stepwell.passes.nests.reader import WinogradKernel
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 
 from stepwell.dialects.affine import Affine, delinearize
 from stepwell.dialects.window import ceil_div
-from stepwell.passes.cpu.accumulate import Prefetch
-from stepwell.passes.cpu.evaluator import Evaluator, Lanes
-from stepwell.passes.cpu.loop_space import Guard
-from stepwell.passes.cpu.nest import Nest
 from stepwell.passes.cpu.register_tile import TileEmitter
 from stepwell.passes.cpu.schedule import TileSchedule
+from stepwell.passes.nests.accumulate import Prefetch
+from stepwell.passes.nests.evaluator import Evaluator, Lanes
+from stepwell.passes.nests.loop_space import Guard
+from stepwell.passes.nests.nest import Nest
 
 
 class NestEmitter:
@@ -23,15 +23,15 @@ class NestEmitter:
         self._evaluator, self._builder = evaluator, evaluator.builder
         self._nest, self._schedule, self._tile = nest, schedule, schedule.tile
         row_tiles = ceil_div(nest.count(self._tile.row_loops), self._tile.rows)
-        self._row_counts = [*self._extents(schedule.sweep_loops), row_tiles]
+        self._row_counts = [*self._nest.extents_of(schedule.sweep_loops), row_tiles]
 
     def emit(self) -> None:
         schedule, tile = self._schedule, self._tile
         blocks = [ceil_div(math.prod(self._row_counts), schedule.row_block)]
         counts = [
-            *self._extents(schedule.outer_loops),
+            *self._nest.extents_of(schedule.outer_loops),
             *(self._row_counts if schedule.row_block == 1 else blocks),
-            *self._extents(schedule.inner_loops),
+            *self._nest.extents_of(schedule.inner_loops),
             ceil_div(self._nest.extents[tile.column_loop], tile.columns),
         ]
         shared = 0
@@ -42,9 +42,6 @@ class NestEmitter:
             self._nested(delinearize(number, counts[:shared]), counts[shared:], self._panel)
 
         self._builder.each(math.prod(counts[:shared]), item, parallel=True)
-
-    def _extents(self, loops: Sequence[int]) -> list[int]:
-        return [self._nest.extents[loop] for loop in loops]
 
     def _nested(
         self, known: list[Affine], counts: Sequence[int], body: Callable[[list[Affine]], None]
@@ -108,7 +105,7 @@ class NestEmitter:
         loops, rows = self._tile.row_loops, self._tile.rows
         swept = origin.at(dict(zip(self._schedule.sweep_loops, sweep, strict=True)))
         first = self._builder.at_most(row_tile * rows, self._nest.count(loops) - rows)
-        points = (delinearize(first + row, self._extents(loops)) for row in range(rows))
+        points = (delinearize(first + row, self._nest.extents_of(loops)) for row in range(rows))
         return [swept.at(dict(zip(loops, point, strict=True))) for point in points]
 
     def _prefetch(self, turn: Affine) -> Prefetch | None:

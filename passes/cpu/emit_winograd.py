@@ -13,12 +13,12 @@ from stepwell.dialects.linalg import Reduction
 from stepwell.dialects.machine import CACHE_LINE, Machine
 from stepwell.dialects.vector import Values
 from stepwell.dialects.window import ceil_div
-from stepwell.passes.cpu.accumulate import Accumulator, Prefetch
-from stepwell.passes.cpu.evaluator import Evaluator, Lanes
-from stepwell.passes.cpu.kernel import WinogradKernel
-from stepwell.passes.cpu.nest import Access, Buffer, Nest, Reduced
 from stepwell.passes.cpu.schedule import WinogradSchedule
-from stepwell.passes.cpu.winograd_transforms import LineTransforms
+from stepwell.passes.nests.accumulate import Accumulator, Prefetch
+from stepwell.passes.nests.evaluator import Evaluator, Lanes
+from stepwell.passes.nests.nest import Access, Buffer, Nest, Reduced
+from stepwell.passes.nests.reader import WinogradKernel
+from stepwell.passes.nests.winograd_transforms import LineTransforms
 
 _LINE = CACHE_LINE // FLOAT32.itemsize
 

@@ -8,11 +8,11 @@ from stepwell.dialects.affine import Affine
 from stepwell.dialects.machine import CACHE_LINE
 from stepwell.dialects.scalar import Expr
 from stepwell.dialects.vector import Values
-from stepwell.passes.cpu.accumulate import Accumulator, Prefetch
-from stepwell.passes.cpu.evaluator import Evaluator, Lanes
-from stepwell.passes.cpu.loop_space import Guard
-from stepwell.passes.cpu.nest import Access, Nest, Reduced
 from stepwell.passes.cpu.schedule import RegisterTile, TileSchedule
+from stepwell.passes.nests.accumulate import Accumulator, Prefetch
+from stepwell.passes.nests.evaluator import Evaluator, Lanes
+from stepwell.passes.nests.loop_space import Guard
+from stepwell.passes.nests.nest import Access, Nest, Reduced
 
 Given = Mapping[Expr, ir.Value]
 

@@ -6,9 +6,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from stepwell.dialects.builtin import get_attribute, set_attribute
-from stepwell.dialects.func import Function
-
-SCHEDULE = "stepwell.schedule"
+from stepwell.dialects.func import SCHEDULE, Function
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from mlir import ir
 
 from stepwell.dialects import affine
 from stepwell.dialects.builtin import (
+    FLOAT32,
     before,
     erase_unused,
     free_values,
@@ -46,10 +47,12 @@ class AssignLayouts(Pass):
     """Store images channels-last, cancel Transposes, and convert only where an op must."""
 
     name = "assign-layouts"
+    few_channels: int = 0
+    """With fewer than this, vectors run along the image. 0 means half of the CPU's vector."""
 
     def apply(self, module: ir.Module) -> None:
         main = main_function(module)
-        assignment = _Assignment(main, Machine.of(module))
+        assignment = _Assignment(main, self.few_channels or Machine.of(module).lanes(FLOAT32) // 2)
         for op in [*main.operations, main.terminator]:
             if not is_repeatable(op):
                 with before(op):
@@ -66,8 +69,8 @@ class _Stored:
 
 
 class _Assignment:
-    def __init__(self, main: Function, machine: Machine) -> None:
-        self._machine, self._constants = machine, constant_values(main)
+    def __init__(self, main: Function, few_channels: int) -> None:
+        self._few_channels, self._constants = few_channels, constant_values(main)
         self._stored: dict[Tensor, _Stored] = {}
         self._versions: dict[tuple[Tensor, Order], Tensor] = {}
 
@@ -160,7 +163,7 @@ class _Assignment:
 
     def _convolution_orders(self, convolution: Convolution) -> tuple[Order, dict[Tensor, Order]]:
         image, rank = convolution.contraction.data, convolution.contraction.generic.rank
-        few = self._machine.lanes(image.dtype) // 2
+        few = self._few_channels
         group_channels = convolution.contraction.generic.window[-1]
         if max(convolution.features, group_channels) < few:  # vectors will run along the image
             return self._following(image, rank), {}

@@ -1,6 +1,7 @@
 """Kernels on buffers: each takes a flat memref for every place that it reads or writes."""
 
-from collections.abc import Callable, Hashable, Sequence
+import math
+from collections.abc import Hashable, Sequence
 
 from mlir import ir
 
@@ -16,32 +17,38 @@ from stepwell.passes.graph.placement import Place, Step
 class BufferKernels:
     """Makes the kernel for each step, specialised to the strides of its places."""
 
-    def __init__(self, table: KernelTable) -> None:
-        self._table = table
+    def __init__(self, table: KernelTable, promised_alignment: int) -> None:
+        self._table, self._promised_alignment = table, promised_alignment
         self._names: dict[Hashable, str] = {}
 
     def for_step(self, step: Step) -> str:
-        if step.op.name == "func.call":
-            callee = self._table.by_name[func.callee(step.op)]
-            kind = kind_of(callee.name)
-            return self._make(step, kind, callee.name, lambda flats: _call(callee, step, flats))
-        if not step.reads and (pad := Pad.of(step.op)):
-            key = pad.low, pad.high, pad.fill
-            return self._make(step, "halo", key, lambda flats: _halo(pad, step.writes[0], *flats))
-        return self._make(step, "copy", None, lambda flats: _copy(step, flats))
-
-    def _make(
-        self, step: Step, kind: str, detail: Hashable, fill: Callable[[list[ir.Value]], None]
-    ) -> str:
-        key = kind, detail, *((place.layout, place.dtype) for place in step.places)
+        callee = self._table.by_name[func.callee(step.op)] if step.op.name == "func.call" else None
+        key = (
+            callee.name if callee else len(step.writes),
+            *((pad.low, pad.high, pad.fill) for pad, _ in step.halos),
+            *((place.layout, place.dtype, self._alignment(place)) for place in step.places),
+        )
         if key not in self._names:
-            types = [memref.flat_type(place.layout.span, place.dtype) for place in step.places]
-            function = self._table.new_function(types)
-            with ir.InsertionPoint(function.block), step.op.location:
-                fill(function.arguments)
-            function.finish()
-            self._names[key] = self._table.intern(function, kind)
+            kind = kind_of(callee.name) if callee else "copy" if step.writes else "halo"
+            self._names[key] = self._table.intern(self._build(step, callee), kind)
         return self._names[key]
+
+    def _alignment(self, place: Place) -> int:
+        return math.gcd(place.byte_offset, self._promised_alignment)
+
+    def _build(self, step: Step, callee: Function | None) -> Function:
+        types = [memref.flat_type(place.layout.span, place.dtype) for place in step.places]
+        function, own = self._table.new_function(types), len(step.reads + step.writes)
+        with ir.InsertionPoint(function.block), step.op.location:
+            if callee:
+                _call(callee, step, function.arguments[:own])
+            elif step.writes:
+                _copy(step, function.arguments[:own])
+            for (pad, place), flat in zip(step.halos, function.arguments[own:], strict=True):
+                _halo(pad, place, flat)
+        promises = [{memref.ALIGNED: self._alignment(place)} for place in step.places]
+        function.finish(argument_roles=promises if self._promised_alignment > 1 else None)
+        return function
 
 
 def _tensors(step: Step, flats: Sequence[ir.Value]) -> list[ir.Value]:

@@ -6,16 +6,14 @@ from dataclasses import dataclass, field
 from mlir import ir
 
 from stepwell.dialects import func, winograd
-from stepwell.dialects.builtin import erase_unused, users
+from stepwell.dialects.builtin import FLOAT16, erase_unused, users
 from stepwell.dialects.contraction import Contraction
 from stepwell.dialects.func import Function
 from stepwell.dialects.linalg import Generic
 from stepwell.dialects.scalar import Apply
-from stepwell.dialects.tensor import Load, read_movement
+from stepwell.dialects.tensor import Load, Tensor, read_movement
 from stepwell.passes.base import Pass
 from stepwell.passes.graph.outlining import KernelTable, is_repeatable
-
-_MOST_OPS = 24  # a register tile repeats the whole formula, so code size sets a limit
 
 
 @dataclass(frozen=True)
@@ -23,14 +21,23 @@ class FuseKernels(Pass):
     """Outline each group as a function. Only calls, and ops that become addresses, stay behind."""
 
     name = "fuse-kernels"
+    most_ops: int = 24
+    """A register tile repeats the whole formula, so code size sets a limit. 1 fuses nothing."""
+    whole_winograd: bool = True
+    """Whether the three stages of a Winograd layer are one kernel."""
 
     def apply(self, module: ir.Module) -> None:
         kernels = KernelTable(module)
         for function in func.entry_points(module):
-            for group in reversed(_Grouping(function).groups):
+            for group in reversed(_Grouping(function, self).groups):
                 ops = group.ops[::-1]
                 kernels.outline(ops, list(ops[-1].results), group.kind)
             erase_unused(function.block)
+
+    def kernel_results(self, function: Function) -> dict[Tensor, Generic | None]:
+        """What each kernel would leave in memory, and its reduction if it has one."""
+        groups = _Grouping(function, self).groups
+        return {Tensor.of(group.ops[0].results[0]): group.anchor for group in groups}
 
 
 @dataclass(eq=False)
@@ -61,7 +68,8 @@ class _Member:
 class _Grouping:
     """Works back from the results. An op joins a group only if all its users are in that group."""
 
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, options: FuseKernels) -> None:
+        self._options = options
         self.groups: list[_Group] = []
         self._members: dict[ir.Operation, _Member] = {}
         for op in reversed(function.operations):
@@ -92,9 +100,11 @@ class _Grouping:
             for load in reader.generic.loads
             if load.tensor.value == op.result
         ]
-        if _continues_winograd(generic, readers[0].generic):
+        if self._options.whole_winograd and _continues_winograd(generic, readers[0].generic):
             return _Member(group, generic, in_epilogue=False)
-        if len(group.ops) >= _MOST_OPS or not reads:
+        if len(group.ops) >= self._options.most_ops or not reads:
+            return None
+        if generic.body.dtype == FLOAT16:  # it was narrowed in order to be what is stored
             return None
         if all(
             r.in_epilogue and r.generic.shape == generic.shape and x.is_identity for r, x in reads

@@ -51,15 +51,30 @@ class Place:
 
 @dataclass(frozen=True)
 class Step:
-    """A kernel's call; a pad, whose border is filled; or any other op, for which data is copied."""
+    """A kernel's call, or a copy for any other op; and the pads whose borders it fills."""
 
     op: ir.Operation
     reads: tuple[Place, ...]
     writes: tuple[Place, ...]
+    halos: tuple[tuple[Pad, Place], ...] = ()
 
     @property
     def places(self) -> tuple[Place, ...]:
-        return self.reads + self.writes
+        return (*self.reads, *self.writes, *(place for _, place in self.halos))
+
+
+def with_halos_folded(steps: Sequence[Step]) -> list[Step]:
+    """Each border is filled by the last step that wrote to its allocation, if there is one."""
+    folded: list[Step] = []
+    last_writer: dict[Allocation, int] = {}
+    for step in steps:
+        writer = last_writer.get(step.halos[0][1].allocation) if step.halos else None
+        if writer is None:
+            last_writer |= {place.allocation: len(folded) for place in step.writes}
+            folded.append(step)
+        else:
+            folded[writer] = replace(folded[writer], halos=folded[writer].halos + step.halos)
+    return folded
 
 
 class Placement:
@@ -113,8 +128,8 @@ class Placement:
             case Pad() | Concat():
                 for source, place in self._parts(op):
                     self._deliver(op, source, place)
-                if Pad.of(op):
-                    self.steps.append(Step(op, (), (self._place(op.result),)))
+                if pad := Pad.of(op):
+                    self.steps.append(Step(op, (), (), ((pad, self._place(op.result)),)))
             case None if op.name == "func.call":
                 reads, writes = (tuple(map(self._place, vs)) for vs in (op.operands, op.results))
                 self.steps.append(Step(op, reads, writes))

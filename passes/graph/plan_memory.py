@@ -13,8 +13,8 @@ from stepwell.passes.arena import Allocation, assign_offsets
 from stepwell.passes.base import Pass
 from stepwell.passes.graph.buffer_kernels import BufferKernels
 from stepwell.passes.graph.outlining import KernelTable
-from stepwell.passes.graph.placement import Place, Placement, Step
-from stepwell.runtime.memory import round_up
+from stepwell.passes.graph.placement import Place, Placement, Step, with_halos_folded
+from stepwell.runtime.memory import ALIGNMENT, round_up
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,19 @@ class PlanMemory(Pass):
     """
 
     name = "plan-memory"
+    alignment: int = ALIGNMENT
+    """Of every allocation, in bytes."""
+    promised_alignment: int = 1
+    """Kernels are specialised to the alignment of their buffers, up to this many bytes."""
+    fold_halos: bool = False
+    """Whether the kernel that writes the inside of a pad also fills its border."""
 
     def apply(self, module: ir.Module) -> None:
         kernels, entries = KernelTable(module), func.entry_points(module)
-        blob, buffer_kernels = _Blob(entries[-1]), BufferKernels(kernels)
+        blob = _Blob(entries[-1], self.alignment)
+        buffer_kernels = BufferKernels(kernels, self.promised_alignment)
         for function in entries:
-            planned = _EntryPoint(function, blob).build(module, buffer_kernels)
+            planned = _EntryPoint(function, blob, self.fold_halos).build(module, buffer_kernels)
             planned.op.move_before(function.op)
             function.op.erase()
         kernels.erase_uncalled()
@@ -40,8 +47,8 @@ class PlanMemory(Pass):
 class _Blob:
     """The weights of @main, in the order of their first use, so that a run streams through them."""
 
-    def __init__(self, main: Function) -> None:
-        self.size = 0
+    def __init__(self, main: Function, alignment: int) -> None:
+        self.size, self.alignment = 0, alignment
         self.of_argument: dict[ir.Value, Place] = {}
         self.prepared: dict[int, Place] = {}
         self.copied: list[Roles] = []
@@ -58,18 +65,19 @@ class _Blob:
             self.prepared[role[func.PREPARED]] = place
         else:
             self.copied.append({"name": role[func.WEIGHT], "offset": self.size})
-        self.size = round_up(self.size + place.allocation.size)
+        self.size = round_up(self.size + place.allocation.size, self.alignment)
 
 
 class _EntryPoint:
-    def __init__(self, function: Function, blob: _Blob) -> None:
+    def __init__(self, function: Function, blob: _Blob, fold_halos: bool) -> None:
         self._function, self._blob = function, blob
         self._callers: dict[Allocation, Roles] = {}  # the arrays that the caller passes
         self._status: tuple[Place, Roles] | None = None
         arguments = list(map(self._argument, function.arguments, function.argument_roles))
         returned = zip(function.results, function.result_roles, strict=True)
         results = [self._result(n, value, role) for n, (value, role) in enumerate(returned)]
-        self._steps = Placement(function, arguments, results).steps
+        steps = Placement(function, arguments, results).steps
+        self._steps = with_halos_folded(steps) if fold_halos else steps
 
     def _argument(self, value: ir.Value, role: Roles) -> Place:
         return self._blob.of_argument.get(value) or self._callers_array(value, role)
@@ -90,7 +98,8 @@ class _EntryPoint:
     def build(self, module: ir.Module, kernels: BufferKernels) -> Function:
         in_blob = [place.allocation for place in self._blob.of_argument.values()]
         in_arena = self._arena_allocations({*in_blob, *self._callers})
-        sizes = [self._blob.size, *(each.size for each in self._callers), assign_offsets(in_arena)]
+        arena_size = assign_offsets(in_arena, self._blob.alignment)
+        sizes = [self._blob.size, *(each.size for each in self._callers), arena_size]
         planned = Function.create(module, self._function.name, list(map(memref.bytes_type, sizes)))
         weights, *arrays, scratch = planned.arguments
         blocks = dict(zip(self._callers, arrays, strict=True))

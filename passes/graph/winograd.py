@@ -12,10 +12,9 @@ from stepwell.dialects import affine
 from stepwell.dialects.builtin import FLOAT32, before, erase_unused
 from stepwell.dialects.contraction import Convolution
 from stepwell.dialects.linalg import Point, compute, reduce
-from stepwell.dialects.machine import Machine
 from stepwell.dialects.scalar import Const, Expr
 from stepwell.dialects.tensor import Pad, Tensor, dense
-from stepwell.dialects.winograd import WinogradLayer, transforms
+from stepwell.dialects.winograd import ConvolutionShape, WinogradLayer, transforms
 from stepwell.passes.base import Pass
 from stepwell.passes.graph.rewriting import (
     constant_values,
@@ -24,9 +23,8 @@ from stepwell.passes.graph.rewriting import (
     reductions,
     replace_result,
 )
-from stepwell.passes.graph.winograd_cost import ConvolutionShape, choose_algorithm
 
-AlgorithmChooser = Callable[[ConvolutionShape, Machine], WinogradLayer | None]
+AlgorithmChooser = Callable[[ConvolutionShape, ir.Module], WinogradLayer | None]
 
 
 @dataclass(frozen=True)
@@ -34,17 +32,17 @@ class Winograd(Pass):
     """Choose F(2,3), F(4,3), F(6,3) or the direct algorithm for each channels-last layer."""
 
     name = "winograd"
-    choose: AlgorithmChooser = field(default=choose_algorithm, repr=False)
+    choose: AlgorithmChooser = field(repr=False)
 
     def apply(self, module: ir.Module) -> None:
-        main, machine = main_function(module), Machine.of(module)
+        main = main_function(module)
         constants = constant_values(main)
         for op, generic in reductions(main):
             if (convolution := Convolution.of(generic)) is None:
                 continue
             if obstacle := _obstacle(convolution, constants):
                 decline(op, f"no Winograd: {obstacle}")
-            elif layer := self.choose(_shape_of(convolution), machine):
+            elif layer := self.choose(_shape_of(convolution), module):
                 with before(op):
                     replace_result(op, _rewrite(convolution, layer))
             else:

@@ -38,7 +38,7 @@ def test_only_large_kernels_are_shared_among_threads():
 def test_a_kernel_that_no_emitter_takes_says_why():
     nodes = "at = Constant <value = int64[2,1] {0, 3}> ()  y = ScatterND (x, at, new)"
     ir = checked_kernels(graph("float[5] x, float[2] new", nodes), "choose-schedules")
-    assert "no emitter: the kernel holds" in ir.function("loop")
+    assert "no emitter: a scatter's updates" in ir.function("loop")
 
 
 def test_another_chooser_can_take_the_defaults_place():

@@ -10,6 +10,12 @@ import numpy as np
 import onnx
 
 CASES = Path(__file__).parents[1] / "cases"
+CASE_PATHS = sorted(CASES.glob("*/*.onnxtxt"))
+# Two of the graphs take minutes or gigabytes at full size, so most tests run them smaller.
+_SHRUNK = {
+    "conv3d-same-uneven-kernel": {"128,64,32": "17,6,5"},
+    "depthwise-deconv-upsample16": {"768,768": "23,29", "12288,12288": "368,464"},
+}
 
 
 @dataclass
@@ -32,6 +38,13 @@ def parse(text, seed=0):
         else:
             case.feeds[value.name] = array
     return case
+
+
+def load_case(path, shrink=True):
+    text = path.read_text()
+    for full, small in _SHRUNK.get(path.stem, {}).items() if shrink else ():
+        text = text.replace(full, small)
+    return parse(text)
 
 
 def graph_text(inputs, nodes, outputs="y", opset=19):

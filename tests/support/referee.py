@@ -8,6 +8,7 @@ import stepwell
 
 # The largest error allowed, as a share of the largest expected magnitude, by element size.
 TOLERANCES = {4: 1e-4, 8: 1e-9}
+NARROW_TOLERANCES = {"tf32": 3e-3, "fp16": 3e-3}  # for the few layers of a test
 
 
 def expected_outputs(case):
@@ -24,7 +25,8 @@ def expected_outputs(case):
     return {o.name: np.asarray(r) for o, r in zip(model.graph.output, results, strict=True)}
 
 
-def assert_agree(outputs, expected, level=3):
+def assert_agree(outputs, expected, level=3, share=None):
+    """`share` takes the place of the level's tolerance."""
     assert list(outputs) == list(expected)
     for name, wanted in expected.items():
         got, label = outputs[name], f"{name} at -O{level}"
@@ -33,12 +35,14 @@ def assert_agree(outputs, expected, level=3):
             np.testing.assert_array_equal(got, wanted, label)
             continue
         largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
-        limit = TOLERANCES[wanted.itemsize] * (10 if level == 4 else 1) * largest
-        np.testing.assert_allclose(got, wanted, rtol=0, atol=limit, err_msg=label)
+        limit = share or TOLERANCES[wanted.itemsize] * (10 if level == 4 else 1)
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=limit * largest, err_msg=label)
 
 
 def check(case, levels=(0, 1, 2, 3), expected=None, **options):
     expected = expected or expected_outputs(case)
     for level in levels:
         model = stepwell.compile(case.model, opt_level=level, **options)
-        assert_agree(model.run(case.feeds), expected, level)
+        assert_agree(
+            model.run(case.feeds), expected, level, NARROW_TOLERANCES.get(options.get("precision"))
+        )

@@ -18,6 +18,6 @@ def pick(generator, options):
     return options[generator.integers(len(options))]
 
 
-def machine_options(generator):
-    """A vector width and a thread count, since each leads to other tiles."""
-    return {"target": pick(generator, RUNNABLE_TARGETS), "threads": pick(generator, [1, 2, 3])}
+def sweep_size(usual):
+    """No limit, once other seeds have been asked for."""
+    return None if "STEPWELL_TEST_SEEDS" in os.environ else usual

@@ -11,7 +11,7 @@ from stepwell.dialects.layout import row_major_strides
 from stepwell.dialects.linalg import Point, compute
 from stepwell.dialects.onnx.node import Node, converts
 from stepwell.dialects.scalar import Const, Expr, arithmetic_op, at_least, at_most, cast, select
-from stepwell.dialects.scatter import scatter
+from stepwell.dialects.scatter import Scatter
 from stepwell.dialects.tensor import Slice, Tensor, as_index, reshape
 
 
@@ -81,7 +81,7 @@ def _scatter(node: Node, target: Callable[[Point], Sequence[Affine | Expr]]) -> 
     if source.dtype == BOOL and kind == "add":
         kind = "max"  # a sum of booleans is their `or`
     combine = None if kind == "none" else arithmetic_op(kind, source.dtype)
-    return reshape(scatter(data, targets, updates, combine), source.shape)
+    return reshape(Scatter(data, targets, updates, combine).build(), source.shape)
 
 
 def _scatter_mean(node: Node, data: Tensor, targets: Tensor, updates: Tensor) -> Tensor:
@@ -92,7 +92,7 @@ def _scatter_mean(node: Node, data: Tensor, targets: Tensor, updates: Tensor) ->
 
     def summed(term: Callable[[Expr], Expr]) -> Tensor:
         start, terms = node.map(term, data), node.map(term, updates)
-        return scatter(start, targets, terms, arithmetic_op("add", wide))
+        return Scatter(start, targets, terms, arithmetic_op("add", wide)).build()
 
     def mean(total: Expr, count: Expr) -> Expr:
         quotient = total / count

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from support.models import attributes, constant, graph, tensor
-from support.referee import check
-from support.sweeps import machine_options, pick, seeds
+from support.referee import expected_outputs
+from support.sweeps import pick
 
 LARGEST = 40_000  # elements
 
@@ -141,12 +141,10 @@ GROWING = [
 ]
 
 
-@seeds(100)
-def test_chain(seed):
-    generator = np.random.default_rng(seed)
+def layout_chain(generator, seed):
     chain = Chain(generator)
     for _ in range(generator.integers(3, 10)):
         pick(generator, KEEPING_SIZE + GROWING * (math.prod(chain.shape) < LARGEST))(chain)
     outputs = dict.fromkeys([chain.history[-1][0], pick(generator, chain.history[1:])[0]])
     case = graph(", ".join(chain.inputs), "\n".join(chain.nodes), ", ".join(outputs), seed=seed)
-    check(case, [0, 1, 3], **machine_options(generator))
+    return case, expected_outputs(case)

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Iterable
 from ctypes import byref, c_uint64, c_void_p
 
-from stepwell.runtime.libllvm import check, libllvm, memory_buffer
+from stepwell.runtime.cpu.libllvm import check, libllvm, memory_buffer
 
 
 class LinkedCode:

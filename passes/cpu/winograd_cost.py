@@ -1,12 +1,13 @@
 """The default choice between the direct algorithm and each Winograd tile, by estimated cycles."""
 
 import math
-from dataclasses import dataclass
+
+from mlir import ir
 
 from stepwell.dialects.builtin import FLOAT32
 from stepwell.dialects.machine import Machine
 from stepwell.dialects.window import ceil_div
-from stepwell.dialects.winograd import TILES, WinogradLayer
+from stepwell.dialects.winograd import TILES, ConvolutionShape, WinogradLayer
 
 _FMAS_PER_CYCLE = 2
 _TRANSFORM_CYCLES = {2: 1.6, 4: 2.0, 6: 2.4}  # for one vector at one point of a tile
@@ -15,19 +16,9 @@ _LARGEST_CHUNK = 128
 _REQUIRED_GAIN = 1.1  # Winograd rounds more, so a tie goes to the direct algorithm
 
 
-@dataclass(frozen=True)
-class ConvolutionShape:
-    """A 3x3 layer of stride 1. Height and width are the output's."""
-
-    batch: int
-    height: int
-    width: int
-    channels: int
-    features: int
-
-
-def choose_algorithm(shape: ConvolutionShape, machine: Machine) -> WinogradLayer | None:
+def choose_algorithm(shape: ConvolutionShape, module: ir.Module) -> WinogradLayer | None:
     """The best Winograd layer, or None for the direct algorithm. Threads play no part."""
+    machine = Machine.of(module)
     layers = [layer_with_tile(shape, tile, machine) for tile in TILES]
     best = min(layers, key=lambda layer: _winograd_cycles(layer, machine))
     wins = _winograd_cycles(best, machine) * _REQUIRED_GAIN < _direct_cycles(shape, machine)

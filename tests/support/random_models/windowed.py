@@ -1,4 +1,4 @@
-"""Sweeps of window geometry: rank, groups, strides, dilations, pads, and awkward sizes."""
+"""Random window geometry: rank, groups, strides, dilations, pads, and awkward sizes."""
 
 from dataclasses import dataclass
 
@@ -6,8 +6,7 @@ import numpy as np
 
 from support import windows
 from support.models import attributes, graph, tensor
-from support.referee import check
-from support.sweeps import machine_options, pick, seeds
+from support.sweeps import pick
 
 CHANNELS = [1, 1, 2, 3, 5, 8, 16, 17, 24, 33, 70]
 AUTO_PADS = ["NOTSET", "NOTSET", "NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
@@ -62,9 +61,7 @@ def layer(operator, image_shape, filter_shape, settings, seed):
     return case, case.feeds["x"], (case.weights | case.feeds)[name]
 
 
-@seeds(80)
-def test_conv(seed):
-    generator = np.random.default_rng(seed)
+def conv(generator, seed):
     geometry, (groups, channels, features) = random_geometry(generator), random_channels(generator)
     geometry.pads += generator.choice([0, 0, 0, 3], len(geometry.pads))
     image_shape = pick(generator, [1, 1, 2]), groups * channels, *geometry.sizes
@@ -72,12 +69,10 @@ def test_conv(seed):
     settings = geometry.attributes(group=groups)
     case, image, filters = layer("Conv", image_shape, filter_shape, settings, seed)
     expected = windows.convolve(image, filters, groups, *geometry.steps)
-    check(case, [0, 1, 3], {"y": expected}, **machine_options(generator))
+    return case, {"y": expected}
 
 
-@seeds(80)
-def test_conv_transpose(seed):
-    generator = np.random.default_rng(seed)
+def conv_transpose(generator, seed):
     geometry, (groups, channels, features) = random_geometry(generator), random_channels(generator)
     rank = len(geometry.sizes)
     geometry.sizes = generator.integers(2, [40, 12, 5][rank - 1], rank)
@@ -90,7 +85,7 @@ def test_conv_transpose(seed):
     expected = windows.convolve_transposed(
         image, filters, groups, geometry.strides, geometry.dilations, begins, sizes
     )
-    check(case, [0, 1, 3], {"y": expected}, **machine_options(generator))
+    return case, {"y": expected}
 
 
 def transposed_crop(generator, geometry, extra):
@@ -109,10 +104,8 @@ def transposed_crop(generator, geometry, extra):
     return pads[:rank], full - pads[:rank] - pads[rank:], None
 
 
-@seeds(60)
-def test_pools(seed):
+def pools(generator, seed):
     """One pool reads the caller's layout. The other follows a Conv, and so is channels-last."""
-    generator = np.random.default_rng(seed)
     geometry, channels = random_geometry(generator), pick(generator, CHANNELS)
     kind, count_padding = pick(generator, [("max", None), ("average", 0), ("average", 1)])
     ceil_mode = int(geometry.auto_pad == "NOTSET" and generator.random() < 0.5)
@@ -130,4 +123,4 @@ def test_pools(seed):
         windows.pool(kind, source, geometry.kernel, *geometry.steps, ceil_mode, count_padding)
         for source in (image, mixed)
     )
-    check(case, [0, 1, 3], {"y": y, "z": z}, **machine_options(generator))
+    return case, {"y": y, "z": z}

@@ -12,8 +12,8 @@ from stepwell.dialects.linalg import Reduction
 from stepwell.dialects.machine import CACHE_LINE
 from stepwell.dialects.vector import Values, width_of
 from stepwell.dialects.window import ceil_div
-from stepwell.passes.cpu.evaluator import Evaluator, Lanes
-from stepwell.passes.cpu.nest import Access, Nest
+from stepwell.passes.nests.evaluator import Evaluator, Lanes
+from stepwell.passes.nests.nest import Access, Nest
 
 # A float32 sum of n terms can be off by n / 2**25. Past this many, terms are summed in runs.
 _LONGEST_PLAIN_SUM = 2048

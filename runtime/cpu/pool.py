@@ -5,8 +5,8 @@ import os
 import threading
 from ctypes import c_int64, c_void_p
 
+from stepwell.runtime.cpu.linker import LinkedCode
 from stepwell.runtime.errors import UsageError
-from stepwell.runtime.linker import LinkedCode
 
 MAX_THREADS = 1024
 

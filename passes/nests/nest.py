@@ -14,12 +14,15 @@ from stepwell.dialects import affine
 from stepwell.dialects.affine import Affine
 from stepwell.dialects.builtin import DType, Shape
 from stepwell.dialects.contraction import Product
+from stepwell.dialects.device import PIECE_BYTES
 from stepwell.dialects.layout import Strided
 from stepwell.dialects.linalg import Reduction
-from stepwell.dialects.scalar import Expr, Index, indices_of, map_indices, rewrite, walk
+from stepwell.dialects.scalar import Apply, Expr, Index, indices_of, map_indices, rewrite, walk
 from stepwell.dialects.tensor import Load, Tensor
-from stepwell.passes.cpu.loop_space import Guard, LoopSpace
+from stepwell.passes.nests.loop_space import Guard, LoopSpace
 from stepwell.runtime.memory import Array
+
+_TRANSCENDENTAL_OPS = 16
 
 
 @dataclass(frozen=True)
@@ -30,14 +33,18 @@ class Buffer:
     layout: Strided
     dtype: DType
     start: int = 0
+    alignment: int = 1
+    """Of `memory`, in bytes."""
     table: Array | None = field(default=None, compare=False)
 
     def __getitem__(self, indices: Sequence[Expr]) -> Access:
         pairs = list(zip(indices, self.layout.strides, strict=True))
         linear = [(index.affine, stride) for index, stride in pairs if isinstance(index, Index)]
-        gathered = [index * stride for index, stride in pairs if not isinstance(index, Index)]
-        extra = functools.reduce(Expr.__add__, gathered) if gathered else None
-        return Access(self, Affine.sum(linear, self.start), self.dtype, extra)
+        gathered = [(index, stride) for index, stride in pairs if not isinstance(index, Index)]
+        scale = math.gcd(*(stride for _, stride in gathered))
+        terms = [index * (stride // scale) for index, stride in gathered]
+        extra = functools.reduce(Expr.__add__, terms) if terms else None
+        return Access(self, Affine.sum(linear, self.start), self.dtype, extra, scale)
 
     def at(self, *indices: Affine) -> Access:
         return self[[Index(index) for index in indices]]
@@ -45,12 +52,13 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Access(Expr):
-    """The element at `offset`, plus `gathered` where a subscript depends on data."""
+    """The element at `offset`, plus `gathered * scale` where a subscript depends on data."""
 
     buffer: Buffer
     offset: Affine
     dtype: DType
     gathered: Expr | None = None
+    scale: int = 0
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -80,6 +88,12 @@ class Access(Expr):
     def stride(self, loop: int) -> int | None:
         return None if loop in self.irregular_loops else self.offset.factor(loop)
 
+    def is_aligned(self, loop: int, width: int) -> bool:
+        """Whether vectors of `width` along `loop` are contiguous, and aligned up to 16 bytes."""
+        based = self.buffer.alignment % min(PIECE_BYTES, width * self.dtype.itemsize) == 0
+        regular = self.stride(loop) == 1 and self.scale % width == 0
+        return based and regular and self.offset.is_aligned(loop, width)
+
     def stays_inside(self, extents: Sequence[int]) -> bool:
         low, high = (self.offset - self.buffer.start).bounds(extents)
         return self.gathered is None and low >= 0 and high < self.buffer.layout.span
@@ -94,6 +108,12 @@ class Reduced(Expr):
 
 def accesses(root: Expr | None) -> list[Access]:
     return [node for node in walk(root) if isinstance(node, Access)] if root else []
+
+
+def formula_size(root: Expr | None) -> int:
+    """Roughly how many instructions it takes."""
+    ops = [node.op for node in walk(root) if isinstance(node, Apply)] if root else []
+    return sum(_TRANSCENDENTAL_OPS if op.startswith("math.") else 1 for op in ops)
 
 
 def with_accesses(root: Expr, buffers: Mapping[Tensor, Buffer]) -> Expr:
@@ -143,7 +163,8 @@ class Nest:
         """The term, if this is a contraction of two buffers."""
         summed = self.term and self.reduction and self.reduction.is_float_sum
         product = Product.of(self.term) if self.term and summed else None
-        plain = product and isinstance(product.left, Access) and isinstance(product.right, Access)
+        stored = product.as_stored if product else None
+        plain = stored and isinstance(stored.left, Access) and isinstance(stored.right, Access)
         return product if plain else None
 
     @functools.cached_property
@@ -164,7 +185,10 @@ class Nest:
         ]
 
     def count(self, loops: Sequence[int]) -> int:
-        return math.prod(self.extents[loop] for loop in loops)
+        return math.prod(self.extents_of(loops))
+
+    def extents_of(self, loops: Sequence[int]) -> list[int]:
+        return [self.extents[loop] for loop in loops]
 
     def map_indices(self, rewrite_index: Callable[[Affine], Affine]) -> Nest:
         return replace(
@@ -175,16 +199,17 @@ class Nest:
             guards=tuple(Guard(rewrite_index(g.index), g.extent) for g in self.guards),
         )
 
-    def merged(self) -> Nest:
+    def merged(self, reduced_too: bool = True) -> Nest:
         """With each pair of neighbouring loops that walks memory as one loop made one."""
         indices = [self.output.offset, *(guard.index for guard in self.guards)]
         indices += indices_of(self.result) + (indices_of(self.term) if self.term else [])
         divided = {n for index in indices for d in index.divisions for n in d.numerator.loops}
-        for outer, inner in [*itertools.pairwise(self.parallel), *itertools.pairwise(self.reduced)]:
+        reduced = self.reduced if reduced_too else ()
+        for outer, inner in [*itertools.pairwise(self.parallel), *itertools.pairwise(reduced)]:
             extent = self.extents[inner]
             contiguous = all(i.factor(outer) == i.factor(inner) * extent for i in indices)
             if contiguous and not divided & {outer, inner}:
-                return self._merge(outer, inner).merged()
+                return self._merge(outer, inner).merged(reduced_too)
         return self
 
     def _merge(self, outer: int, inner: int) -> Nest:

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from mlir import ir
 
 from stepwell.dialects.affine import Affine, Division
-from stepwell.dialects.builtin import INT32, INT64, DType, create, element_type
+from stepwell.dialects.builtin import INT32, INT64, DType
 from stepwell.dialects.linalg import Reduction, scalar_op
 from stepwell.dialects.scalar import Apply, Const, Expr, Index, arithmetic, select, walk
 from stepwell.dialects.vector import Builder, is_vector, lanes_type, width_of
-from stepwell.passes.cpu.approximations import approximated
-from stepwell.passes.cpu.nest import Access, Buffer
+from stepwell.passes.nests.approximations import approximated
+from stepwell.passes.nests.nest import Access, Buffer
 
 LARGEST_SHUFFLED_STRIDE = 4  # up to here, whole vectors and a shuffle beat a gather
 
@@ -115,8 +115,7 @@ class Evaluator:
         builder, varying = self.builder, _divisions_along(index, lanes)
         if varying:
             return self._value(_as_arithmetic(index, varying), lanes, {})
-        first = builder.index(index.substitute(lanes.point))
-        start = create("arith.index_cast", [first], [element_type(INT64)]).result
+        start = builder.as_int64(index.substitute(lanes.point))
         if lanes.width == 1 or not (step := index.factor(lanes.loop)):
             return start
         steps = builder.lane_numbers(lanes.width, step, INT64)
@@ -127,13 +126,13 @@ class Evaluator:
         if lanes.width > 1 and access.stride(lanes.loop) is None:
             offsets = builder.broadcast(self._index(access.offset, lanes), lanes.width)
             for extra in gathered:
-                offsets = builder.op("arith.addi", offsets, builder.broadcast(extra, lanes.width))
+                scale = builder.constant(Const(access.scale, INT64), lanes.width)
+                scaled = builder.op("arith.muli", builder.broadcast(extra, lanes.width), scale)
+                offsets = builder.op("arith.addi", offsets, scaled)
             return builder.gather(memory, Affine(), offsets)
         offset = access.offset.substitute(lanes.point)
         for extra in gathered:
-            offset += builder.variable(
-                create("arith.index_cast", [extra], [ir.IndexType.get()]).result
-            )
+            offset += builder.from_int64(extra) * access.scale
         stride = access.offset.factor(lanes.loop) if lanes.width > 1 else 0
         if stride in (0, 1):
             return builder.load(memory, offset, lanes.width if stride else 1)

@@ -1,17 +1,14 @@
-"""Sweeps of matrix products and of reductions, against NumPy in float64."""
+"""Random matrix products and reductions, with what NumPy makes of them in float64."""
 
 import numpy as np
 
 from support.models import attributes, constant, graph, tensor
-from support.referee import check
-from support.sweeps import machine_options, pick, seeds
+from support.sweeps import pick
 
 EXTENTS = [1, 1, 2, 3, 7, 16, 17, 31, 64, 100, 259]
 
 
-@seeds(40)
-def test_matmul(seed):
-    generator = np.random.default_rng(seed)
+def matmul(generator, seed):
     rows, inner, columns = generator.choice(EXTENTS, 3)
     batches = pick(generator, [([], []), ([3], []), ([], [2]), ([2, 1], [3]), ([2], [2])])
     left, right = pick(generator, [("a", "w_b"), ("a", "w_b"), ("a", "b"), ("w_a", "b")])
@@ -21,12 +18,10 @@ def test_matmul(seed):
     case = graph(inputs, f"y = MatMul ({left}, {right})", seed=seed)
     arrays = case.feeds | case.weights
     expected = (arrays[left].astype(np.float64) @ arrays[right]).astype(arrays[left].dtype)
-    check(case, [0, 3], {"y": expected}, **machine_options(generator))
+    return case, {"y": expected}
 
 
-@seeds(40)
-def test_reduction(seed):
-    generator = np.random.default_rng(seed)
+def reduction(generator, seed):
     shape = generator.choice(EXTENTS[:-2], generator.integers(1, 5))
     axes = generator.permutation(len(shape))[: generator.integers(1, len(shape) + 1)]
     kind, keep = pick(generator, ["Sum", "Max", "Min"]), pick(generator, [0, 1])
@@ -35,4 +30,4 @@ def test_reduction(seed):
     case = graph(tensor("x", shape, element), nodes, seed=seed)
     source = case.feeds["x"]
     expected = getattr(source.astype(np.float64), kind.lower())(tuple(axes), keepdims=bool(keep))
-    check(case, [0, 3], {"y": np.asarray(expected, source.dtype)}, **machine_options(generator))
+    return case, {"y": np.asarray(expected, source.dtype)}

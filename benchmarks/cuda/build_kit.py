@@ -1,0 +1,66 @@
+"""Build everything that needs a real GPU into one small folder. This needs no GPU.
+
+Copy the folder to a machine with a GPU, and run `python FOLDER/check_kit.py` there.
+"""
+
+import argparse
+import shutil
+import sys
+from pathlib import Path
+
+import stepwell
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
+CONTRACTIONS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
+COPIED = {
+    "stepwell/__init__.py": ROOT / "stepwell/__init__.py",
+    "stepwell/runtime": ROOT / "runtime",
+    "support": ROOT / "tests/support",
+    "cases": ROOT / "tests/cases",
+    **{name: ROOT / "examples" / name for name in ("networks.py", "layers.py")},
+    **{name: HERE / name for name in ("check_kit.py", "kit_models.py", "kit_timing.py")},
+}
+
+
+def copy_sources(folder: Path) -> None:
+    for name, source in COPIED.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if source.is_dir():
+            shutil.copytree(source, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+        else:
+            shutil.copyfile(source, folder / name)
+
+
+def save_bundles(folder: Path, name: str, architectures: list[str]) -> None:
+    from kit_models import make_case
+
+    model = make_case(name).model
+    contracts = any(node.op_type in CONTRACTIONS for node in model.graph.node)
+    for architecture in architectures:
+        for precision in ["fp32", "tf32", "fp16"] if contracts else ["fp32"]:
+            compiled = stepwell.compile(model, f"cuda:{architecture}", precision=precision)
+            compiled.save(folder / "bundles" / name / f"{architecture}-{precision}", weights=False)
+
+
+def main() -> None:
+    sys.path += [str(ROOT / "examples"), str(ROOT / "tests")]
+    from kit_models import CASES, TIMED_NETWORKS
+
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path, help="a new folder")
+    parser.add_argument("--architectures", nargs="+", default=["sm_80", "sm_90"], metavar="sm_NN")
+    parser.add_argument("--models", nargs="+", choices=[*CASES, *TIMED_NETWORKS], metavar="NAME")
+    options = parser.parse_args()
+    if options.folder.exists():
+        parser.error(f"{options.folder} exists. Remove it, or choose another name")
+    copy_sources(options.folder)
+    for name in options.models or [*CASES, *TIMED_NETWORKS]:
+        print(name, flush=True)
+        save_bundles(options.folder, name, options.architectures)
+    size = sum(path.stat().st_size for path in options.folder.rglob("*") if path.is_file())
+    print(f"wrote {options.folder}: {size / 1e6:.1f} MB")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Graph passes, schedules, emitters and lowering for NVIDIA GPUs."""

@@ -1,0 +1,89 @@
+"""The emitter for long reductions: a team of threads shares each result's terms."""
+
+from dataclasses import replace
+
+from mlir import ir
+
+from stepwell.dialects import affine
+from stepwell.dialects.affine import Affine, delinearize
+from stepwell.dialects.device import WARP
+from stepwell.dialects.gpu import DeviceBuilder, Grid
+from stepwell.dialects.scalar import Index, map_indices, select
+from stepwell.dialects.window import ceil_div
+from stepwell.passes.cuda.results import Slot, store_results
+from stepwell.passes.cuda.schedule import TeamSchedule
+from stepwell.passes.nests.accumulate import Accumulator
+from stepwell.passes.nests.evaluator import Evaluator, Lanes
+from stepwell.passes.nests.nest import Nest
+
+_LEAST_THREADS = 128
+
+
+class TeamEmitter:
+    """Members take vectors of terms in turn. Their parts are combined in a fixed tree."""
+
+    def __init__(self, nest: Nest, schedule: TeamSchedule) -> None:
+        assert nest.term is not None and nest.reduction is not None
+        self._nest, self._schedule = nest, schedule
+        self._term, self._reduction = nest.term, nest.reduction
+        threads = max(_LEAST_THREADS, schedule.team)
+        blocks = ceil_div(nest.count(nest.parallel), threads // schedule.team)
+        exchanged = threads // WARP * nest.term.dtype.itemsize if schedule.team > WARP else 0
+        self.grid = Grid(blocks, threads, exchanged)
+
+    def emit(self, builder: DeviceBuilder, evaluator: Evaluator) -> None:
+        nest, team, results = self._nest, self._schedule.team, self._nest.count(self._nest.parallel)
+        number, member = (
+            builder.block * (self.grid.threads // team) + builder.thread // team,
+            builder.thread % team,
+        )
+        # Teams past the last result repeat it, since a shuffle needs the whole warp.
+        coordinates = delinearize(
+            builder.at_most(number, results - 1), nest.extents_of(nest.parallel)
+        )
+        origin = Lanes((Affine(),) * len(nest.extents), nest.spare, 1)
+        result = origin.at(dict(zip(nest.parallel, coordinates, strict=True)))
+        share = self._members_share()
+        lanes = Lanes(
+            (*result.point, member, Affine(), Affine()), share.reduced[-1], self._schedule.width
+        )
+        (part,) = Accumulator(evaluator, share, [lanes], [self._schedule.unroll, 1]).run()
+        total = self._across_lanes(builder, evaluator, part, min(team, WARP))
+        if team > WARP:
+            total = self._across_warps(builder, evaluator, total)
+        stores = [builder.within(number, results), builder.within(member, 1)]
+        store_results(evaluator, nest, [Slot(result, total, stores)])
+
+    def _members_share(self) -> Nest:
+        """The nest with three more loops: the member, its turn, and the lane of a vector."""
+        nest, team, width = self._nest, self._schedule.team, self._schedule.width
+        first, vectors = len(nest.extents), nest.count(nest.reduced) // width
+        member, turn, lane = affine.loops(3, first)
+        extents = (*nest.extents, team, ceil_div(vectors, team), width)
+        *outer, last = nest.extents_of(nest.reduced)
+        position = turn * team + member
+        *taps, vector = delinearize((position % vectors).simplify(extents), [*outer, last // width])
+        values = dict(zip(nest.reduced, [*taps, vector * width + lane], strict=True))
+        point = [values.get(loop, affine.loop(loop)) for loop in range(first)]
+        term = map_indices(self._term, lambda index: index.substitute(point))
+        if vectors % team:
+            term = select(Index(position) < vectors, term, self._reduction.identity)
+        return replace(nest, extents=extents, reduced=(first + 1, first + 2), term=term)
+
+    def _across_lanes(
+        self, builder: DeviceBuilder, evaluator: Evaluator, part: ir.Value, lanes: int
+    ) -> ir.Value:
+        while (lanes := lanes // 2) > 0:
+            part = evaluator.combine(self._reduction, part, builder.from_partner_lane(part, lanes))
+        return part
+
+    def _across_warps(
+        self, builder: DeviceBuilder, evaluator: Evaluator, part: ir.Value
+    ) -> ir.Value:
+        warps, thread = self._schedule.team // WARP, builder.thread
+        parts = builder.shared_buffer(self.grid.threads // WARP, self._term.dtype)
+        leads = builder.within(thread % WARP, 1)
+        builder.when([leads], lambda: builder.store(part, parts, thread // WARP))
+        builder.barrier()
+        own = builder.load(parts, thread // self._schedule.team * warps + thread % warps)
+        return self._across_lanes(builder, evaluator, own, warps)

@@ -1,0 +1,53 @@
+"""The emitter that takes any nest: each thread computes a few vectors of results by itself."""
+
+import math
+
+from stepwell.dialects.affine import Affine, delinearize
+from stepwell.dialects.gpu import DeviceBuilder, Grid
+from stepwell.dialects.window import ceil_div
+from stepwell.passes.cuda.results import Slot, store_results
+from stepwell.passes.cuda.schedule import ThreadSchedule
+from stepwell.passes.nests.accumulate import Accumulator
+from stepwell.passes.nests.evaluator import Evaluator, Lanes
+from stepwell.passes.nests.nest import Nest
+
+_MOST_BLOCKS = 1 << 20  # past this, each thread takes several items
+
+
+def grid_for(items: int, threads: int) -> Grid:
+    return Grid(min(_MOST_BLOCKS, ceil_div(items, threads)), threads)
+
+
+def vector_loop(nest: Nest) -> int:
+    return nest.parallel[-1] if nest.parallel else nest.spare
+
+
+class ThreadEmitter:
+    """Rows that would overhang are moved back, and so are stored twice with the same values."""
+
+    def __init__(self, nest: Nest, schedule: ThreadSchedule) -> None:
+        self._nest, self._schedule = nest, schedule
+        self._taken = {schedule.row_loop: schedule.rows, vector_loop(nest): schedule.width}
+        self._counts = [ceil_div(nest.extents[n], self._taken.get(n, 1)) for n in nest.parallel]
+        self.grid = grid_for(math.prod(self._counts), schedule.threads)
+
+    def emit(self, builder: DeviceBuilder, evaluator: Evaluator) -> None:
+        builder.each_item(math.prod(self._counts), lambda item: self._item(evaluator, item))
+
+    def _item(self, evaluator: Evaluator, item: Affine) -> None:
+        nest, schedule = self._nest, self._schedule
+        at = {
+            loop: evaluator.builder.at_most(count * taken, nest.extents[loop] - taken)
+            if nest.extents[loop] % taken
+            else count * taken
+            for loop, count in zip(nest.parallel, delinearize(item, self._counts), strict=True)
+            for taken in [self._taken.get(loop, 1)]
+        }
+        first = Lanes((Affine(),) * len(nest.extents), vector_loop(nest), schedule.width).at(at)
+        rows = [first, *(first.advanced(schedule.row_loop, n) for n in range(1, schedule.rows))]
+        if nest.term is None:
+            return store_results(evaluator, nest, list(map(Slot, rows)))
+        totals = Accumulator(
+            evaluator, nest, rows, schedule.unroll or [1] * len(nest.reduced)
+        ).run()
+        return store_results(evaluator, nest, list(map(Slot, rows, totals)))

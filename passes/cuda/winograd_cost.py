@@ -1,0 +1,44 @@
+"""The default choice between the direct algorithm and each Winograd tile on a GPU."""
+
+import math
+
+from mlir import ir
+
+from stepwell.dialects.builtin import FLOAT32
+from stepwell.dialects.device import Gpu
+from stepwell.dialects.window import ceil_div
+from stepwell.dialects.winograd import ConvolutionShape, WinogradLayer
+from stepwell.passes.cuda.gemm import ROW_BYTES
+from stepwell.passes.cuda.gemm_cost import GemmSize, best_cycles, streaming_cycles
+
+_TILES = (2, 4)  # a thread holds a whole tile in registers
+_REQUIRED_GAIN = 1.3  # the estimates are rough, and Winograd rounds more
+
+
+def choose_algorithm(shape: ConvolutionShape, module: ir.Module) -> WinogradLayer | None:
+    """Only for fp32: tensor cores leave little to gain, and their operands too few bits to lose."""
+    gpu = Gpu.of(module)
+    if gpu.precision != "fp32" or shape.channels % 4:
+        return None
+    best = min(
+        (layer_with_tile(shape, tile) for tile in _TILES), key=lambda each: _cycles(each, gpu)
+    )
+    pixels = shape.batch * shape.height * shape.width
+    direct = best_cycles(GemmSize(1, pixels, shape.features, _steps(9 * shape.channels)), gpu)
+    return best if _cycles(best, gpu) * _REQUIRED_GAIN < direct else None
+
+
+def layer_with_tile(shape: ConvolutionShape, tile: int) -> WinogradLayer:
+    """Panels of one feature put the channels last, as a matrix product wants them."""
+    return WinogradLayer(tile, **vars(shape), chunk=shape.features, panel=1)
+
+
+def _cycles(layer: WinogradLayer, gpu: Gpu) -> float:
+    tiles, points = math.prod(layer.grid), layer.span**2
+    product = best_cycles(GemmSize(points, tiles, layer.features, _steps(layer.channels)), gpu)
+    moved = tiles * (points + layer.tile**2) * FLOAT32.itemsize
+    return product + sum(streaming_cycles(moved * n, gpu) for n in (layer.channels, layer.features))
+
+
+def _steps(depth: int) -> int:
+    return ceil_div(depth * FLOAT32.itemsize, ROW_BYTES)

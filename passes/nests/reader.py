@@ -1,0 +1,227 @@
+"""Reads a kernel function into what the emitters take, or says why none can take it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from mlir import ir
+
+from stepwell.dialects import affine, memref, winograd
+from stepwell.dialects.builtin import dtype_of
+from stepwell.dialects.func import Function
+from stepwell.dialects.layout import Strided
+from stepwell.dialects.linalg import Generic, spread_as_generic
+from stepwell.dialects.scalar import Expr, indices_of, rewrite, walk
+from stepwell.dialects.scatter import Scatter
+from stepwell.dialects.tensor import Load, Spread, Tensor, dense_value, fill_value, read_literal
+from stepwell.dialects.winograd import WinogradLayer
+from stepwell.passes.nests.loop_space import LoopSpace
+from stepwell.passes.nests.nest import Access, Buffer, Nest, Reduced, with_accesses
+from stepwell.runtime.memory import Array
+
+_PLUMBING = ("tensor.empty", "memref.reinterpret_cast")
+
+
+@dataclass(frozen=True)
+class WinogradKernel:
+    """All three stages of a layer."""
+
+    layer: WinogradLayer
+    image: Buffer
+    filters: Buffer
+    epilogue: Nest
+    """Over batch, row, column and feature, in that order."""
+
+
+@dataclass(frozen=True)
+class WinogradTransform:
+    """The first or the last stage of a layer, in a kernel of its own."""
+
+    layer: WinogradLayer
+    is_input: bool
+    source: Buffer
+    epilogue: Nest
+    """Over the axes of the stage's result."""
+
+
+@dataclass(frozen=True)
+class ScatterLoop:
+    """`output = data`, then `output[target] = update` for each update. All are over loop 0."""
+
+    output: Access
+    data: Expr
+    updates: int
+    target: Expr
+    update: Expr
+    combine: str | None
+
+
+@dataclass(frozen=True)
+class Declined:
+    why: str
+
+
+Part = Nest | WinogradKernel | WinogradTransform | ScatterLoop
+
+
+def read_parts(function: Function) -> tuple[Part, ...] | Declined:
+    """One part for each place that the kernel writes. Loops are not yet merged."""
+    try:
+        return _Reader().read(function)
+    except _DeclineError as error:
+        return Declined(f"no emitter: {error}")
+
+
+class _DeclineError(Exception):
+    pass
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self._buffers: dict[Tensor, Buffer] = {}
+        self._elementwise: dict[Tensor, Generic] = {}  # each with its producers inlined
+        self._reductions: dict[Tensor, Generic] = {}
+
+    def read(self, function: Function) -> tuple[Part, ...]:
+        parts: list[Part] = []
+        for op in function.operations:
+            is_literal = op.name == "arith.constant" and read_literal(op.result)
+            if op.name == "bufferization.materialize_in_destination":
+                parts.append(self._stored(Tensor.of(op.operands[0]), _buffer(op.operands[1])))
+            elif op.name == "linalg.fill" and not len(op.results):
+                parts.append(_fill_nest(op))
+            elif not (op.name in _PLUMBING or is_literal or Scatter.of(op)):
+                self._define(op)
+        return tuple(parts)
+
+    def _define(self, op: ir.Operation) -> None:
+        if len(op.results) != 1 or not isinstance(op.result.type, ir.RankedTensorType):
+            raise _DeclineError(f"the kernel holds {op.name}")
+        tensor, spread = Tensor.of(op.result), Spread.of(op)
+        if op.name == "bufferization.to_tensor":
+            self._buffers[tensor] = _buffer(op.operands[0])
+        elif (table := dense_value(tensor)) is not None:
+            layout = Strided.contiguous(tensor.shape)
+            self._buffers[tensor] = Buffer(tensor.value, layout, tensor.dtype, table=table.copy())
+        elif constant := fill_value(tensor):
+            self._elementwise[tensor] = Generic(tensor.shape, constant)
+        elif generic := spread_as_generic(spread) if spread else Generic.of(op):
+            body = generic.body if generic.window else _without_unit_loops(generic)
+            inlined = replace(generic, body=rewrite(body, self._inline))
+            (self._reductions if generic.window else self._elementwise)[tensor] = inlined
+        else:
+            raise _DeclineError(f"the kernel holds {op.name}")
+
+    def _inline(self, node: Expr) -> Expr:
+        if not isinstance(node, Load) or node.tensor not in self._elementwise:
+            return node
+        if node.map is None:
+            raise _DeclineError("a computed tensor is gathered from")
+        source = self._elementwise[node.tensor]
+        return source.body if node.is_identity else source.body_at(node.map)
+
+    def _stored(self, tensor: Tensor, destination: Buffer) -> Part:
+        point = affine.loops(tensor.rank)
+        space, output = LoopSpace.of(tensor.shape), destination.at(*point)
+        if scatter := Scatter.of(tensor.producer):
+            return self._scatter(scatter, output)
+        formula = self._inline(tensor[point])
+        inner = [n for n in walk(formula) if isinstance(n, Load) and n.tensor not in self._buffers]
+        if not inner:
+            return Nest.over(space, output, self._flat(formula))
+        source = inner[0].tensor
+        anchor = self._reductions.get(source)
+        aligned = all(load.tensor == source and load.is_identity for load in inner)
+        if anchor is None or not aligned or anchor.shape != tensor.shape:
+            raise _DeclineError("the result does not come from one reduction, point by point")
+        result = self._flat(rewrite(formula, lambda n: Reduced(n.dtype) if n in inner else n))
+        if winograd.NOTE in anchor.notes and len(anchor.window) > 1:
+            return self._winograd(anchor, Nest.over(space, output, result))
+        return reduction_nest(anchor, output, result, self._flat(anchor.body))
+
+    def _flat(self, formula: Expr) -> Expr:
+        if any(isinstance(n, Load) and n.tensor not in self._buffers for n in walk(formula)):
+            raise _DeclineError("one reduction feeds another")
+        return with_accesses(formula, self._buffers)
+
+    def _scatter(self, scatter: Scatter, output: Access) -> ScatterLoop:
+        data, target, update = (
+            self._flat(self._inline(tensor[affine.loop(0)]))
+            for tensor in (scatter.data, scatter.targets, scatter.updates)
+        )
+        return ScatterLoop(output, data, scatter.updates.size, target, update, scatter.combine)
+
+    def _winograd(self, last: Generic, epilogue: Nest) -> WinogradKernel | WinogradTransform:
+        """Check that the generics compute just what their note says."""
+        layer = WinogradLayer(**last.notes[winograd.NOTE])
+        is_input = last.rank > len(layer.padded_image_shape)
+        source = _transformed_operand(last, layer, is_input)
+        if source in self._buffers:
+            return WinogradTransform(layer, is_input, self._buffers[source], epilogue)
+        transformed, filters = _two_operands(middle := self._reductions.get(source))
+        image = _transformed_operand(self._reductions.get(transformed), layer, is_input=True)
+        _require_winograd(
+            middle is not None
+            and middle.computes_as(layer.product_stage(transformed, filters))
+            and {image, filters} <= self._buffers.keys()
+            and filters.shape == layer.filter_shape
+        )
+        return WinogradKernel(layer, self._buffers[image], self._buffers[filters], epilogue)
+
+
+def reduction_nest(anchor: Generic, output: Access, result: Expr, term: Expr) -> Nest:
+    """With the loops that the term divides split, where that is safe."""
+    space = LoopSpace.of(anchor.shape, anchor.window)
+    nest = Nest.over(
+        space.split_divisions(indices_of(term)), output, result, term, anchor.reduction
+    )
+    # A split rounds loops up, and terms are computed at the extra points too.
+    if nest.guards and not all(each.stays_inside(nest.extents) for each in nest.term_accesses):
+        return Nest.over(space, output, result, term, anchor.reduction)
+    return nest
+
+
+def _without_unit_loops(generic: Generic) -> Expr:
+    """A reader may index an axis of extent 1 by 0, and have another use for its loop's number."""
+    return generic.body_at([affine.loop(n) * (size > 1) for n, size in enumerate(generic.shape)])
+
+
+def _transformed_operand(generic: Generic | None, layer: WinogradLayer, is_input: bool) -> Tensor:
+    (source, matrix), matrices = _two_operands(generic), winograd.transforms(layer.tile)
+    stage = layer.input_stage if is_input else layer.output_stage
+    _require_winograd(generic is not None and generic.computes_as(stage(source, matrix)))
+    _require_winograd(_holds(matrix, matrices.input if is_input else matrices.output))
+    return source
+
+
+def _require_winograd(condition: bool) -> None:
+    if not condition:
+        raise _DeclineError("the generics differ from the Winograd layer that they name")
+
+
+def _holds(tensor: Tensor, matrix: Array) -> bool:
+    table = dense_value(tensor)
+    return table is not None and np.array_equal(table, matrix.astype(tensor.dtype))
+
+
+def _two_operands(generic: Generic | None) -> tuple[Tensor, Tensor]:
+    tensors = list(dict.fromkeys(load.tensor for load in generic.loads)) if generic else []
+    if len(tensors) != 2:
+        raise _DeclineError("a Winograd layer is incomplete")
+    return tensors[0], tensors[1]
+
+
+def _buffer(view: ir.Value) -> Buffer:
+    if (found := memref.read_strides(view)) is None:
+        raise _DeclineError("a buffer has no static strides")
+    flat, layout, start = found
+    return Buffer(flat, layout, dtype_of(flat.type.element_type), start, memref.alignment_of(flat))
+
+
+def _fill_nest(op: ir.Operation) -> Nest:
+    constant, buffer = read_literal(op.operands[0]), _buffer(op.operands[1])
+    if constant is None:
+        raise _DeclineError("a fill's value is computed")
+    shape = buffer.layout.shape
+    return Nest.over(LoopSpace.of(shape), buffer.at(*affine.loops(len(shape))), constant)

@@ -1,0 +1,1 @@
+"""Runs object code on this machine's CPUs."""

@@ -1,0 +1,159 @@
+"""Device arrays in and out through DLPack, with no copy."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stepwell.runtime.cuda.device import Device, Memory
+from stepwell.runtime.cuda.driver import call
+from stepwell.runtime.cuda.streams import Event, Stream
+from stepwell.runtime.errors import InputError
+from stepwell.runtime.memory import Array, address_of, allocate_array
+from stepwell.runtime.program import TensorSpec
+
+# From dlpack.h.
+_CUDA, _CUDA_MANAGED = 2, 13
+_TYPE_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+_BOOL = 6
+_LEGACY_DEFAULT_STREAM, _NO_STREAM = 1, -1
+
+
+class _Tensor(ctypes.Structure):
+    """DLTensor, with which the DLManagedTensor in a capsule begins."""
+
+    _fields_ = (
+        ("data", ctypes.c_uint64),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("rank", ctypes.c_int32),
+        ("type_code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _tensor_in(capsule: object) -> _Tensor:
+    return _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+
+
+@dataclass(frozen=True)
+class Borrowed:
+    """A caller's device array. Its owner keeps the memory while `capsule` lives."""
+
+    address: int
+    size: int
+    capsule: object
+
+    def overlaps(self, other: Borrowed) -> bool:
+        return max(self.address, other.address) < min(
+            each.address + each.size for each in (self, other)
+        )
+
+
+def borrow(array: Any, spec: TensorSpec, label: str, device: Device, stream: Stream) -> Borrowed:
+    """The array's owner makes `stream` wait until the array is ready."""
+    kind, ordinal = array.__dlpack_device__()
+    if kind not in (_CUDA, _CUDA_MANAGED) or (kind == _CUDA and ordinal != device.ordinal):
+        where = (
+            f"CUDA device {ordinal}" if kind == _CUDA else f"a device of DLPack type {int(kind)}"
+        )
+        raise InputError(
+            f"{label} is on {where}, but the model runs on CUDA device {device.ordinal}. "
+            "Move the array, or choose the model's GPU with device=."
+        )
+    try:
+        capsule = array.__dlpack__(stream=stream or _LEGACY_DEFAULT_STREAM)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"{label} cannot be shared through DLPack: {error}") from None
+    tensor = _tensor_in(capsule)
+    shape = tuple(tensor.shape[axis] for axis in range(tensor.rank))
+    if (found := f"{_type_name(tensor)}{list(shape)}") != str(spec):
+        raise InputError(f"{label} is {found}. Pass {spec}.")
+    if not _is_contiguous(tensor, shape):
+        raise InputError(
+            f"{label} is on the device and is not C-contiguous. Pass a contiguous copy."
+        )
+    return Borrowed(tensor.data + tensor.byte_offset, spec.size, capsule)
+
+
+def _type_name(tensor: _Tensor) -> str:
+    name = f"{_TYPE_NAMES.get(tensor.type_code, 'unknown')}{tensor.bits}"
+    name = "bool" if tensor.type_code == _BOOL else name
+    return name if tensor.lanes == 1 else f"{name}x{tensor.lanes}"
+
+
+def _is_contiguous(tensor: _Tensor, shape: tuple[int, ...]) -> bool:
+    if not tensor.strides or 0 in shape:
+        return True
+    return all(
+        n == 1 or tensor.strides[a] == math.prod(shape[a + 1 :]) for a, n in enumerate(shape)
+    )
+
+
+class DeviceArray:
+    """An output on the GPU. `torch.from_dlpack` and its like take it with no copy."""
+
+    def __init__(self, device: Device, spec: TensorSpec) -> None:
+        self.shape, self.dtype = spec.shape, spec.dtype
+        self._device, self._memory = device, Memory(device, spec.size, f"output {spec.name!r}")
+        self.written = Event(device)
+        """Recorded after the last run that wrote the array."""
+
+    def __repr__(self) -> str:
+        return f"DeviceArray({self.dtype}{list(self.shape)}, device={self._device.ordinal})"
+
+    def numpy(self) -> Array:
+        """A copy on the host, once the run has finished."""
+        array = allocate_array(self.shape, self.dtype, "a copy of a device array")
+        with self._device.current():
+            self.written.wait()
+            if array.size:
+                call("cuMemcpyDtoH", address_of(array), self._memory.address, array.nbytes)
+        return array
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _CUDA, self._device.ordinal
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        """NumPy builds the capsule and minds its lifetime. It never touches the address."""
+        if copy or dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError("a DeviceArray is only shared in place. Call .numpy() for a copy.")
+        if stream != _NO_STREAM:
+            with self._device.current():
+                self.written.make_wait(stream or 0)
+        capsule = np.asarray(_HostDisguise(self._memory, self.shape, self.dtype)).__dlpack__()
+        tensor = _tensor_in(capsule)
+        tensor.device_type, tensor.device_id = self.__dlpack_device__()
+        return capsule
+
+
+class _HostDisguise:
+    def __init__(self, memory: Memory, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        self._memory = memory
+        data = memory.address, False
+        self.__array_interface__ = {
+            "version": 3,
+            "data": data,
+            "shape": shape,
+            "typestr": dtype.str,
+        }

@@ -1,0 +1,145 @@
+"""A model compiled for a GPU. It needs no GPU until it first runs."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from stepwell.runtime.cuda.bundle import write_cuda_bundle
+from stepwell.runtime.cuda.device import Device, open_device, require_ordinal
+from stepwell.runtime.cuda.dlpack import Borrowed, DeviceArray, borrow
+from stepwell.runtime.cuda.driver import call
+from stepwell.runtime.cuda.program import BUFFER_ALIGNMENT, CudaProgram
+from stepwell.runtime.cuda.resident import Resident, download, upload
+from stepwell.runtime.cuda.streams import Event, Stream, stream_handle
+from stepwell.runtime.errors import InputError
+from stepwell.runtime.feeds import check_names, input_array, is_on_a_device, output_arrays
+from stepwell.runtime.memory import Array, allocate_array
+from stepwell.runtime.model import Model
+from stepwell.runtime.program import TensorSpec, Weights
+
+Operand = Array | Borrowed
+
+
+class CudaModel(Model):
+    """Runs share one arena, so they take turns, whichever threads and streams they come from."""
+
+    def __init__(self, program: CudaProgram, weights: Weights, device: int = 0) -> None:
+        super().__init__(program.manifest)
+        self.program, self._weights, self._ordinal = program, weights, require_ordinal(device)
+        self._lock = threading.Lock()
+        self._resident: Resident | None = None
+        self._in_flight: deque[tuple[Event, list[Operand]]] = deque()
+
+    def save(self, folder: str | os.PathLike[str], weights: bool = True) -> None:
+        write_cuda_bundle(Path(folder), self.program, self._weights, with_weights=weights)
+
+    def run(
+        self, feeds: Mapping[str, Any], out: Mapping[str, Any] | None = None, stream: Any = None
+    ) -> dict[str, Any]:
+        """Arrays may be NumPy's, or on the device. New outputs are on the device if any feed is.
+
+        The work goes on `stream`. With device arrays alone, the call does not wait for it.
+        """
+        check_names("input", self.inputs, feeds)
+        device, handle = open_device(self._ordinal), stream_handle(stream)
+        with self._lock, device.current():
+            inputs = [_input(spec, feeds[spec.name], device, handle) for spec in self.inputs]
+            if out is None:
+                on_device = any(isinstance(each, Borrowed) for each in inputs)
+                out = {spec.name: _new_output(spec, device, on_device) for spec in self.outputs}
+            status = self._execute(
+                device, inputs, _outputs(self.outputs, out, device, handle), handle
+            )
+            for array in out.values():
+                if isinstance(array, DeviceArray):
+                    array.written.record(handle)
+        if status:
+            raise InputError(self._manifest.faults[status - 1])
+        return {spec.name: out[spec.name] for spec in self.outputs}
+
+    def _execute(
+        self, device: Device, inputs: list[Operand], outputs: list[Operand], stream: Stream
+    ) -> int:
+        self._resident = resident = self._resident or Resident(device, self.program, self._weights)
+        while self._in_flight and self._in_flight[0][0].is_reached:
+            self._in_flight.popleft()
+        if self._in_flight:
+            self._in_flight[-1][0].make_wait(stream)
+        done = Event(device)
+        try:
+            self._enqueue(resident, inputs, outputs, stream)
+        finally:  # borrowed arrays must outlive whatever was enqueued
+            done.record(stream)
+            self._in_flight.append((done, [o for o in inputs + outputs if isinstance(o, Borrowed)]))
+        if not all(isinstance(each, Borrowed) for each in inputs + outputs):
+            done.wait()
+            self._in_flight.clear()
+        return resident.status(stream)
+
+    def _enqueue(
+        self, resident: Resident, inputs: list[Operand], outputs: list[Operand], stream: Stream
+    ) -> None:
+        sources = [
+            _in_place(operand, outputs) or resident.staging("input", spec)
+            for spec, operand in zip(self.inputs, inputs, strict=True)
+        ]
+        results = [
+            _in_place(operand, ()) or resident.staging("output", spec)
+            for spec, operand in zip(self.outputs, outputs, strict=True)
+        ]
+        for address, operand in zip(sources, inputs, strict=True):
+            if isinstance(operand, Borrowed):
+                _copy(address, operand.address, operand.size, stream)
+            else:
+                upload(address, operand, stream)
+        resident.replay(sources + results, stream)
+        for address, operand in zip(results, outputs, strict=True):
+            if isinstance(operand, Borrowed):
+                _copy(operand.address, address, operand.size, stream)
+            else:
+                download(operand, address, stream)
+
+
+def _input(spec: TensorSpec, feed: Any, device: Device, stream: Stream) -> Operand:
+    if is_on_a_device(feed):
+        return borrow(feed, spec, f"input {spec.name!r}", device, stream)
+    return input_array(spec, feed)
+
+
+def _new_output(spec: TensorSpec, device: Device, on_device: bool) -> Any:
+    if on_device:
+        return DeviceArray(device, spec)
+    return allocate_array(spec.shape, spec.dtype, f"output {spec.name!r}")
+
+
+def _outputs(
+    specs: Sequence[TensorSpec], out: Mapping[str, Any], device: Device, stream: Stream
+) -> list[Operand]:
+    check_names("output", specs, out)
+    borrowed: dict[str, Borrowed] = {}
+    for spec in (spec for spec in specs if is_on_a_device(out[spec.name])):
+        array = borrow(out[spec.name], spec, f"out[{spec.name!r}]", device, stream)
+        if any(map(array.overlaps, borrowed.values())):
+            raise InputError(
+                f"out[{spec.name!r}] overlaps another output. Give each its own array."
+            )
+        borrowed[spec.name] = array
+    on_host = [spec for spec in specs if spec.name not in borrowed]
+    output_arrays(on_host, {spec.name: out[spec.name] for spec in on_host})
+    return [borrowed.get(spec.name) or out[spec.name] for spec in specs]
+
+
+def _in_place(operand: Operand, written: Sequence[Operand]) -> int | None:
+    """The operand's address, if kernels can use it where it is."""
+    if not isinstance(operand, Borrowed) or operand.address % BUFFER_ALIGNMENT:
+        return None
+    overwritten = any(isinstance(each, Borrowed) and each.overlaps(operand) for each in written)
+    return None if overwritten else operand.address
+
+
+def _copy(destination: int, source: int, size: int, stream: Stream) -> None:
+    if size and destination != source:
+        call("cuMemcpyDtoDAsync", destination, source, size, stream)

@@ -1,0 +1,96 @@
+"""Copies a kernel out of MLIR into plain data, which is far quicker to walk."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from mlir import ir
+
+from stepwell.dialects.builtin import dtype_of, from_attribute, nested_operations, operations
+
+
+@dataclass
+class Op:
+    name: str
+    operands: list
+    results: list
+    attributes: dict
+    regions: list
+    dtype: np.dtype | None
+    """Of the first result, or of its elements."""
+    shape: tuple
+
+
+@dataclass
+class Block:
+    arguments: list
+    ops: list
+
+
+@dataclass
+class Kernel:
+    body: Block
+    buffers: list
+    """The type, the length and the promised alignment of each."""
+    grid: dict
+    tensor_maps: list
+    """The values that stand for them."""
+    uses_shared_memory: bool
+
+
+def decode(function):
+    numbers = {}
+    body = _block(function.block, numbers)
+    buffers = [
+        (dtype_of(value.type.element_type), value.type.shape[0], role.get("llvm.align", 1))
+        for value, role in zip(function.arguments, function.argument_roles, strict=True)
+    ]
+    maps = [op.results[0] for op in body.ops if "stepwell.tensor_map" in op.attributes]
+    shared = any(op.name == "memref.view" for op in nested_operations(function.op))
+    grid = from_attribute(function.op.attributes["stepwell.grid"])
+    return Kernel(body, buffers, grid, maps, shared)
+
+
+def _block(block, numbers):
+    def numbered(values):
+        return [numbers.setdefault(value, len(numbers)) for value in values]
+
+    def decoded(op):
+        attributes = {name: _attribute(op.attributes[name]) for name in op.attributes}
+        if op.name == "memref.get_global":
+            attributes["content"] = _global_content(op)
+        regions = [_block(region.blocks[0], numbers) for region in op.regions if len(region.blocks)]
+        dtype, shape = _type(op.results[0].type) if len(op.results) else (None, ())
+        return Op(
+            op.name, numbered(op.operands), numbered(op.results), attributes, regions, dtype, shape
+        )
+
+    return Block(numbered(block.arguments), list(map(decoded, operations(block))))
+
+
+def _type(mlir_type):
+    if isinstance(mlir_type, ir.ShapedType):
+        return dtype_of(mlir_type.element_type), tuple(mlir_type.shape)
+    if isinstance(mlir_type, ir.FloatType | ir.IntegerType | ir.IndexType):
+        return dtype_of(mlir_type), ()
+    return None, (str(mlir_type).count("f32"),)  # which matters for a struct of totals
+
+
+def _attribute(attribute):
+    if isinstance(attribute, ir.DenseElementsAttr):
+        return attribute.get_splat_value().value if attribute.is_splat else np.array(attribute)
+    if isinstance(attribute, ir.DenseI64ArrayAttr | ir.DenseI32ArrayAttr):
+        return tuple(attribute)
+    if isinstance(attribute, ir.ArrayAttr):
+        return tuple(map(_attribute, attribute))
+    is_plain = isinstance(
+        attribute, ir.IntegerAttr | ir.FloatAttr | ir.BoolAttr | ir.FlatSymbolRefAttr
+    )
+    return attribute.value if is_plain else str(attribute)
+
+
+def _global_content(op):
+    module = op.parent
+    while module.name != "builtin.module":
+        module = module.parent
+    definition = ir.SymbolTable(module)[op.attributes["name"].value].attributes
+    return _attribute(definition["initial_value"]) if "initial_value" in definition else None

@@ -1,0 +1,116 @@
+"""Ops that a whole warp performs together, with fragments laid out as the PTX manual draws them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from simulator import require
+from simulator.memory_ops import read, swizzled
+from simulator.shared_memory import BASE
+
+
+@dataclass
+class Totals:
+    """The registers of a wgmma, which may not be read until it has been waited for."""
+
+    values: np.ndarray
+    ready: bool = True
+
+
+def _whole(warp, value):
+    require(warp.active.all(), "a warp-wide op with idle lanes")
+    return np.broadcast_to(value, (len(warp.rows), warp.thread.shape[1], *value.shape[2:]))
+
+
+def _as_multiplied(values):
+    """Tensor cores ignore the low 13 bits of a float32."""
+    if values.dtype == np.float16:
+        return values.astype(np.float32)
+    return (np.ascontiguousarray(values).view(np.int32) & ~0x1FFF).view(np.float32)
+
+
+def _shuffle(warp, op, members, value, distance, last_lane):
+    require(
+        "bfly" in op.attributes["kind"] and (members.item(), last_lane.item()) == (-1, 31),
+        "an unknown shuffle",
+    )
+    return _whole(warp, value)[:, np.arange(warp.thread.shape[1]) ^ distance.item()]
+
+
+def _load_matrices(warp, op, buffer, first):
+    """Lane 8m + r names row r of matrix m. Lane 4r + q gets the row's quarter q."""
+    count, width = op.shape
+    rows = _whole(warp, read(warp, buffer, first, 4 * width, 16))
+    return rows[:, : 8 * count].reshape(-1, count, 32, width).swapaxes(1, 2)
+
+
+def _mma(warp, op, left, right, total):
+    def block(fragment, number):
+        return _as_multiplied(_whole(warp, fragment)[:, :, number]).reshape(len(warp.rows), 8, -1)
+
+    require(op.attributes["mmaShape"] == (16, 8, 8 * left.shape[-1]), "an unknown shape of mma")
+    require(("tf32Enabled" in op.attributes) == (left.dtype == np.float32), "float32 needs tf32")
+    a = np.block([[block(left, 0), block(left, 2)], [block(left, 1), block(left, 3)]])
+    b = np.concatenate([block(right, 0), block(right, 1)], 2)
+    return total + (a @ b.swapaxes(1, 2)).reshape(-1, 2, 32, 2).swapaxes(1, 2)
+
+
+def _described_matrix(warp, descriptor, lines, dtype):
+    bits = warp.uniform(descriptor)
+    require(bits >> 62 == 1, "only the 128-byte swizzle is simulated")
+    start, apart = (bits & 0x3FFF) * 16, (bits >> 32 & 0x3FFF) * 16
+    places = (
+        swizzled((start + lines // 8 * apart + lines % 8 * 128)[:, None] + np.arange(32)) - BASE
+    )
+    warp.shared.read(warp.number, places.ravel(), pending=True)
+    return _as_multiplied(
+        np.ascontiguousarray(warp.shared.bytes[:, places]).view(dtype)
+    ), places.ravel()
+
+
+def _wgmma(warp, op, total, left, right):
+    require(warp.active.all() and warp.shared.warps % 4 == 0, "wgmma needs whole warpgroups")
+    require(warp.fenced, "wgmma without wgmma.fence")
+    columns = 2 * total.values.shape[-1]
+    dtype = np.float16 if "f16" in op.attributes["typeA"] else np.float32
+    require(f"n = {columns}, k = {32 // dtype().itemsize}" in op.attributes["shape"], "a bad shape")
+    a, rows_read = _described_matrix(warp, left, warp.number % 4 * 16 + np.arange(16), dtype)
+    b, columns_read = _described_matrix(warp, right, np.arange(columns), dtype)
+    # Register 4j + 2h + e of lane 4r + q holds row 8h + r, column 8j + 2q + e.
+    product = (
+        (a @ b.swapaxes(1, 2)).reshape(-1, 2, 8, columns // 8, 4, 2).transpose(0, 2, 4, 3, 1, 5)
+    )
+    result = Totals(total.values + product.reshape(len(product), 32, -1), ready=False)
+
+    def finish():
+        result.ready = True
+        warp.shared.finish_read(warp.number, np.concatenate([rows_read, columns_read]))
+
+    warp.products.add(finish)
+    return result
+
+
+def _extract_total(warp, op, total):
+    require(total.ready, "race: a wgmma's totals are read before it is waited for")
+    return total.values[..., op.attributes["position"][0]]
+
+
+def _elect(warp, op):
+    require(warp.active.all(), "elect.sync with idle lanes")
+    return warp.thread % 32 == 0
+
+
+WARP_OPS = {
+    "nvvm.shfl.sync": _shuffle,
+    "nvvm.elect.sync": _elect,
+    "nvgpu.ldmatrix": _load_matrices,
+    "nvgpu.mma.sync": _mma,
+    "llvm.mlir.zero": lambda warp, op: Totals(np.zeros((1, 1, *op.shape), np.float32)),
+    "llvm.extractvalue": _extract_total,
+    "nvvm.wgmma.fence.aligned": lambda warp, op: setattr(warp, "fenced", True),
+    "nvvm.wgmma.mma_async": _wgmma,
+    "nvvm.wgmma.commit.group.sync.aligned": lambda warp, op: warp.products.commit(),
+    "nvvm.wgmma.wait.group.sync.aligned": lambda warp, op: warp.products.wait(
+        op.attributes["group"]
+    ),
+}
