@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
+from typing import ClassVar
 
 from mlir import ir
 
@@ -11,12 +12,13 @@ from stepwell.dialects.builtin import FLOAT16, FLOAT32, DType, get_attribute, se
 
 WARP = 32
 PIECE_BYTES = 16  # the widest access of one thread
-_ATTRIBUTE = "stepwell.gpu"
 
 
 @dataclass(frozen=True)
 class Gpu:
     """A module carries its GPU as an attribute, so a saved stage knows its target."""
+
+    ATTRIBUTE: ClassVar[str] = "stepwell.gpu"
 
     architecture: int
     """90 for sm_90."""
@@ -28,14 +30,14 @@ class Gpu:
 
     @staticmethod
     def of(module: ir.Module) -> Gpu:
-        return Gpu(**get_attribute(module.operation, _ATTRIBUTE))
+        return Gpu(**get_attribute(module.operation, Gpu.ATTRIBUTE))
 
     @staticmethod
     def is_attached_to(module: ir.Module) -> bool:
-        return _ATTRIBUTE in module.operation.attributes
+        return Gpu.ATTRIBUTE in module.operation.attributes
 
     def attach_to(self, module: ir.Module) -> None:
-        set_attribute(module.operation, _ATTRIBUTE, dataclasses.asdict(self))
+        set_attribute(module.operation, Gpu.ATTRIBUTE, dataclasses.asdict(self))
 
     @property
     def has_wgmma(self) -> bool:

@@ -16,6 +16,7 @@ from stepwell.dialects.builtin import (
     operations,
     set_attribute,
 )
+from stepwell.runtime.errors import UsageError
 
 MAIN, PREPARE = "main", "prepare"
 
@@ -27,9 +28,12 @@ WEIGHT = "stepwell.weight"  # the name of a raw weight
 PREPARED = "stepwell.prepared"  # which result of @prepare this is
 FAULTS = "stepwell.faults"  # on the status result: what each status from 1 on means
 SHAPE = "stepwell.shape"  # of an input or output, once it is an array of bytes
-COPIED = "stepwell.copied"  # on the weights blob: the name and offset of each raw weight in it
+COPIED = (
+    "stepwell.copied"  # on the weights blob: the name, offset and size of each raw weight in it
+)
 
 NODES = "stepwell.nodes"  # on a call: the ONNX nodes that it computes
+ALLOCATION = "stepwell.allocation"  # on a view: a number that parts of one tensor share
 SCHEDULE = "stepwell.schedule"  # on a kernel: every choice that its emitter needs
 DECLINED = "stepwell.declined"  # on an op, call or kernel: optimisations not made, and why
 
@@ -68,6 +72,15 @@ class Function:
     def operations(self) -> list[ir.Operation]:
         """Every op but the return."""
         return operations(self.block)[:-1]
+
+    @property
+    def calls(self) -> list[ir.Operation]:
+        return [op for op in self.operations if op.name == "func.call"]
+
+    @property
+    def is_emitted(self) -> bool:
+        """Whether a kernel on buffers has no linalg or tensors left."""
+        return not any(op.name.startswith(("linalg.", "bufferization.")) for op in self.operations)
 
     @property
     def terminator(self) -> ir.Operation:
@@ -134,6 +147,16 @@ def entry_points(module: ir.Module) -> list[Function]:
 
 def kernels(module: ir.Module) -> list[Function]:
     return [f for name, f in functions(module).items() if name not in (PREPARE, MAIN)]
+
+
+def is_planned(module: ir.Module) -> bool:
+    """Whether @main takes arrays of bytes, and no longer tensors."""
+    return any(COPIED in role for role in functions(module)[MAIN].argument_roles[:1])
+
+
+def require_planned(module: ir.Module) -> None:
+    if not is_planned(module):
+        raise UsageError("the model's memory was not planned. Keep the pass plan-memory.")
 
 
 def call(name: str, operands: Sequence[ir.Value], results: Sequence[ir.Type] = ()) -> ir.Operation:

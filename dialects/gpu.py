@@ -49,6 +49,10 @@ class Grid:
     def of(function: ir.Operation) -> Grid:
         return Grid(**get_attribute(function, _GRID))
 
+    @staticmethod
+    def is_on(function: ir.Operation) -> bool:
+        return _GRID in function.attributes
+
 
 class DeviceBuilder(Builder):
     """Index arithmetic is 32 bits wide unless `wide`, since 64-bit division is slow on a GPU."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
+from typing import ClassVar
 
 from mlir import ir
 
@@ -11,12 +12,12 @@ from stepwell.dialects.builtin import DType, get_attribute, set_attribute
 
 CACHE_LINE = 64
 
-_ATTRIBUTE = "stepwell.machine"
-
 
 @dataclass(frozen=True)
 class Machine:
     """A module carries its machine as an attribute, so a saved stage knows its target."""
+
+    ATTRIBUTE: ClassVar[str] = "stepwell.machine"
 
     triple: str
     cpu: str
@@ -30,10 +31,10 @@ class Machine:
 
     @staticmethod
     def of(module: ir.Module) -> Machine:
-        return Machine(**get_attribute(module.operation, _ATTRIBUTE))
+        return Machine(**get_attribute(module.operation, Machine.ATTRIBUTE))
 
     def attach_to(self, module: ir.Module) -> None:
-        set_attribute(module.operation, _ATTRIBUTE, dataclasses.asdict(self))
+        set_attribute(module.operation, Machine.ATTRIBUTE, dataclasses.asdict(self))
 
     @property
     def is_x86(self) -> bool:

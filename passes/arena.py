@@ -14,6 +14,8 @@ class Allocation:
     first: int | None = None
     last: int = 0
     offset: int = 0
+    number: int = 0
+    """What the IR calls it."""
 
     def use_at(self, step: int) -> None:
         self.first = step if self.first is None else min(self.first, step)

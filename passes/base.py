@@ -1,32 +1,63 @@
 """What a pass is, and how a list of them runs."""
 
 import dataclasses
+import itertools
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from mlir import ir
 from mlir.passmanager import PassManager
 
 from stepwell.runtime.errors import CompilerError, StepwellError
 
+REGISTRY: dict[str, type["Pass"]] = {}
+"""Every pass that has been defined, a user's included, by name."""
+
 
 @dataclass(frozen=True)
 class Pass(ABC):
-    """A rewrite of a module. Its fields are its options, and it prints as MLIR pipeline text."""
+    """A rewrite of a module. Its fields are its options, and it prints as MLIR pipeline text.
+
+    A field with `repr=False` can be set only from Python.
+    """
 
     name: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        if "name" not in vars(cls):
+            cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "-", cls.__name__).strip("_").lower()
+        REGISTRY.setdefault(cls.name, cls)
+        if not REGISTRY[cls.name].is_built_in():  # a script that is run again defines it again
+            REGISTRY[cls.name] = cls
 
     @abstractmethod
     def apply(self, module: ir.Module) -> None: ...
 
+    @classmethod
+    def is_built_in(cls) -> bool:
+        return cls.__module__.startswith("stepwell.")
+
+    @classmethod
+    def options(cls) -> dict[str, dataclasses.Field[Any]]:
+        """By their names in pipeline text."""
+        return {each.name.replace("_", "-"): each for each in dataclasses.fields(cls) if each.repr}
+
+    @property
+    def label(self) -> str:
+        """What pipeline edits and reports call it."""
+        return self.name
+
+    @property
+    def is_cacheable(self) -> bool:
+        """Whether its text and the compiler's version say all that there is to know about it."""
+        hidden = [each for each in dataclasses.fields(self) if not each.repr]
+        return self.is_built_in() and all(getattr(self, f.name) == f.default for f in hidden)
+
     def __str__(self) -> str:
-        options = [
-            f"{field.name.replace('_', '-')}={str(getattr(self, field.name)).lower()}"
-            for field in dataclasses.fields(self)
-            if field.repr
-        ]
+        options = [f"{key}={_spelled(getattr(self, f.name))}" for key, f in self.options().items()]
         return f"{self.name}{{{' '.join(options)}}}" if options else self.name
 
 
@@ -34,25 +65,46 @@ class Pass(ABC):
 class Upstream(Pass):
     """MLIR's own passes, as pipeline text."""
 
-    name: ClassVar[str] = "upstream"
     text: str
+
+    @property
+    def label(self) -> str:
+        return re.sub(r"^(?:[\w.]+\()*([^{(),]*).*", r"\1", self.text, flags=re.DOTALL)
 
     def apply(self, module: ir.Module) -> None:
         manager = PassManager.parse(f"builtin.module({self.text})")
-        manager.enable_verifier(False)  # `run_passes` verifies once, after the last of them
+        manager.enable_verifier(False)  # `run_pass` verifies once, after the last of them
         manager.run(module.operation)
 
     def __str__(self) -> str:
         return self.text
 
 
+def run_pass(each: Pass, module: ir.Module) -> None:
+    """Apply a pass and verify what it leaves, since invalid IR can abort the next one."""
+    try:
+        each.apply(module)
+        module.operation.verify()
+    except StepwellError:
+        raise
+    except Exception as error:
+        raise CompilerError(f"pass {each} failed: {type(error).__name__}: {error}") from error
+
+
 def run_passes(passes: Iterable[Pass], module: ir.Module) -> None:
-    """Apply each pass and verify what it leaves, since invalid IR can abort the next one."""
-    for each in passes:
-        try:
-            each.apply(module)
-            module.operation.verify()
-        except StepwellError:
-            raise
-        except Exception as error:
-            raise CompilerError(f"pass {each} failed: {type(error).__name__}: {error}") from error
+    for each in _with_upstream_joined(passes):
+        run_pass(each, module)
+
+
+def _with_upstream_joined(passes: Iterable[Pass]) -> Iterator[Pass]:
+    """Verifying after each step of a lowering would take as long as the lowering."""
+    for is_upstream, run in itertools.groupby(passes, lambda each: isinstance(each, Upstream)):
+        listed = list(run)
+        yield from [Upstream(",".join(map(str, listed)))] if is_upstream else listed
+
+
+def _spelled(value: object) -> str:
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    if re.fullmatch(r"[\w.+-]+", text):
+        return text
+    return f"'{text}'" if '"' in text else f'"{text}"'

@@ -37,7 +37,10 @@ class ObjectCache:
         root = os.environ.get("STEPWELL_CACHE_DIR") or platformdirs.user_cache_dir("stepwell")
         self._folder = Path(root, "objects")
 
-    def get(self, key: str) -> CompiledObject | None:
+    def get(self, key: str | None) -> CompiledObject | None:
+        """A key of None is for what must not be cached."""
+        if key is None:
+            return None
         try:
             content = (self._folder / key).read_bytes()
         except OSError:
@@ -48,8 +51,10 @@ class ObjectCache:
         launch, _, code = payload.partition(b"\n")
         return CompiledObject(code, json.loads(launch))
 
-    def put(self, key: str, entry: CompiledObject) -> None:
+    def put(self, key: str | None, entry: CompiledObject) -> None:
         """Written beside its place and renamed, so that no reader sees half an entry."""
+        if key is None:
+            return
         payload = json.dumps(entry.launch).encode() + b"\n" + entry.code
         with contextlib.suppress(OSError):
             self._folder.mkdir(parents=True, exist_ok=True)

@@ -1,24 +1,17 @@
 """`compile` and `emit`: a model's way through the stages."""
 
-from mlir import ir
+import os
+from collections.abc import Sequence
 
-from stepwell.dialects.builtin import new_context
-from stepwell.dialects.device import Gpu
-from stepwell.dialects.onnx.importer import import_model
-from stepwell.dialects.onnx.loading import Source, load_model
+from stepwell.dialects.onnx.loading import Source
 from stepwell.dialects.onnx.signature import Shapes
-from stepwell.passes.base import run_passes
-from stepwell.pipelines.cuda_levels import cuda_pipeline
-from stepwell.pipelines.levels import Pipeline, standard_pipeline
-from stepwell.pipelines.objects import build_program
-from stepwell.pipelines.ptx import build_cuda_program
-from stepwell.pipelines.stages import print_stage, require_stage
-from stepwell.pipelines.targets import Target, describe_target, runs_here, target_of
-from stepwell.runtime.cpu.model import CpuModel
-from stepwell.runtime.cuda.model import CudaModel
-from stepwell.runtime.errors import CompilerError, UsageError
+from stepwell.pipelines.compilation import Settings, opened, standard_for
+from stepwell.pipelines.instruments import Instrument
+from stepwell.pipelines.pipeline import Pipeline
+from stepwell.pipelines.scripts import PipelineChoice
+from stepwell.pipelines.stages import print_stage
+from stepwell.pipelines.targets import describe_target
 from stepwell.runtime.model import Model
-from stepwell.runtime.program import Weights
 
 
 def compile(
@@ -29,24 +22,23 @@ def compile(
     threads: int | None = None,
     precision: str = "fp32",
     *,
+    pipeline: PipelineChoice = None,
+    instruments: Sequence[Instrument] = (),
     device: int = 0,
+    weights: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Compile a model, ready to run.
 
-    `source` is a path (.onnx or .onnxtxt), bytes or an `onnx.ModelProto`. `shapes` binds the open
-    dimensions of inputs, or overrides declared ones. `threads` defaults to every available CPU.
-    `precision` (fp32, tf32 or fp16) and `device` are for CUDA targets.
+    `source` is a path (.onnx, .onnxtxt, or the .mlir of a stage), bytes or an `onnx.ModelProto`.
+    `shapes` binds the open dimensions of inputs, or overrides declared ones. `threads` defaults to
+    every available CPU. `precision` (fp32, tf32 or fp16) and `device` are for CUDA targets.
+    `weights` names the .npz file of saved IR, if it is not beside it.
     """
-    described = describe_target(target, threads, precision, device)
-    pipeline = pipeline_for(described, opt_level)
-    if not runs_here(target):
-        raise UsageError(
-            f"this machine cannot run code for {target}. Use the target 'cpu', or look at the "
-            "code with `stepwell compile --emit asm`."
-        )
-    with new_context():
-        module, weights = import_for(described, source, shapes)
-        return build_model(module, weights, pipeline, device)
+    settings = Settings(
+        target, opt_level, shapes, threads, precision, pipeline, instruments, device, weights
+    )
+    with opened(source, settings) as compilation:
+        return compilation.build()
 
 
 def emit(
@@ -57,45 +49,17 @@ def emit(
     shapes: Shapes | None = None,
     threads: int | None = None,
     precision: str = "fp32",
+    *,
+    pipeline: PipelineChoice = None,
+    instruments: Sequence[Instrument] = (),
 ) -> str:
     """The IR at a stage (imported, optimized, kernels, scheduled, llvm), or `asm` or `ptx`."""
-    described = describe_target(target, threads, precision)
-    return emit_with_weights(source, stage, described, opt_level, shapes)[0]
+    settings = Settings(target, opt_level, shapes, threads, precision, pipeline, instruments)
+    with opened(source, settings) as compilation:
+        return print_stage(compilation.module, compilation.pipeline, stage)
 
 
-def emit_with_weights(
-    source: Source, stage: str, target: Target, opt_level: int, shapes: Shapes | None
-) -> tuple[str, Weights]:
-    """Like `emit`, with the raw weights that the IR names."""
-    require_stage(stage, target)
-    pipeline = pipeline_for(target, opt_level)
-    with new_context():
-        module, weights = import_for(target, source, shapes)
-        return print_stage(module, pipeline, stage), weights
-
-
-def pipeline_for(target: Target, level: int) -> Pipeline:
-    return cuda_pipeline(level) if isinstance(target, Gpu) else standard_pipeline(level)
-
-
-def import_for(
-    target: Target, source: Source, shapes: Shapes | None = None
-) -> tuple[ir.Module, Weights]:
-    """The `imported` stage, in the current context, and its weights."""
-    module, weights = import_model(load_model(source), {} if shapes is None else shapes)
-    target.attach_to(module)
-    try:
-        module.operation.verify()
-    except ir.MLIRError as error:
-        raise CompilerError(f"the importer made invalid IR: {error}") from error
-    return module, weights
-
-
-def build_model(module: ir.Module, weights: Weights, pipeline: Pipeline, device: int = 0) -> Model:
-    """Take a module the rest of the way. The module is consumed."""
-    run_passes([*pipeline.optimize, *pipeline.outline, *pipeline.plan], module)
-    target = target_of(module)
-    if isinstance(target, Gpu):
-        return CudaModel(build_cuda_program(module, pipeline), weights, device)
-    threads = target.threads if pipeline.threaded else 1
-    return CpuModel(build_program(module, pipeline), weights, threads)
+def standard_pipeline(target: str = "cpu", opt_level: int = 3) -> Pipeline:
+    """The passes that `compile` runs unless it is given others. It needs no GPU."""
+    described = describe_target("cuda:sm_80" if target == "cuda" else target, None, "fp32")
+    return standard_for(described, opt_level)

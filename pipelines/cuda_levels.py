@@ -7,7 +7,6 @@ from stepwell.passes.cuda.make_gpu_module import MakeGpuModule, PassTensorMapsBy
 from stepwell.passes.cuda.narrow_operands import NarrowOperands
 from stepwell.passes.cuda.pack_operands import PackOperands
 from stepwell.passes.cuda.split_reductions import SplitReductions
-from stepwell.passes.cuda.winograd_cost import choose_algorithm
 from stepwell.passes.graph.assign_layouts import AssignLayouts
 from stepwell.passes.graph.fold_scales import FoldScales
 from stepwell.passes.graph.fuse_kernels import FuseKernels
@@ -15,13 +14,21 @@ from stepwell.passes.graph.hoist_weights import HoistWeights
 from stepwell.passes.graph.plan_memory import PlanMemory
 from stepwell.passes.graph.split_phases import SplitPhases
 from stepwell.passes.graph.winograd import Winograd
-from stepwell.pipelines.levels import Pipeline, require_level
+from stepwell.pipelines.levels import require_level
+from stepwell.pipelines.pipeline import Pipeline
 from stepwell.runtime.cuda.program import BUFFER_ALIGNMENT
 
-TO_NVVM = Upstream(
-    "convert-nvgpu-to-nvvm,convert-vector-to-llvm,convert-scf-to-cf,"
-    "gpu.module(convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv=1},convert-nvvm-to-llvm,"
-    "canonicalize,cse,reconcile-unrealized-casts)"
+TO_NVVM = tuple(
+    Upstream(text)
+    for text in (
+        "convert-nvgpu-to-nvvm",
+        "convert-vector-to-llvm",
+        "convert-scf-to-cf",
+        "gpu.module(convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv=1})",
+        "gpu.module(convert-nvvm-to-llvm)",
+        "gpu.module(canonicalize)",
+        "gpu.module(reconcile-unrealized-casts)",
+    )
 )
 _LINE_BYTES = 128
 
@@ -33,8 +40,8 @@ def cuda_pipeline(level: int) -> Pipeline:
     optimize: list[tuple[int, Pass]] = [
         (1, FoldScales()),
         (1, SplitPhases()),
-        (2, AssignLayouts(few_channels=4)),
-        (3, Winograd(choose_algorithm)),
+        (2, AssignLayouts()),
+        (3, Winograd()),
         (2, PackOperands()),
         (2, NarrowOperands()),
         (2, SplitReductions()),
@@ -47,6 +54,5 @@ def cuda_pipeline(level: int) -> Pipeline:
         outline=(FuseKernels(whole_winograd=False) if level else FuseKernels(most_ops=1),),
         plan=(PlanMemory(_LINE_BYTES, BUFFER_ALIGNMENT, fold_halos=level >= 1),),
         schedule=(*choosing, EmitGpuKernels(fast_math=level >= 4)),
-        lower=(MakeGpuModule(), TO_NVVM, PassTensorMapsByValue()),
-        lower_entries=(),
+        lower=(MakeGpuModule(), *TO_NVVM, PassTensorMapsByValue()),
     )

@@ -1,6 +1,6 @@
-"""Which passes run at each optimisation level."""
+"""Which passes run at each optimisation level for a CPU."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 
 from stepwell.passes.base import Pass, Upstream
 from stepwell.passes.cpu.add_launchers import AddLaunchers
@@ -10,7 +10,6 @@ from stepwell.passes.cpu.lower_entry_points import LowerEntryPoints
 from stepwell.passes.cpu.lower_to_loops import LowerToLoops
 from stepwell.passes.cpu.make_tasks import MakeTasks
 from stepwell.passes.cpu.pack_weights import PackWeights
-from stepwell.passes.cpu.winograd_cost import choose_algorithm
 from stepwell.passes.graph.assign_layouts import AssignLayouts
 from stepwell.passes.graph.fold_scales import FoldScales
 from stepwell.passes.graph.fuse_kernels import FuseKernels
@@ -19,35 +18,32 @@ from stepwell.passes.graph.outline_whole import OutlineWhole
 from stepwell.passes.graph.plan_memory import PlanMemory
 from stepwell.passes.graph.split_phases import SplitPhases
 from stepwell.passes.graph.winograd import Winograd
+from stepwell.pipelines.pipeline import Pipeline
 from stepwell.runtime.errors import UsageError
 
 LEVELS = range(5)
 
-TO_LLVM = Upstream(
-    "convert-scf-to-cf,convert-vector-to-llvm,convert-math-to-llvm{approximate-log1p=false},"
-    "convert-math-to-libm,finalize-memref-to-llvm,"
-    "convert-func-to-llvm{use-bare-ptr-memref-call-conv},convert-to-llvm,"
-    "reconcile-unrealized-casts"
+TO_LLVM = tuple(
+    Upstream(text)
+    for text in (
+        "convert-scf-to-cf",
+        "convert-vector-to-llvm",
+        "convert-math-to-llvm{approximate-log1p=false}",
+        "convert-math-to-libm",
+        "finalize-memref-to-llvm",
+        "convert-func-to-llvm{use-bare-ptr-memref-call-conv}",
+        "convert-to-llvm",
+        "reconcile-unrealized-casts",
+    )
 )
-
-
-@dataclass(frozen=True)
-class Pipeline:
-    """The passes that lead to each stage."""
-
-    optimize: tuple[Pass, ...] = ()
-    """To `optimized`."""
-    outline: tuple[Pass, ...] = (OutlineWhole(),)
-    """To `kernels`."""
-    plan: tuple[Pass, ...] = (PlanMemory(),)
-    """To `scheduled`, on the whole module."""
-    schedule: tuple[Pass, ...] = (LowerToLoops(),)
-    """To `scheduled`, on each kernel in a module of its own."""
-    lower: tuple[Pass, ...] = (MakeTasks(), TO_LLVM, AddLaunchers())
-    """To `llvm`, on each kernel."""
-    lower_entries: tuple[Pass, ...] = (LowerEntryPoints(),)
-    """To `llvm`, on @main and @prepare."""
-    threaded: bool = False
+PLAIN = Pipeline(
+    outline=(OutlineWhole(),),
+    plan=(PlanMemory(),),
+    schedule=(LowerToLoops(),),
+    lower=(MakeTasks(), *TO_LLVM, AddLaunchers()),
+    lower_entries=(LowerEntryPoints(),),
+)
+"""-O0, which is the referee for every other pass."""
 
 
 def require_level(level: int) -> None:
@@ -55,11 +51,10 @@ def require_level(level: int) -> None:
         raise UsageError(f"there is no optimisation level {level!r}. Choose 0, 1, 2, 3 or 4.")
 
 
-def standard_pipeline(level: int) -> Pipeline:
-    """For a CPU."""
+def cpu_pipeline(level: int) -> Pipeline:
     require_level(level)
     if level == 0:
-        return Pipeline()
+        return PLAIN
     # Scales are folded while each chain still has the importer's shape. Phases come before
     # layouts, so that only real pixels are converted; Winograd needs channels last; packing takes
     # the layers that Winograd left; hoisting collects the weight work of them all.
@@ -67,15 +62,15 @@ def standard_pipeline(level: int) -> Pipeline:
         (1, FoldScales()),
         (1, SplitPhases()),
         (2, AssignLayouts()),
-        (3, Winograd(choose_algorithm)),
+        (3, Winograd()),
         (2, PackWeights()),
         (1, Upstream("cse")),
         (1, HoistWeights()),
     ]
     emitters = (ChooseSchedules(), EmitKernels(fast_math=level >= 4)) if level >= 2 else ()
-    return Pipeline(
+    return replace(
+        PLAIN,
         optimize=tuple(each for least, each in optimize if level >= least),
         outline=(FuseKernels(),),
         schedule=(*emitters, LowerToLoops()),
-        threaded=level >= 2,
     )

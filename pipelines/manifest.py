@@ -37,8 +37,7 @@ def _specs(main: Function, kind: str) -> tuple[TensorSpec, ...]:
 
 
 def _scratch(function: Function, launches: Mapping[str, Launch] | None) -> ScratchSize:
-    calls = [op for op in function.operations if op.name == "func.call"]
-    used = [launches[func.callee(op)] for op in calls] if launches else []
+    used = [launches[func.callee(op)] for op in function.calls] if launches else []
     return ScratchSize(
         arena=function.arguments[-1].type.shape[0],
         serial_workspace=max((each.workspace for each in used), default=0),

@@ -1,6 +1,6 @@
 """Compiles a planned module: one object for each kernel, in parallel and through the cache."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -10,18 +10,23 @@ from mlir import ir
 from stepwell.dialects import func
 from stepwell.dialects.builtin import operations
 from stepwell.dialects.machine import Machine
-from stepwell.passes.base import Pass, run_passes
 from stepwell.passes.cpu.make_tasks import Launch
 from stepwell.passes.cpu.thread_pool import pool_source
 from stepwell.pipelines.cache import CompiledObject, ObjectCache, cache_key
 from stepwell.pipelines.codegen import Effort, generate, translate
-from stepwell.pipelines.levels import TO_LLVM, Pipeline
+from stepwell.pipelines.levels import TO_LLVM
 from stepwell.pipelines.manifest import read_manifest
+from stepwell.pipelines.pipeline import Pipeline
 from stepwell.pipelines.progress import progress_bar
-from stepwell.pipelines.units import kernel_module, unit_text
+from stepwell.pipelines.saved_ir import saved_program
+from stepwell.pipelines.units import entry_module, kernel_module, unit_text
+from stepwell.runtime.bundle import manifest_from
 from stepwell.runtime.cpu.pool import available_threads
-from stepwell.runtime.program import Program
+from stepwell.runtime.errors import UsageError
+from stepwell.runtime.program import Manifest, Program
 
+ENTRY_POINTS = "entry points"
+_POOL = "thread pool"
 # Characters of LLVM IR past which optimising plain loops costs more time than it is likely to save.
 _LONGEST_OPTIMIZED = 300_000
 _NO_LAUNCH = Launch(items=1, workspace=0)
@@ -35,64 +40,103 @@ class Unit:
     text: str
     """The unit's IR without locations, which is what the cache knows it by."""
     new_module: Callable[[], ir.Module]
-    passes: Sequence[Pass]
+    pipeline: Pipeline
+    phases: tuple[str, ...]
 
     def lower(self) -> ir.Module:
         module = self.new_module()
-        run_passes(self.passes, module)
+        self.pipeline.run(module, *self.phases, kernel=self.name)
+        # Without its launcher, a kernel would be called with the wrong arguments.
+        symbols = [op.attributes["sym_name"].value for op in operations(module.body)]
+        if "schedule" in self.phases and f"{self.name}.items" not in symbols:
+            raise UsageError(
+                f"@{self.name} got no launcher. Keep make-tasks, the lowering and add-launchers."
+            )
         return module
 
-
-def units(module: ir.Module, pipeline: Pipeline) -> Iterator[Unit]:
-    """Each kernel, then the entry points, then the pool."""
-    machine = Machine.of(module)
-    for kernel in func.kernels(module):
-        passes = (*pipeline.schedule, *pipeline.lower)
-        yield Unit(kernel.name, unit_text(kernel), partial(kernel_module, kernel, machine), passes)
-    text = "".join(map(unit_text, func.entry_points(module)))
-    yield Unit("entry points", text, lambda: _copy(module), pipeline.lower_entries)
-    pool = pool_source(machine)
-    yield Unit("thread pool", pool, lambda: ir.Module.parse(pool), [TO_LLVM])
+    def key(self, machine: Machine) -> str | None:
+        passes = (each for phase in self.phases for each in getattr(self.pipeline, phase))
+        return (
+            cache_key(self.text, machine, *passes)
+            if self.pipeline.is_cacheable(*self.phases)
+            else None
+        )
 
 
 def build_program(module: ir.Module, pipeline: Pipeline) -> Program:
-    """MLIR works on this thread, one unit ahead of LLVM, which works on all of them."""
-    machine, cache, listed = Machine.of(module), ObjectCache(), list(units(module, pipeline))
-    workers = ThreadPoolExecutor(available_threads(), "stepwell-llvm")
-    try:
-        with progress_bar(len(listed), "compiling kernels") as advance:
-            jobs = {}
-            for unit in listed:
-                jobs[unit.name] = _start(unit, machine, cache, workers)
-                jobs[unit.name].add_done_callback(lambda _: advance())
-            compiled = {name: job.result() for name, job in jobs.items()}
-    finally:
-        workers.shutdown(cancel_futures=True)
+    machine = Machine.of(module)
+    compiled = _compile([*_units(module, pipeline), _pool_unit(machine)], machine)
     *objects, pool_object = (each.code for each in compiled.values())
     manifest = read_manifest(
         module, {name: Launch(**each.launch) for name, each in compiled.items()}
     )
-    return Program(manifest, tuple(objects), pool_object)
+    is_parallel = any(each.launch["items"] > 1 for each in compiled.values())
+    return Program(manifest, tuple(objects), pool_object, is_parallel)
 
 
-def effort_for(lowered: ir.Module, llvm_ir: str) -> Effort:
-    ops = operations(lowered.body)
-    if any(func.SCHEDULE in op.attributes for op in ops):
-        return Effort.SCHEDULED
-    is_kernel = any(Launch.of(op) for op in ops)
-    return Effort.LOOPS if is_kernel and len(llvm_ir) <= _LONGEST_OPTIMIZED else Effort.NONE
+def lowered_units(module: ir.Module, pipeline: Pipeline) -> tuple[list[ir.Module], Manifest]:
+    """Each kernel and the entry points, in the LLVM dialect."""
+    listed, lowered = list(_units(module, pipeline)), {}
+    with progress_bar(len(listed), "lowering kernels") as advance:
+        for unit in listed:
+            lowered[unit.name] = unit.lower()
+            advance()
+    launches = {name: _launches(each)[0] for name, each in lowered.items()}
+    return list(lowered.values()), read_manifest(module, launches)
+
+
+def program_from_llvm(module: ir.Module) -> Program:
+    """From the `llvm` stage, as one object."""
+    machine, llvm_ir = Machine.of(module), translate(module)
+    code = generate(llvm_ir, machine, _effort_for(module, llvm_ir))
+    pool_object = _compile([_pool_unit(machine)], machine)[_POOL].code
+    is_parallel = any(launch.items > 1 for launch in _launches(module))
+    return Program(manifest_from(saved_program(module)), (code,), pool_object, is_parallel)
+
+
+def assembly(lowered: ir.Module, machine: Machine) -> str:
+    llvm_ir = translate(lowered)
+    return generate(llvm_ir, machine, _effort_for(lowered, llvm_ir), assembly=True).decode()
+
+
+def _units(module: ir.Module, pipeline: Pipeline) -> Iterator[Unit]:
+    machine = Machine.of(module)
+    for kernel in func.kernels(module):
+        alone = partial(kernel_module, kernel, machine)
+        yield Unit(kernel.name, unit_text(kernel), alone, pipeline, ("schedule", "lower"))
+    text = "".join(map(unit_text, func.entry_points(module)))
+    yield Unit(ENTRY_POINTS, text, lambda: entry_module(module), pipeline, ("lower_entries",))
+
+
+def _pool_unit(machine: Machine) -> Unit:
+    """It is part of the runtime, so no user's pipeline or instrument meets it."""
+    source = pool_source(machine)
+    return Unit(_POOL, source, lambda: ir.Module.parse(source), Pipeline(lower=TO_LLVM), ("lower",))
+
+
+def _compile(units: list[Unit], machine: Machine) -> dict[str, CompiledObject]:
+    """MLIR works on this thread, one unit ahead of LLVM, which works on all of them."""
+    cache, workers = ObjectCache(), ThreadPoolExecutor(available_threads(), "stepwell-llvm")
+    try:
+        with progress_bar(len(units), "compiling kernels") as advance:
+            jobs = {}
+            for unit in units:
+                jobs[unit.name] = _start(unit, machine, cache, workers)
+                jobs[unit.name].add_done_callback(lambda _: advance())
+            return {name: job.result() for name, job in jobs.items()}
+    finally:
+        workers.shutdown(cancel_futures=True)
 
 
 def _start(
     unit: Unit, machine: Machine, cache: ObjectCache, workers: ThreadPoolExecutor
 ) -> Future[CompiledObject]:
-    key = cache_key(unit.text, machine, *unit.passes)
+    key = unit.key(machine)
     if cached := cache.get(key):
         return workers.submit(lambda: cached)
     lowered = unit.lower()
-    launch = next(filter(None, map(Launch.of, operations(lowered.body))), _NO_LAUNCH)
-    llvm_ir = translate(lowered)
-    effort = effort_for(lowered, llvm_ir)
+    launch, llvm_ir = _launches(lowered)[0], translate(lowered)
+    effort = _effort_for(lowered, llvm_ir)
 
     def finish() -> CompiledObject:
         entry = CompiledObject(generate(llvm_ir, machine, effort), vars(launch))
@@ -102,8 +146,13 @@ def _start(
     return workers.submit(finish)
 
 
-def _copy(module: ir.Module) -> ir.Module:
-    copy = ir.Module.create()
-    for op in operations(module.body):
-        op.clone(ir.InsertionPoint(copy.body))
-    return copy
+def _launches(lowered: ir.Module) -> list[Launch]:
+    return list(filter(None, map(Launch.of, operations(lowered.body)))) or [_NO_LAUNCH]
+
+
+def _effort_for(lowered: ir.Module, llvm_ir: str) -> Effort:
+    ops = operations(lowered.body)
+    if any(func.SCHEDULE in op.attributes for op in ops):
+        return Effort.SCHEDULED
+    is_kernel = any(Launch.of(op) for op in ops)
+    return Effort.LOOPS if is_kernel and len(llvm_ir) <= _LONGEST_OPTIMIZED else Effort.NONE

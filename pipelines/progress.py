@@ -18,3 +18,13 @@ def progress_bar(total: int, label: str) -> Iterator[Callable[[], object]]:
     layout = "{desc} {bar} {n}/{total} [{elapsed}]"
     with tqdm(total=total, desc=label, bar_format=layout, delay=_PATIENCE, leave=False) as bar:
         yield bar.update
+
+
+@contextlib.contextmanager
+def activity() -> Iterator[Callable[[str], object]]:
+    """Like `progress_bar`, for work of unknown length. Gives a function that says what is next."""
+    if sys.stderr is None or not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    with tqdm(bar_format="{desc} ...", leave=False) as line:
+        yield line.set_description_str

@@ -1,6 +1,8 @@
 """Compiles a planned module for a GPU: PTX for each kernel, through the cache."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 from mlir import ir
 from mlir.dialects import gpu
@@ -11,64 +13,95 @@ from stepwell.dialects.device import Gpu
 from stepwell.dialects.func import Function
 from stepwell.dialects.gpu import Grid
 from stepwell.dialects.tensor_map import declared_tensor_maps
-from stepwell.passes.base import Upstream, run_passes
+from stepwell.passes.base import Upstream, run_pass
 from stepwell.pipelines.cache import CompiledObject, ObjectCache, cache_key
-from stepwell.pipelines.levels import Pipeline
 from stepwell.pipelines.manifest import read_manifest
+from stepwell.pipelines.pipeline import Pipeline
 from stepwell.pipelines.progress import progress_bar
+from stepwell.pipelines.saved_ir import saved_program
 from stepwell.pipelines.units import kernel_module, unit_text
+from stepwell.runtime.cuda.bundle import program_from
 from stepwell.runtime.cuda.program import CudaProgram, Kernel, Launch
-from stepwell.runtime.errors import CompilerError
+from stepwell.runtime.errors import CompilerError, UsageError
 
 _TO_PTX = Upstream("gpu-module-to-binary{format=isa}")
 
 
 def build_cuda_program(module: ir.Module, pipeline: Pipeline) -> CudaProgram:
     target, cache, listed = Gpu.of(module), ObjectCache(), func.kernels(module)
-    kernels = {}
+    cacheable, kernels = pipeline.is_cacheable("schedule", "lower"), {}
     with progress_bar(len(listed), "compiling kernels") as advance:
         for function in listed:
-            key = cache_key(unit_text(function), target, *pipeline.schedule, *pipeline.lower)
+            identity = unit_text(function), target, *pipeline.schedule, *pipeline.lower
+            key = cache_key(*identity) if cacheable else None
             if (entry := cache.get(key)) is None:
                 cache.put(key, entry := _compile(function, target, pipeline))
             kernels[function.name] = Kernel.from_fields(entry.code.decode(), entry.launch)
             advance()
-    functions = func.functions(module)
+    return _program(module, kernels)
+
+
+def describe_program(scheduled: ir.Module) -> CudaProgram:
+    """All but the PTX."""
+    kernels = func.kernels(scheduled)
+    return _program(scheduled, {k.name: Kernel.from_fields("", _launch_fields(k)) for k in kernels})
+
+
+def cuda_program_from_llvm(module: ir.Module) -> CudaProgram:
+    """From the `llvm` stage. Its kernels share one text."""
+    fields, ptx = saved_program(module), to_ptx(module)
+    return program_from(fields, lambda _: ptx)
+
+
+def to_ptx(lowered: ir.Module) -> str:
+    """The module is consumed. The translator aborts on an op of another dialect, so look first."""
+    tops = operations(lowered.body)
+    inner = [
+        op for top in tops for op in (operations(body(top)) if top.name == "gpu.module" else [top])
+    ]
+    names = {op.name for each in inner for op in nested_operations(each)}
+    if leftovers := sorted(name for name in names if not name.startswith(("llvm.", "nvvm."))):
+        raise CompilerError(f"ops were not lowered to NVVM: {', '.join(leftovers)}")
+    if [top.name for top in tops] != ["gpu.module"]:
+        raise UsageError("the kernels are not in one gpu.module. Keep the pass make-gpu-module.")
+    run_pass(_TO_PTX, lowered)
+    (binary,) = operations(lowered.body)
+    return str(gpu.ObjectAttr(binary.attributes["objects"][0]).object.decode().rstrip("\0"))
+
+
+def _program(module: ir.Module, kernels: Mapping[str, Kernel]) -> CudaProgram:
+    target, functions = Gpu.of(module), func.functions(module)
     main, prepare = functions[func.MAIN], functions.get(func.PREPARE)
+    status = memref.read_view(main.results[0].owner.operands[0])[1] if main.results else None
     return CudaProgram(
         manifest=read_manifest(module),
         architecture=target.architecture,
         exact_architecture=target.has_wgmma,
         overlap_launches=target.overlaps_launches,
         precision=target.precision,
-        kernels=kernels,
+        kernels=dict(kernels),
         prepare=_launches(prepare) if prepare else (),
         main=_launches(main),
-        status_offset=memref.read_view(main.results[0].owner.operands[0])[1]
-        if main.results
-        else None,
+        status_offset=status,
     )
-
-
-def to_ptx(lowered: ir.Module) -> str:
-    """The module is consumed. The translator aborts on an op of another dialect, so look first."""
-    (device,) = operations(lowered.body)
-    names = {op.name for top in operations(body(device)) for op in nested_operations(top)}
-    if leftovers := sorted(name for name in names if not name.startswith(("llvm.", "nvvm."))):
-        raise CompilerError(f"ops were not lowered to NVVM: {', '.join(leftovers)}")
-    run_passes([_TO_PTX], lowered)
-    (binary,) = operations(lowered.body)
-    return str(gpu.ObjectAttr(binary.attributes["objects"][0]).object.decode().rstrip("\0"))
 
 
 def _compile(function: Function, target: Gpu, pipeline: Pipeline) -> CompiledObject:
     module = kernel_module(function, target)
-    run_passes(pipeline.schedule, module)
-    (kernel,) = func.kernels(module)
+    pipeline.run(module, "schedule", kernel=function.name)
+    launch = _launch_fields(func.functions(module)[function.name])
+    pipeline.run(module, "lower", kernel=function.name)
+    ptx = to_ptx(module)
+    if ptx.count(".param .align 64 .b8") < len(launch["tensor_maps"]):
+        raise UsageError(f"@{function.name} lacks its tensor maps. Keep pass-tensor-maps-by-value.")
+    return CompiledObject(ptx.encode(), launch)
+
+
+def _launch_fields(kernel: Function) -> dict[str, Any]:
+    if not Grid.is_on(kernel.op):
+        raise UsageError(f"@{kernel.name} has no GPU code. Keep the pass emit-gpu-kernels.")
     maps = list(map(dataclasses.asdict, declared_tensor_maps(kernel).values()))
-    launch = {**dataclasses.asdict(Grid.of(kernel.op)), "tensor_maps": maps}
-    run_passes(pipeline.lower, module)
-    return CompiledObject(to_ptx(module).encode(), launch)
+    return {**dataclasses.asdict(Grid.of(kernel.op)), "tensor_maps": maps}
 
 
 def _launches(entry: Function) -> tuple[Launch, ...]:
@@ -76,5 +109,4 @@ def _launches(entry: Function) -> tuple[Launch, ...]:
         block, offset = memref.read_view(view)
         return block.arg_number, offset
 
-    calls = (op for op in entry.operations if op.name == "func.call")
-    return tuple(Launch(func.callee(op), tuple(map(place, op.operands))) for op in calls)
+    return tuple(Launch(func.callee(op), tuple(map(place, op.operands))) for op in entry.calls)

@@ -1,52 +1,72 @@
 """Prints a model at one stage of its way down."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from mlir import ir
 
 from stepwell.dialects import func
-from stepwell.dialects.builtin import operations
+from stepwell.dialects.builtin import operations, set_attribute
 from stepwell.dialects.device import Gpu
 from stepwell.dialects.machine import Machine
-from stepwell.passes.base import run_passes
-from stepwell.pipelines.codegen import generate, translate
-from stepwell.pipelines.levels import Pipeline
-from stepwell.pipelines.objects import effort_for, units
-from stepwell.pipelines.progress import progress_bar
-from stepwell.pipelines.ptx import to_ptx
-from stepwell.pipelines.targets import Target, target_of
+from stepwell.pipelines import saved_ir
+from stepwell.pipelines.objects import assembly, lowered_units
+from stepwell.pipelines.pipeline import GRAPH_PHASES, Pipeline
+from stepwell.pipelines.ptx import describe_program, to_ptx
+from stepwell.pipelines.saved_ir import STAGES
+from stepwell.pipelines.targets import target_of
 from stepwell.pipelines.units import kernel_module
+from stepwell.runtime.bundle import manifest_fields
+from stepwell.runtime.cuda.bundle import program_fields
 from stepwell.runtime.errors import UsageError
 
-STAGES = ("imported", "optimized", "kernels", "scheduled", "llvm", "asm")
-
-
-def require_stage(stage: str, target: Target) -> None:
-    if stage == "ptx" and not isinstance(target, Gpu):
-        raise UsageError("only a GPU has PTX. Add a target such as cuda:sm_90, or ask for asm.")
-    if stage not in (*STAGES, "ptx"):
-        raise UsageError(f"there is no stage {stage!r}. Choose from: {', '.join(STAGES)}, ptx.")
+_CODE = ("asm", "ptx")
 
 
 def print_stage(module: ir.Module, pipeline: Pipeline, stage: str) -> str:
-    """Run an imported module as far as `stage`. The module is consumed."""
-    stage = "asm" if stage == "ptx" else stage
-    for passes in (pipeline.optimize, pipeline.outline, pipeline.plan)[: STAGES.index(stage)]:
-        run_passes(passes, module)
-    if stage == "scheduled":
-        module = _merged(module, _scheduled(module, pipeline))
-    elif stage in ("llvm", "asm") and Gpu.is_attached_to(module):
-        # Lowered together, the kernels make one module that ptxas takes as it is.
-        run_passes([*pipeline.schedule, *pipeline.lower], module)
-        if stage == "asm":
-            return to_ptx(module)
-    elif stage == "llvm":
-        module = _merged(module, (lowered for _, lowered in _lowered(module, pipeline)))
-    elif stage == "asm":
-        return _assembly(module, pipeline)
-    # Locations name ONNX nodes. Inside scheduled kernels they would all name the same ones.
-    located = STAGES.index(stage) <= STAGES.index("kernels")
+    """Run a module as far as `stage`. The module is consumed."""
+    _require_reachable(module, stage)
+    if stage in _CODE:
+        lowered = _at_stage(module, pipeline, "llvm")
+        return (
+            to_ptx(lowered)
+            if Gpu.is_attached_to(lowered)
+            else assembly(lowered, Machine.of(lowered))
+        )
+    module = _at_stage(module, pipeline, stage)
+    set_attribute(module.operation, saved_ir.STAGE, stage)
+    return print_module(module, located=stage in STAGES[:3])
+
+
+def print_module(module: ir.Module, located: bool) -> str:
+    """Locations name ONNX nodes. Inside scheduled kernels they would all name the same ones."""
     return f"{module.operation.get_asm(enable_debug_info=located, use_local_scope=True)}\n"
+
+
+def _require_reachable(module: ir.Module, stage: str) -> None:
+    if stage == "ptx" and not Gpu.is_attached_to(module):
+        raise UsageError("only a GPU has PTX. Add a target such as cuda:sm_90, or ask for asm.")
+    if stage not in STAGES + _CODE:
+        raise UsageError(f"there is no stage {stage!r}. Choose from: {', '.join(STAGES + _CODE)}.")
+    if stage in STAGES[: STAGES.index(reached := saved_ir.stage_of(module))]:
+        raise UsageError(f"the IR is already at {reached}, which comes after {stage}.")
+
+
+def _at_stage(module: ir.Module, pipeline: Pipeline, stage: str) -> ir.Module:
+    if saved_ir.is_lowered(module):
+        return module
+    pipeline.run(module, *GRAPH_PHASES[: STAGES.index(stage)])
+    if stage in STAGES[:3]:
+        return module
+    func.require_planned(module)
+    if stage == "scheduled":
+        return _merged(module, _scheduled(module, pipeline))
+    sizes = saved_ir.weight_sizes(module)
+    lowered, fields = (_lowered_for_gpu if Gpu.is_attached_to(module) else _lowered_for_cpu)(
+        module, pipeline
+    )
+    saved_ir.attach_program(lowered, {**fields, "weight_sizes": sizes})
+    return lowered
 
 
 def _scheduled(module: ir.Module, pipeline: Pipeline) -> Iterable[ir.Module]:
@@ -56,25 +76,21 @@ def _scheduled(module: ir.Module, pipeline: Pipeline) -> Iterable[ir.Module]:
     yield entries
     for kernel in func.kernels(module):
         part = kernel_module(kernel, target_of(module))
-        run_passes(pipeline.schedule, part)
+        pipeline.run(part, "schedule", kernel=kernel.name)
         yield part
 
 
-def _lowered(module: ir.Module, pipeline: Pipeline) -> Iterable[tuple[str, ir.Module]]:
-    listed = list(units(module, pipeline))
-    with progress_bar(len(listed), "lowering kernels") as advance:
-        for unit in listed:
-            yield unit.name, unit.lower()
-            advance()
+def _lowered_for_cpu(module: ir.Module, pipeline: Pipeline) -> tuple[ir.Module, dict[str, Any]]:
+    parts, manifest = lowered_units(module, pipeline)
+    return _merged(module, parts), manifest_fields(manifest)
 
 
-def _assembly(module: ir.Module, pipeline: Pipeline) -> str:
-    machine, listings = Machine.of(module), []
-    for name, lowered in _lowered(module, pipeline):
-        llvm_ir = translate(lowered)
-        code = generate(llvm_ir, machine, effort_for(lowered, llvm_ir), assembly=True)
-        listings.append(f"/* {name} */\n{code.decode()}")
-    return "\n".join(listings)
+def _lowered_for_gpu(module: ir.Module, pipeline: Pipeline) -> tuple[ir.Module, dict[str, Any]]:
+    """Lowered together, the kernels make one module that ptxas takes as it is."""
+    scheduled = _merged(module, _scheduled(module, pipeline))
+    fields = program_fields(describe_program(scheduled))
+    pipeline.run(scheduled, "lower", kernel="all kernels")
+    return scheduled, fields
 
 
 def _merged(original: ir.Module, parts: Iterable[ir.Module]) -> ir.Module:
@@ -100,5 +116,5 @@ def _make_globals_unique(part: ir.Module, number: int) -> None:
         if op.name == "llvm.mlir.global" or "initial_value" in op.attributes:
             old = op.attributes["sym_name"].value
             for user in operations(part.body):
-                ir.SymbolTable.replace_all_symbol_uses(old, f"{old}.{number}", user)
-            ir.SymbolTable.set_symbol_name(op, f"{old}.{number}")
+                ir.SymbolTable.replace_all_symbol_uses(old, f"{old}_{number}", user)
+            ir.SymbolTable.set_symbol_name(op, f"{old}_{number}")

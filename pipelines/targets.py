@@ -1,7 +1,7 @@
 """From a target's name to the description of its machine."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mlir import ir
@@ -11,7 +11,7 @@ from stepwell.dialects.machine import Machine
 from stepwell.pipelines.cuda_targets import CUDA_TARGETS, gpu_for, is_cuda
 from stepwell.runtime.cpu.libllvm import libllvm
 from stepwell.runtime.cpu.pool import MAX_THREADS, available_threads
-from stepwell.runtime.errors import UsageError
+from stepwell.runtime.errors import ModelError, UsageError
 
 _CACHE_FOLDER = Path("/sys/devices/system/cpu/cpu0/cache")
 _USUAL_CACHES = {1: 32 << 10, 2: 512 << 10}  # for other machines, and where Linux does not say
@@ -51,6 +51,53 @@ def describe_target(name: str, threads: int | None, precision: str, device: int 
 
 def target_of(module: ir.Module) -> Target:
     return Gpu.of(module) if Gpu.is_attached_to(module) else Machine.of(module)
+
+
+def has_target(module: ir.Module) -> bool:
+    return any(kind.ATTRIBUTE in module.operation.attributes for kind in (Gpu, Machine))
+
+
+def attach_target(module: ir.Module, target: Target) -> None:
+    """In place of the one that the module has."""
+    for name in {Gpu.ATTRIBUTE, Machine.ATTRIBUTE}.intersection(module.operation.attributes):
+        del module.operation.attributes[name]
+    target.attach_to(module)
+
+
+def saved_target(module: ir.Module, threads: int | None) -> Target | None:
+    """That of IR from a file. LLVM aborts on an unknown CPU, so none is taken on trust."""
+    if not has_target(module):
+        return None
+    try:
+        target = target_of(module)
+    except TypeError:
+        raise ModelError(
+            "the IR's description of its target is damaged. Save the stage again."
+        ) from None
+    if isinstance(target, Gpu):
+        return target
+    count = machine_for("cpu", target.threads if threads is None else threads).threads
+    if _name_of(target) is None:
+        raise UsageError(
+            f"the IR was made for another machine's CPU ({target.cpu}). Start from the stage "
+            "`imported`, or save it for a named target such as cpu:x86-64-v3."
+        )
+    return replace(target, threads=count)
+
+
+def require_runnable(target: Target) -> None:
+    if isinstance(target, Machine) and not runs_here(name := _name_of(target) or "cpu"):
+        raise UsageError(
+            f"this machine cannot run code for {name}. Use the target 'cpu', or look at the "
+            "code with `stepwell compile --emit asm`."
+        )
+
+
+def _name_of(machine: Machine) -> str | None:
+    def code_for(each: Machine) -> tuple[str, str, str]:
+        return each.triple, each.cpu, each.features
+
+    return next((n for n in TARGETS if code_for(machine_for(n, 1)) == code_for(machine)), None)
 
 
 def machine_for(target: str, threads: int | None) -> Machine:

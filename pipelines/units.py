@@ -2,6 +2,7 @@
 
 from mlir import ir
 
+from stepwell.dialects.builtin import operations
 from stepwell.dialects.func import Function
 from stepwell.pipelines.targets import Target
 
@@ -13,6 +14,14 @@ def kernel_module(kernel: Function, target: Target) -> ir.Module:
     for op in *_globals(kernel), kernel.op:
         op.clone(ir.InsertionPoint(module.body))
     return module
+
+
+def entry_module(module: ir.Module) -> ir.Module:
+    """A copy of the whole, for the passes on the entry points to consume."""
+    copy = ir.Module.create()
+    for op in operations(module.body):
+        op.clone(ir.InsertionPoint(copy.body))
+    return copy
 
 
 def unit_text(function: Function) -> str:

@@ -24,7 +24,7 @@ def write_bundle(folder: Path, fields: Fields, files: Mapping[str, bytes]) -> No
     """It is written beside its place and moved in whole, so a failure leaves the old bundle."""
     listed = {name: {"size": len(data), "sha256": _digest(data)} for name, data in files.items()}
     content = {"format": FORMAT, "format_version": VERSION, **fields, "files": listed}
-    manifest = json.dumps({**content, "sha256": _digest_of_fields(content)}, indent=1) + "\n"
+    manifest = json.dumps({**content, "sha256": digest_of_fields(content)}, indent=1) + "\n"
     try:
         require_replaceable(folder)
         final = folder.resolve()
@@ -115,7 +115,7 @@ def _read_manifest(folder: Path) -> Fields:
             f"{folder} has format version {fields.get('format_version')!r}, but this Stepwell "
             f"reads version {VERSION}. Upgrade Stepwell, or save the bundle again with this one."
         )
-    if fields.pop("sha256", None) != _digest_of_fields(fields):
+    if fields.pop("sha256", None) != digest_of_fields(fields):
         raise ModelError(f"{path} has been altered. Copy or save the bundle again.")
     return fields
 
@@ -146,6 +146,6 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def _digest_of_fields(fields: Fields) -> str:
+def digest_of_fields(fields: Fields) -> str:
     """It does not depend on how the file is spaced or ordered."""
     return _digest(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode())

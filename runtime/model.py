@@ -30,6 +30,16 @@ class Model(ABC):
         """How many CPU threads a run uses at most, the caller's included."""
         return self._threads
 
+    @property
+    def processor(self) -> str:
+        """What it runs on, in words."""
+        return f"{self._threads} thread{'s' * (self._threads != 1)}"
+
+    @property
+    def precision(self) -> str:
+        """fp32, tf32 or fp16."""
+        return "fp32"
+
     @abstractmethod
     def run(self, feeds: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Compute the outputs, in new arrays or in those of `out`. Feeds are never written."""

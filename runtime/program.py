@@ -87,3 +87,5 @@ class Program:
     objects: tuple[bytes, ...]
     """The kernels and the entry points."""
     pool_object: bytes
+    is_parallel: bool
+    """Whether any kernel is shared among threads."""

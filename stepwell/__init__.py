@@ -14,7 +14,10 @@ from stepwell.runtime.errors import (
 )
 
 if TYPE_CHECKING:
-    from stepwell.pipelines.compiler import compile, emit
+    from stepwell.passes.base import Pass, Upstream
+    from stepwell.pipelines.compiler import compile, emit, standard_pipeline
+    from stepwell.pipelines.instruments import DumpIR, Instrument, PrintIR, Step, TimePasses
+    from stepwell.pipelines.pipeline import Pipeline
     from stepwell.runtime.loading import load
     from stepwell.runtime.model import Model
 
@@ -22,19 +25,35 @@ __version__ = "0.1.0"
 __all__ = [
     "CompilerError",
     "DeviceError",
+    "DumpIR",
     "InputError",
+    "Instrument",
     "Model",
     "ModelError",
+    "Pass",
+    "Pipeline",
+    "PrintIR",
+    "Step",
     "StepwellError",
+    "TimePasses",
     "UnsupportedError",
+    "Upstream",
     "UsageError",
     "compile",
     "emit",
     "load",
+    "standard_pipeline",
 ]
 
 # Importing MLIR takes half a second, so each name is loaded when it is first used.
-_HOMES = {"compile": "pipelines.compiler", "emit": "pipelines.compiler", "load": "runtime.loading", "Model": "runtime.model"}
+_HOMES = {
+    **dict.fromkeys(["Pass", "Upstream"], "passes.base"),
+    **dict.fromkeys(["compile", "emit", "standard_pipeline"], "pipelines.compiler"),
+    **dict.fromkeys(["DumpIR", "Instrument", "PrintIR", "Step", "TimePasses"], "pipelines.instruments"),
+    "Pipeline": "pipelines.pipeline",
+    "load": "runtime.loading",
+    "Model": "runtime.model",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -4,6 +4,7 @@ import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when onnxruntime is imported
 pytest.register_assert_rewrite("support")
+pytest_plugins = ["support.commands"]
 
 
 @pytest.fixture(scope="session", autouse=True)

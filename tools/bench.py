@@ -1,12 +1,11 @@
 """Time a model."""
 
 import argparse
-import math
 import statistics
 import time
 from collections.abc import Callable
 
-from stepwell.tools.options import add_input_arguments, add_model_arguments
+from stepwell.tools.options import add_input_arguments, add_model_arguments, add_seconds_argument
 from stepwell.tools.report import counted, duration, print_report
 
 _FEWEST_RUNS = 3
@@ -15,15 +14,14 @@ _FEWEST_RUNS = 3
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add_input_arguments(parser)
-    parser.add_argument(
-        "--seconds", type=_positive, default=2.0, help="how long to keep running (default: 2)"
-    )
+    add_seconds_argument(parser)
 
 
 def execute(options: argparse.Namespace) -> int:
-    from stepwell.tools.trial import start_trial  # MLIR would slow `--help`
+    from stepwell.tools.subject import read_subject  # MLIR would slow `--help`
+    from stepwell.tools.trial import start_trial
 
-    trial = start_trial(options)
+    trial = start_trial(read_subject(options))
     times = _time_repeatedly(lambda: trial.model.run(trial.feeds, trial.outputs), options.seconds)
     figures = {
         "median": statistics.median(times),
@@ -33,7 +31,7 @@ def execute(options: argparse.Namespace) -> int:
     fields = {**trial.fields, "runs": len(times)}
     fields |= {f"{name}_seconds": seconds for name, seconds in figures.items()}
     summary = ", ".join(f"{name} {duration(seconds)}" for name, seconds in figures.items())
-    runs = f"{counted(len(times), 'run')} on {trial.processor}"
+    runs = f"{counted(len(times), 'run')} on {trial.model.processor}"
     print_report(options.json, fields, [*trial.lines, f"{summary} ({runs})"])
     return 0
 
@@ -45,13 +43,3 @@ def _time_repeatedly(run: Callable[[], object], seconds: float) -> list[float]:
         run()
         times.append(time.perf_counter() - started)
     return times
-
-
-def _positive(text: str) -> float:
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds < math.inf:
-        raise argparse.ArgumentTypeError(f"must be a number above 0, not {text!r}")
-    return seconds

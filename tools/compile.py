@@ -7,7 +7,7 @@ from pathlib import Path
 from stepwell.runtime.bundle import require_replaceable
 from stepwell.runtime.errors import UsageError
 from stepwell.tools.files import replacing, require_writable, write_arrays
-from stepwell.tools.options import add_model_arguments, given_shapes
+from stepwell.tools.options import add_model_arguments
 from stepwell.tools.report import print_report
 
 
@@ -47,37 +47,39 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _save_bundle(options: argparse.Namespace, folder: Path) -> list[Path]:
-    from stepwell.pipelines.compiler import compile  # MLIR would slow `--help`
+    from stepwell.dialects.device import Gpu  # MLIR would slow `--help`
+    from stepwell.pipelines.compilation import opened
+    from stepwell.tools.subject import settings_from
 
-    if options.target.startswith("cpu"):
-        raise UsageError(
-            "only a CUDA target makes a bundle. Add --target cuda:sm_90, or --emit STAGE."
-        )
     require_replaceable(folder)
-    shapes, level = given_shapes(options), options.opt_level
-    model = compile(
-        options.model, options.target, level, shapes, options.threads, options.precision
-    )
-    model.save(folder, weights=not options.no_weights)
+    with opened(options.model, settings_from(options)) as compilation:
+        if not Gpu.is_attached_to(compilation.module):
+            raise UsageError(
+                "only a CUDA target makes a bundle. Add --target cuda:sm_90, or --emit STAGE."
+            )
+        compilation.build().save(folder, weights=not options.no_weights)
     return [folder]
 
 
 def _emit(options: argparse.Namespace, path: Path | None) -> list[Path]:
-    from stepwell.pipelines.compiler import emit_with_weights
-    from stepwell.pipelines.targets import describe_target
+    from stepwell.pipelines.compilation import opened
+    from stepwell.pipelines.saved_ir import weights_path
+    from stepwell.pipelines.stages import print_stage
+    from stepwell.tools.subject import settings_from, source_files
 
     if path:
-        require_writable(path, [options.model])
-    shapes, level = given_shapes(options), options.opt_level
-    target = describe_target(options.target, options.threads, options.precision)
-    text, weights = emit_with_weights(options.model, options.emit, target, level, shapes)
+        require_writable(path, source_files(options))
+    names_weights = path and options.emit not in ("asm", "ptx") and not options.no_weights
+    with opened(options.model, settings_from(options)) as compilation:
+        weights = compilation.weights() if names_weights else None
+        text = print_stage(compilation.module, compilation.pipeline, options.emit)
     if path is None:
         sys.stdout.write(text)
         return []
-    written, names_weights = [path], options.emit not in ("asm", "ptx") and not options.no_weights
+    written = [path]
     with replacing(path) as file:
         file.write(text.encode())
-        if weights and names_weights and (path.is_file() or not path.exists()):
-            written.append(path.with_name(f"{path.name}.weights.npz"))
+        if weights and (path.is_file() or not path.exists()):
+            written.append(weights_path(path))
             write_arrays(written[-1], weights)
     return written

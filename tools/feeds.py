@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from stepwell.runtime.array_files import read_arrays
 from stepwell.runtime.errors import InputError
 from stepwell.runtime.memory import Array, allocate_array
 from stepwell.runtime.program import TensorSpec
-from stepwell.tools.files import read_arrays
 
 Source = tuple[str | None, Path]
 """The input that a file is for, if the user named one, and the file."""

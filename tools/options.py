@@ -1,6 +1,7 @@
 """The flags that subcommands share."""
 
 import argparse
+import math
 import re
 from pathlib import Path
 
@@ -10,10 +11,8 @@ _EXTENT_SEPARATOR = re.compile(r"\s*[xX,\N{MULTIPLICATION SIGN}]\s*")
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL", help="an .onnx or .onnxtxt file")
-    parser.add_argument("--target", default="cpu", help="cpu (default), cuda, cuda:sm_90, ...")
     parser.add_argument(
-        "-O", dest="opt_level", type=int, default=3, metavar="LEVEL", help="0 to 4 (default: 3)"
+        "model", type=Path, metavar="MODEL", help="an .onnx or .onnxtxt file, or a stage's .mlir"
     )
     parser.add_argument(
         "--shape",
@@ -22,9 +21,42 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=1x3x224x224",
         help="bind an input's open dimensions, or override its declared ones; may be repeated",
     )
+    parser.add_argument(
+        "--weights", type=Path, metavar="FILE.npz", help="of a .mlir (default: MODEL.weights.npz)"
+    )
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    add_target_arguments(parser)
+    add_pipeline_arguments(parser)
+
+
+def add_target_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--target", default="cpu", help="cpu (default), cuda, cuda:sm_90, ...")
+    parser.add_argument(
+        "-O", dest="opt_level", type=int, default=3, metavar="LEVEL", help="0 to 4 (default: 3)"
+    )
     parser.add_argument("--threads", type=int, metavar="N", help="default: every available CPU")
     parser.add_argument("--precision", default="fp32", help="fp32 (default); on CUDA, tf32 or fp16")
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+
+
+def add_pipeline_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("passes").add_argument
+    add(
+        "--pipeline",
+        metavar="FILE.py",
+        help="a script that edits the pipeline, or a pipeline's text",
+    )
+    add("--disable-pass", action="append", default=[], metavar="NAME", help="may be repeated")
+    add("--print-ir-after", action="append", default=[], metavar="NAME", help="may be repeated")
+    add("--print-ir-after-all", action="store_true", help="print the IR after every pass")
+    add("--print-ir-after-change", action="store_true", help="only where a pass changed it")
+    add("--dump-ir", type=Path, metavar="FOLDER", help="write a numbered file after every pass")
+    add("--time-passes", action="store_true", help="print a table of the passes' times")
+
+
+def add_seconds_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--seconds", type=positive_number, default=2.0, help="how long to keep running (default: 2)"
+    )
 
 
 def add_input_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,3 +96,13 @@ def _seed(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"must be a whole number from 0 up, not {text!r}")
     return int(text)
+
+
+def positive_number(text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not 0 < number < math.inf:
+        raise argparse.ArgumentTypeError(f"must be a number above 0, not {text!r}")
+    return number

@@ -4,16 +4,20 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import onnx
 
+from stepwell.pipelines.compilation import Settings, opened
 from stepwell.pipelines.compiler import compile
+from stepwell.pipelines.levels import PLAIN
+from stepwell.pipelines.targets import attach_target, machine_for
 from stepwell.runtime.errors import UsageError
 from stepwell.runtime.memory import Array
 
 # The largest error allowed, as a share of the largest expected magnitude, by element size.
-_TOLERANCES = {4: 1e-4, 8: 1e-9}
+_TOLERANCES = {2: 1e-2, 4: 1e-4, 8: 1e-9}
 _FAST_MATH_ALLOWANCE = 10
 _TENSOR_CORE_TOLERANCE = 1e-2
 _IR_VERSION = 10  # later versions add only types that Stepwell refuses, and ONNX Runtime lags them
@@ -29,9 +33,14 @@ class Comparison:
 
 
 def expected_outputs(
-    source: onnx.ModelProto, feeds: Mapping[str, Array], is_plain: bool
+    source: onnx.ModelProto | Path,
+    feeds: Mapping[str, Array],
+    is_plain: bool,
+    weights: Path | None = None,
 ) -> tuple[str, dict[str, Array]]:
     """Which referee was asked, and its outputs. `is_plain` says that -O0 is being checked."""
+    if isinstance(source, Path):
+        return "the same IR on the plain path", _run_plainly(source, feeds, weights)
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         return _ask_onnxruntime(_for_any_shape(source), feeds)
@@ -58,6 +67,14 @@ def compare(got: Array, expected: Array, opt_level: int, precision: str = "fp32"
     limit = _TOLERANCES[got.itemsize] * (_FAST_MATH_ALLOWANCE if fast_math else 1)
     limit = limit if precision == "fp32" else _TENSOR_CORE_TOLERANCE
     return Comparison(error <= limit, f"error {error:.1e} (limit {limit:.0e})", error)
+
+
+def _run_plainly(path: Path, feeds: Mapping[str, Array], weights: Path | None) -> dict[str, Array]:
+    with opened(path, Settings(weights=weights)) as compilation:
+        compilation.require_unscheduled("--check")
+        attach_target(compilation.module, machine_for("cpu", 1))
+        compilation.pipeline = PLAIN
+        return compilation.build().run(feeds)
 
 
 def _relative_error(got: Array, expected: Array, fast_math: bool) -> float:

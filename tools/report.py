@@ -1,7 +1,8 @@
 """Prints a subcommand's report, for people or as JSON."""
 
 import json
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 
@@ -14,9 +15,10 @@ def printable(name: str) -> str:
     return name if name.isprintable() else repr(name)
 
 
-def table(rows: Sequence[Sequence[str]]) -> list[str]:
+def table(rows: Sequence[Sequence[str]], right_aligned: Collection[int] = ()) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    pads = [str.rjust if column in right_aligned else str.ljust for column in range(len(widths))]
+    return ["  ".join(map(operator.call, pads, row, widths)).rstrip() for row in rows]
 
 
 def duration(seconds: float) -> str:

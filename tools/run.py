@@ -28,9 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     from stepwell.tools.referee import compare, expected_outputs  # MLIR would slow `--help`
+    from stepwell.tools.subject import read_subject
     from stepwell.tools.trial import start_trial
 
-    trial = start_trial(options, options.output)
+    trial = start_trial(subject := read_subject(options, options.output))
     if options.output:
         write_arrays(options.output, trial.outputs)
     fields: dict[str, Any] = {
@@ -40,15 +41,15 @@ def execute(options: argparse.Namespace) -> int:
     }
     lines = [
         *trial.lines,
-        f"ran in {duration(trial.run_seconds)} on {trial.processor}",
+        f"ran in {duration(trial.run_seconds)} on {trial.model.processor}",
         *table([_described(name, array) for name, array in trial.outputs.items()]),
     ]
     passed = True
     if options.check:
-        is_plain = options.opt_level == 0 and options.target.startswith("cpu")
-        referee, expected = expected_outputs(trial.source, trial.feeds, is_plain)
+        weights, is_plain = options.weights, subject.settings.is_plain
+        referee, expected = expected_outputs(subject.source, trial.feeds, is_plain, weights)
         found = {
-            n: compare(a, expected[n], options.opt_level, options.precision)
+            n: compare(a, expected[n], options.opt_level, trial.model.precision)
             for n, a in trial.outputs.items()
         }
         passed = all(each.agrees for each in found.values())

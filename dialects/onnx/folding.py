@@ -38,7 +38,7 @@ _UFUNCS: dict[str, Any] = {
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **_UFUNCS,
     **dict.fromkeys(["arith.remf", "arith.remsi"], np.fmod),
-    **dict.fromkeys(["math.absf", "math.absi"], np.abs),
+    "math.absf": np.abs,
     # Every result is converted to its node's type, which is all that these do.
     **{f"arith.{op}": np.asarray for op in ("extf", "truncf", "extsi", "trunci", "sitofp")},
     **{f"arith.{op}": np.asarray for op in ("fptosi", "bitcast")},

@@ -7,9 +7,11 @@ from stepwell.dialects.builtin import DType
 from stepwell.runtime.errors import ModelError, UnsupportedError
 from stepwell.runtime.memory import Array
 
+SUPPORTED_DTYPES: tuple[DType, ...] = tuple(
+    map(np.dtype, ["f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "?"])
+)
 _SUPPORTED: dict[int, DType] = {
-    onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype
-    for dtype in map(np.dtype, ["f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "?"])
+    onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in SUPPORTED_DTYPES
 }
 
 

@@ -24,7 +24,7 @@ class ChooseSchedules(Pass):
 
     def apply(self, module: ir.Module) -> None:
         for function in func.kernels(module):
-            if func.SCHEDULE in function.op.attributes:
+            if func.SCHEDULE in function.op.attributes or function.is_emitted:
                 continue
             kernel = read_kernel(function)
             if isinstance(kernel, Declined):

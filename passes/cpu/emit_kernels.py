@@ -26,7 +26,7 @@ class EmitKernels(Pass):
 
     def apply(self, module: ir.Module) -> None:
         for function in func.kernels(module):
-            if (schedule := read_schedule(function)) is not None:
+            if not function.is_emitted and (schedule := read_schedule(function)) is not None:
                 self._emit(function, schedule, Machine.of(module))
 
     def _emit(self, function: Function, schedule: Schedule, machine: Machine) -> None:

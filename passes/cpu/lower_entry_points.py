@@ -1,5 +1,6 @@
 """Lowers @main and @prepare to the calling convention of compiled programs."""
 
+import time
 from dataclasses import dataclass
 
 from mlir import ir
@@ -11,6 +12,7 @@ from stepwell.passes.base import Pass
 from stepwell.runtime.program import PREPARE_SYMBOL, RUN_SYMBOL
 
 _PTR = "!llvm.ptr"
+_TIMESPEC_BYTES = 16
 _SYMBOLS = {func.MAIN: RUN_SYMBOL, func.PREPARE: PREPARE_SYMBOL}
 _PARAMETERS = ("weights", "inputs", "outputs", "scratch", "pool")
 
@@ -23,11 +25,14 @@ class LowerEntryPoints(Pass):
     """
 
     name = "lower-entry-points"
+    timed: bool = False
+    """Whether @main has one more output, to which it writes a timespec around each kernel."""
 
     def apply(self, module: ir.Module) -> None:
         lines = [f"llvm.func @{k.name}({_PTR}, {_PTR}, {_PTR})" for k in func.kernels(module)]
+        lines += [f"llvm.func @clock_gettime(i32, {_PTR}) -> i32"] * self.timed
         for function in func.entry_points(module):
-            lines += _EntryWriter(function).lines
+            lines += _EntryWriter(function, self.timed and function.name == func.MAIN).lines
         lowered = ir.Module.parse("\n".join(lines))
         for op in operations(module.body):
             op.erase()
@@ -36,18 +41,21 @@ class LowerEntryPoints(Pass):
 
 
 class _EntryWriter:
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, timed: bool) -> None:
         parameters = ", ".join(f"%{name}: {_PTR}" for name in _PARAMETERS)
         self.lines = [f"llvm.func @{_SYMBOLS[function.name]}({parameters}) -> i32 {{"]
         self._blocks = self._load_arguments(function)
-        calls = [op for op in function.operations if op.name == "func.call"]
+        calls = function.calls
         most = self._define(
             f"llvm.mlir.constant({max([1, *(len(c.operands) for c in calls)])}) : i64"
         )
         self._buffers = self._define(f"llvm.alloca {most} x {_PTR} : (i64) -> {_PTR}")
         self._workspace = self._offset("%scratch", function.arguments[-1].type.shape[0])
-        for call in calls:
+        clock = self._clock(function) if timed else None
+        for number, call in enumerate(calls):
+            self._read_time(clock, number)
             self._launch(call)
+        self._read_time(clock, len(calls))
         self.lines += [f"llvm.return {self._status(function)} : i32", "}"]
 
     def _load_arguments(self, function: Function) -> dict[ir.Value, str]:
@@ -60,6 +68,16 @@ class _EntryWriter:
             )
             counts[table] += 1
         return blocks
+
+    def _clock(self, function: Function) -> str:
+        outputs = sum(func.OUTPUT in role for role in function.argument_roles)
+        return self._define(f"llvm.load {self._slot('%outputs', outputs)} : {_PTR} -> {_PTR}")
+
+    def _read_time(self, clock: str | None, number: int) -> None:
+        if clock:
+            kind = self._define(f"llvm.mlir.constant({time.CLOCK_MONOTONIC} : i32) : i32")
+            place = self._offset(clock, number * _TIMESPEC_BYTES)
+            self._define(f"llvm.call @clock_gettime({kind}, {place}) : (i32, {_PTR}) -> i32")
 
     def _launch(self, call: ir.Operation) -> None:
         for position, operand in enumerate(call.operands):

@@ -22,8 +22,8 @@ class LowerToLoops(Pass):
     name = "lower-to-loops"
 
     def apply(self, module: ir.Module) -> None:
-        ops = [op for kernel in func.kernels(module) for op in kernel.operations]
-        if not any(op.name.startswith(("linalg.", "bufferization.")) for op in ops):
+        ops = [op for k in func.kernels(module) if not k.is_emitted for op in k.operations]
+        if not ops:
             return
         for op in ops:
             _widen_sum(op)

@@ -22,5 +22,5 @@ class ChooseGpuSchedules(Pass):
 
     def apply(self, module: ir.Module) -> None:
         for function in func.kernels(module):
-            if func.SCHEDULE not in function.op.attributes:
+            if func.SCHEDULE not in function.op.attributes and not function.is_emitted:
                 write_schedule(function, self.choose(read_kernel(function), Gpu.of(module)))

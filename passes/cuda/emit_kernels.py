@@ -45,7 +45,8 @@ class EmitGpuKernels(Pass):
 
     def apply(self, module: ir.Module) -> None:
         for function in func.kernels(module):
-            self._emit(function, Gpu.of(module))
+            if not function.is_emitted:
+                self._emit(function, Gpu.of(module))
 
     def _emit(self, function: Function, gpu: Gpu) -> None:
         kernel, old = read_kernel(function), function.operations

@@ -7,6 +7,7 @@ moves only where some op needs one order and is given another: as a rule, at the
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from mlir import ir
@@ -20,6 +21,7 @@ from stepwell.dialects.builtin import (
     nested_operations,
 )
 from stepwell.dialects.contraction import Contraction, Convolution
+from stepwell.dialects.device import PIECE_BYTES, Gpu
 from stepwell.dialects.func import Function
 from stepwell.dialects.layout import Order, inverse, moved_last, permuted
 from stepwell.dialects.linalg import Generic, transpose
@@ -40,6 +42,10 @@ from stepwell.dialects.tensor import (
 from stepwell.passes.base import Pass
 from stepwell.passes.graph.outlining import is_repeatable
 from stepwell.passes.graph.rewriting import constant_values, main_function
+from stepwell.runtime.errors import UsageError
+
+_NAMED_LAYOUTS = ("auto", "channels-last", "channels-first")
+_AXES = ("ncw", "nchw", "ncdhw")
 
 
 @dataclass(frozen=True)
@@ -47,12 +53,34 @@ class AssignLayouts(Pass):
     """Store images channels-last, cancel Transposes, and convert only where an op must."""
 
     name = "assign-layouts"
-    few_channels: int = 0
-    """With fewer than this, vectors run along the image. 0 means half of the CPU's vector."""
+    layout: str = "auto"
+    """For the images of convolutions: channels-last, channels-first, or an order such as nhcw."""
+
+    def __post_init__(self) -> None:
+        if self.layout not in _NAMED_LAYOUTS and sorted(self.layout.lower()) not in map(
+            sorted, _AXES
+        ):
+            raise UsageError(
+                f"there is no layout {self.layout!r}. Choose {', '.join(_NAMED_LAYOUTS)}, "
+                f"or an order of the letters {', '.join(_AXES)}."
+            )
+
+    def order_for(self, rank: int) -> Order | None:
+        """None where the pass is to decide."""
+        if self.layout in _NAMED_LAYOUTS:
+            return {"channels-last": moved_last(1, rank), "channels-first": tuple(range(rank))}.get(
+                self.layout
+            )
+        return (
+            tuple(map(_AXES[rank - 3].index, self.layout.lower()))
+            if len(self.layout) == rank
+            else None
+        )
 
     def apply(self, module: ir.Module) -> None:
-        main = main_function(module)
-        assignment = _Assignment(main, self.few_channels or Machine.of(module).lanes(FLOAT32) // 2)
+        main, on_gpu = main_function(module), Gpu.is_attached_to(module)
+        few = PIECE_BYTES // FLOAT32.itemsize if on_gpu else Machine.of(module).lanes(FLOAT32) // 2
+        assignment = _Assignment(main, few, self.order_for)
         for op in [*main.operations, main.terminator]:
             if not is_repeatable(op):
                 with before(op):
@@ -69,7 +97,10 @@ class _Stored:
 
 
 class _Assignment:
-    def __init__(self, main: Function, few_channels: int) -> None:
+    def __init__(
+        self, main: Function, few_channels: int, chosen: Callable[[int], Order | None]
+    ) -> None:
+        self._chosen = chosen
         self._few_channels, self._constants = few_channels, constant_values(main)
         self._stored: dict[Tensor, _Stored] = {}
         self._versions: dict[tuple[Tensor, Order], Tensor] = {}
@@ -163,6 +194,8 @@ class _Assignment:
 
     def _convolution_orders(self, convolution: Convolution) -> tuple[Order, dict[Tensor, Order]]:
         image, rank = convolution.contraction.data, convolution.contraction.generic.rank
+        if (chosen := self._chosen(rank)) and image.tensor.rank == rank:
+            return chosen, {image.tensor: chosen}
         few = self._few_channels
         group_channels = convolution.contraction.generic.window[-1]
         if max(convolution.features, group_channels) < few:  # vectors will run along the image

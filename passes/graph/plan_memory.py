@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from mlir import ir
 
 from stepwell.dialects import func, memref
-from stepwell.dialects.builtin import create, users
+from stepwell.dialects.builtin import create, set_attribute, users
+from stepwell.dialects.device import Gpu
 from stepwell.dialects.func import Function, Roles
 from stepwell.dialects.tensor import Tensor
 from stepwell.passes.arena import Allocation, assign_offsets
 from stepwell.passes.base import Pass
 from stepwell.passes.graph.buffer_kernels import BufferKernels
+from stepwell.passes.graph.fuse_kernels import FuseKernels
 from stepwell.passes.graph.outlining import KernelTable
 from stepwell.passes.graph.placement import Place, Placement, Step, with_halos_folded
 from stepwell.runtime.memory import ALIGNMENT, round_up
@@ -34,6 +36,10 @@ class PlanMemory(Pass):
     """Whether the kernel that writes the inside of a pad also fills its border."""
 
     def apply(self, module: ir.Module) -> None:
+        if func.is_planned(module):
+            return
+        # Whatever is in no kernel yet gets one of its own.
+        FuseKernels(most_ops=1, whole_winograd=not Gpu.is_attached_to(module)).apply(module)
         kernels, entries = KernelTable(module), func.entry_points(module)
         blob = _Blob(entries[-1], self.alignment)
         buffer_kernels = BufferKernels(kernels, self.promised_alignment)
@@ -64,7 +70,9 @@ class _Blob:
         if func.PREPARED in role:
             self.prepared[role[func.PREPARED]] = place
         else:
-            self.copied.append({"name": role[func.WEIGHT], "offset": self.size})
+            self.copied.append(
+                {"name": role[func.WEIGHT], "offset": self.size, "size": place.allocation.size}
+            )
         self.size = round_up(self.size + place.allocation.size, self.alignment)
 
 
@@ -104,6 +112,8 @@ class _EntryPoint:
         weights, *arrays, scratch = planned.arguments
         blocks = dict(zip(self._callers, arrays, strict=True))
         blocks |= dict.fromkeys(in_blob, weights) | dict.fromkeys(in_arena, scratch)
+        for number, allocation in enumerate(blocks):
+            allocation.number = number
         for step in self._steps:
             name = kernels.for_step(step)
             with ir.InsertionPoint(planned.block), step.op.location:
@@ -137,7 +147,9 @@ class _EntryPoint:
 
 def _view(place: Place, blocks: Mapping[Allocation, ir.Value]) -> ir.Value:
     flat = memref.flat_type(place.layout.span, place.dtype)
-    return memref.view(blocks[place.allocation], place.byte_offset, flat)
+    view = memref.view(blocks[place.allocation], place.byte_offset, flat)
+    set_attribute(view.owner, func.ALLOCATION, place.allocation.number)
+    return view
 
 
 def _launch(name: str, step: Step, blocks: Mapping[Allocation, ir.Value]) -> None:

@@ -1,18 +1,37 @@
 """What graph passes share: finding generics, replacing ops, and knowing what is constant."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from mlir import ir
 
 from stepwell.dialects import func
-from stepwell.dialects.builtin import free_values, get_attribute, set_attribute
+from stepwell.dialects.builtin import (
+    before,
+    erase_unused,
+    free_values,
+    get_attribute,
+    set_attribute,
+)
 from stepwell.dialects.func import Function
 from stepwell.dialects.linalg import Generic
 from stepwell.dialects.tensor import Tensor
+from stepwell.runtime.errors import ModelError
 
 
 def main_function(module: ir.Module) -> Function:
-    return func.functions(module)[func.MAIN]
+    if (main := func.functions(module).get(func.MAIN)) is None:
+        raise ModelError("the IR has no @main, which is what graph passes work on.")
+    return main
+
+
+def rewrite_generics(module: ir.Module, rule: Callable[[Generic], Generic | None]) -> None:
+    """Replace each generic of @main by what `rule` makes of it, unless that is None."""
+    main = main_function(module)
+    for op in main.operations:
+        if (generic := Generic.of(op)) and (new := rule(generic)):
+            with before(op):
+                replace_result(op, new.build())
+    erase_unused(main.block)
 
 
 def reductions(function: Function) -> Iterator[tuple[ir.Operation, Generic]]:

@@ -11,11 +11,15 @@ from mlir import ir
 from stepwell.dialects import affine
 from stepwell.dialects.builtin import FLOAT32, before, erase_unused
 from stepwell.dialects.contraction import Convolution
+from stepwell.dialects.device import Gpu
 from stepwell.dialects.linalg import Point, compute, reduce
+from stepwell.dialects.machine import Machine
 from stepwell.dialects.scalar import Const, Expr
 from stepwell.dialects.tensor import Pad, Tensor, dense
-from stepwell.dialects.winograd import ConvolutionShape, WinogradLayer, transforms
+from stepwell.dialects.winograd import TILES, ConvolutionShape, WinogradLayer, transforms
 from stepwell.passes.base import Pass
+from stepwell.passes.cpu import winograd_cost as cpu_cost
+from stepwell.passes.cuda import winograd_cost as gpu_cost
 from stepwell.passes.graph.rewriting import (
     constant_values,
     decline,
@@ -23,6 +27,7 @@ from stepwell.passes.graph.rewriting import (
     reductions,
     replace_result,
 )
+from stepwell.runtime.errors import UsageError
 
 AlgorithmChooser = Callable[[ConvolutionShape, ir.Module], WinogradLayer | None]
 
@@ -32,7 +37,16 @@ class Winograd(Pass):
     """Choose F(2,3), F(4,3), F(6,3) or the direct algorithm for each channels-last layer."""
 
     name = "winograd"
-    choose: AlgorithmChooser = field(repr=False)
+    tile: int = 0
+    """2, 4 or 6 is used for every layer that can take it. 0 leaves it to `choose`."""
+    choose: AlgorithmChooser | None = field(default=None, repr=False)
+    """By default, the target's estimate of cycles."""
+
+    def __post_init__(self) -> None:
+        if self.tile not in (0, *TILES):
+            raise UsageError(
+                f"Winograd has no tile {self.tile!r}. Choose 2, 4 or 6, or 0 for the best."
+            )
 
     def apply(self, module: ir.Module) -> None:
         main = main_function(module)
@@ -42,12 +56,21 @@ class Winograd(Pass):
                 continue
             if obstacle := _obstacle(convolution, constants):
                 decline(op, f"no Winograd: {obstacle}")
-            elif layer := self.choose(_shape_of(convolution), module):
+            elif layer := self._layer_for(_shape_of(convolution), module):
                 with before(op):
                     replace_result(op, _rewrite(convolution, layer))
             else:
                 decline(op, "no Winograd: the direct algorithm is estimated to be faster")
         erase_unused(main.block)
+
+    def _layer_for(self, shape: ConvolutionShape, module: ir.Module) -> WinogradLayer | None:
+        if Gpu.is_attached_to(module):
+            forced = gpu_cost.layer_with_tile(shape, self.tile) if self.tile else None
+            return forced or (self.choose or gpu_cost.choose_algorithm)(shape, module)
+        forced = (
+            cpu_cost.layer_with_tile(shape, self.tile, Machine.of(module)) if self.tile else None
+        )
+        return forced or (self.choose or cpu_cost.choose_algorithm)(shape, module)
 
 
 def _obstacle(convolution: Convolution, constants: set[ir.Value]) -> str | None:

@@ -72,8 +72,9 @@ class LoopSpace:
             for index in indices
             for division in self.express(index).divisions
             if (loop := Affine(division.numerator.terms).bare_loop) in self.parallel
+            and self.extents[loop] > division.divisor  # else the inner loop would be no shorter
         ]
-        if not candidates or len(self.extents) > 4 * len(self.originals):
+        if not candidates:
             return self
         size, loop, shift = max(candidates)
         return self.split(loop, size, shift).split_divisions(indices)

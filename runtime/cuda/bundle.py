@@ -1,7 +1,7 @@
 """A GPU program as a bundle: a PTX file for each kernel, and the raw weights."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,17 +29,26 @@ def write_cuda_bundle(
         table.append({**spec, "replaceable": name in weights.replaceable, "offset": offset})
         if offset is not None:
             blob += array.tobytes().ljust(round_up(array.nbytes), b"\0")
+    files = {f"{name}.ptx": kernel.ptx.encode() for name, kernel in program.kernels.items()}
+    fields = {**program_fields(program), "weights": table, "fixed_initializers": weights.fixed}
+    bundle.write_bundle(folder, fields, {**files, _WEIGHTS_FILE: bytes(blob)})
+
+
+def program_fields(program: CudaProgram) -> Fields:
+    """All but the PTX."""
     own = dataclasses.asdict(program)
     del own["manifest"]
-    files = {f"{name}.ptx": each.pop("ptx").encode() for name, each in own["kernels"].items()}
+    for kernel in own["kernels"].values():
+        del kernel["ptx"]
     target = f"cuda:sm_{program.architecture}"
-    fields = {
-        "target": target,
-        **bundle.manifest_fields(program.manifest),
-        "weights": table,
-        "fixed_initializers": weights.fixed,
-    }
-    bundle.write_bundle(folder, {**fields, "cuda": own}, {**files, _WEIGHTS_FILE: bytes(blob)})
+    return {"target": target, **bundle.manifest_fields(program.manifest), "cuda": own}
+
+
+def program_from(fields: Fields, ptx_of: Callable[[str], str]) -> CudaProgram:
+    own = fields["cuda"]
+    kernels = {name: Kernel.from_fields(ptx_of(name), k) for name, k in own["kernels"].items()}
+    launches = {entry: tuple(map(_launch, own[entry])) for entry in ("prepare", "main")}
+    return CudaProgram(bundle.manifest_from(fields), **own | {"kernels": kernels} | launches)
 
 
 def read_cuda_bundle(folder: Path, given: Mapping[str, Any] | None) -> tuple[CudaProgram, Weights]:
@@ -49,13 +58,7 @@ def read_cuda_bundle(folder: Path, given: Mapping[str, Any] | None) -> tuple[Cud
         raise ModelError(
             f"{folder} is a bundle for {fields['target']}. Upgrade Stepwell to load it."
         )
-    own = fields["cuda"]
-    kernels = {
-        name: Kernel.from_fields(files[f"{name}.ptx"].decode(), each)
-        for name, each in own["kernels"].items()
-    }
-    launches = {entry: tuple(map(_launch, own[entry])) for entry in ("prepare", "main")}
-    program = CudaProgram(bundle.manifest_from(fields), **own | {"kernels": kernels} | launches)
+    program = program_from(fields, lambda name: files[f"{name}.ptx"].decode())
     return program, _weights(folder, fields, files[_WEIGHTS_FILE], {} if given is None else given)
 
 

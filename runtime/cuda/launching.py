@@ -32,6 +32,7 @@ class Launcher:
 
     def __init__(self, device: Device, program: CudaProgram) -> None:
         self._device, self._program = device, program
+        self._modules: dict[str, Any] = {}
         self._functions = {name: self._load(name, each) for name, each in program.kernels.items()}
         flags = bindings().CUstream_flags.CU_STREAM_NON_BLOCKING.value
         self.stream = int(call("cuStreamCreate", flags))
@@ -63,9 +64,10 @@ class Launcher:
             call("cuGraphDestroy", graph)
 
     def _load(self, name: str, kernel: Kernel) -> Any:
-        module = call("cuModuleLoadData", kernel.ptx.encode() + b"\0")
-        self._device.release_with(self, "cuModuleUnload", module)
-        function = call("cuModuleGetFunction", module, name.encode())
+        if kernel.ptx not in self._modules:
+            self._modules[kernel.ptx] = call("cuModuleLoadData", kernel.ptx.encode() + b"\0")
+            self._device.release_with(self, "cuModuleUnload", self._modules[kernel.ptx])
+        function = call("cuModuleGetFunction", self._modules[kernel.ptx], name.encode())
         limit = bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         call("cuFuncSetAttribute", function, limit, kernel.shared_bytes)
         return function

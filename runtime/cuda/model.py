@@ -33,6 +33,14 @@ class CudaModel(Model):
         self._resident: Resident | None = None
         self._in_flight: deque[tuple[Event, list[Operand]]] = deque()
 
+    @property
+    def processor(self) -> str:
+        return str(open_device(self._ordinal).name)
+
+    @property
+    def precision(self) -> str:
+        return self.program.precision
+
     def save(self, folder: str | os.PathLike[str], weights: bool = True) -> None:
         write_cuda_bundle(Path(folder), self.program, self._weights, with_weights=weights)
 
@@ -59,6 +67,13 @@ class CudaModel(Model):
         if status:
             raise InputError(self._manifest.faults[status - 1])
         return {spec.name: out[spec.name] for spec in self.outputs}
+
+    def time_launches(self, feeds: Mapping[str, Array]) -> list[float]:
+        """The seconds of each kernel of a run on NumPy arrays."""
+        self.run(feeds)
+        with self._lock, open_device(self._ordinal).current():
+            assert self._resident is not None
+            return self._resident.time_launches()
 
     def _execute(
         self, device: Device, inputs: list[Operand], outputs: list[Operand], stream: Stream

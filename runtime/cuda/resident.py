@@ -9,12 +9,13 @@ from stepwell.runtime.cuda.device import Device, Memory
 from stepwell.runtime.cuda.driver import call
 from stepwell.runtime.cuda.launching import Graph, Launcher
 from stepwell.runtime.cuda.program import CudaProgram
-from stepwell.runtime.cuda.streams import Stream
+from stepwell.runtime.cuda.streams import Event, Stream
 from stepwell.runtime.errors import DeviceError
 from stepwell.runtime.memory import Array, address_of
 from stepwell.runtime.program import TensorSpec
 
 _GRAPHS_KEPT = 32
+_REPEATS = 10
 
 
 class Resident:
@@ -46,6 +47,19 @@ class Resident:
         if len(self._graphs) > _GRAPHS_KEPT:
             self._graphs.popitem(last=False)
         graph.replay(stream)
+
+    def time_launches(self) -> list[float]:
+        """On the arrays of the last run. Each kernel is repeated, so its operands are in cache."""
+        blocks, stream, times = next(reversed(self._graphs)), self._launcher.stream, []
+        start, end = (Event(self._device, timed=True) for _ in range(2))
+        for launch in self._program.main:
+            graph = self._launcher.capture([launch] * _REPEATS, blocks)
+            graph.replay(stream)  # which keeps the GPU busy while the timed one is enqueued
+            start.record(stream)
+            graph.replay(stream)
+            end.record(stream)
+            times.append(end.seconds_since(start) / _REPEATS)
+        return times
 
     def status(self, stream: Stream) -> int:
         """Of the last run. It waits for the run, unless the model has nothing to report."""

@@ -23,8 +23,9 @@ def stream_handle(stream: Any) -> Stream:
 class Event:
     """A point in a stream. Until it is recorded, it counts as reached."""
 
-    def __init__(self, device: Device) -> None:
-        self._handle = call("cuEventCreate", bindings().CUevent_flags.CU_EVENT_DISABLE_TIMING.value)
+    def __init__(self, device: Device, timed: bool = False) -> None:
+        untimed = bindings().CUevent_flags.CU_EVENT_DISABLE_TIMING.value
+        self._handle = call("cuEventCreate", 0 if timed else untimed)
         device.release_with(self, "cuEventDestroy", self._handle)
 
     def record(self, stream: Stream) -> None:
@@ -35,6 +36,10 @@ class Event:
 
     def wait(self) -> None:
         call("cuEventSynchronize", self._handle)
+
+    def seconds_since(self, start: "Event") -> float:
+        self.wait()
+        return float(call("cuEventElapsedTime", start._handle, self._handle)) / 1e3
 
     @property
     def is_reached(self) -> bool:

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 
 import stepwell
@@ -11,13 +12,14 @@ from simulator.assembler import assemble
 from simulator.installing import simulated_gpu
 from simulator.interpreter import run_kernel
 from simulator.memory_ops import Buffer
+from stepwell.dialects.onnx.importer import CONVERTERS
+from stepwell.dialects.onnx.types import SUPPORTED_DTYPES, schema_type
 from stepwell.passes.cuda.choose_gemm import candidates
 from stepwell.passes.cuda.choose_schedules import ChooseGpuSchedules
 from stepwell.passes.cuda.default_schedule import default_schedule
 from stepwell.passes.cuda.gemm import Gemm
 from stepwell.passes.cuda.gemm_cost import TILES
 from stepwell.passes.cuda.split_reductions import SplitReductions
-from stepwell.passes.cuda.winograd_cost import layer_with_tile
 from stepwell.passes.graph.winograd import Winograd
 from support.models import constant, graph
 from support.referee import check
@@ -133,7 +135,7 @@ def test_winograd_is_three_kernels_with_a_fused_epilogue(tile):
         "float[2,16,9,10] x, float[24,16,3,3] w_, float[2,24,9,10] skip",
         "c = Conv <pads = [1,1,1,1]> (x, w_)  s = Add (c, skip)  y = Relu (s)",
     )
-    forced = Winograd(lambda shape, module: layer_with_tile(shape, tile))
+    forced = Winograd(tile=tile)
     change = with_passes(lambda each: forced if isinstance(each, Winograd) else each)
     assert ptx_and_check(case, change_pipeline=change).count(".entry winograd") == 3
 
@@ -161,3 +163,33 @@ def test_smaller_tensors_get_32_bit_indices():
     text = stepwell.emit(LAYER.model, "scheduled", "cuda:sm_80")
     assert re.search(r"arith\.divui .* : i32", text)
     assert not re.search(r"arith\.divui .* : (i64|index)", text)
+
+
+@pytest.mark.parametrize("dtype", SUPPORTED_DTYPES, ids=str)
+def test_every_elementwise_operator_at_every_type(dtype):
+    """Each scalar op that the importer makes needs a lowering to NVVM. The CPU is the referee."""
+    element = schema_type(dtype).removeprefix("tensor(").removesuffix(")")
+    nodes = {}
+    for name in (
+        n for n, f in CONVERTERS.items() if f.__module__.endswith(("elementwise", "activation"))
+    ):
+        schema = onnx.defs.get_schema(name, 24)
+        if not name.startswith("Cast") and all(
+            schema_type(dtype) in each.types for each in schema.inputs
+        ):
+            settings = "<fmod = 1>" * (name == "Mod" and dtype.kind == "f")
+            operands = "a, b" if schema.min_input > 1 or schema.max_input > 3 else "a"
+            nodes[name] = f"{name} {settings} ({operands})"
+    nodes.pop("Where", None)
+    for other in SUPPORTED_DTYPES:
+        nodes[f"to_{other}"] = f"Cast <to = {onnx.helper.np_dtype_to_tensor_dtype(other)}> (a)"
+    lines = [f"y_{name} = {node}" for name, node in nodes.items()]
+    case = graph(
+        f"{element}[3,8] a, {element}[3,8] b",
+        "\n".join(lines),
+        ", ".join(f"y_{n}" for n in nodes),
+        opset=24,
+    )
+    expected = stepwell.compile(case.model, opt_level=0).run(case.feeds)
+    with simulated_gpu():
+        check(case, [3], expected, target="cuda")

@@ -13,15 +13,15 @@ from stepwell.passes.cuda.narrow_operands import NarrowOperands
 from stepwell.passes.cuda.pack_operands import PackOperands
 from stepwell.passes.cuda.split_reductions import SplitReductions
 from stepwell.passes.graph.assign_layouts import AssignLayouts
-from stepwell.pipelines.compiler import build_model, import_for
+from stepwell.pipelines.compilation import Compilation, import_for
 from stepwell.pipelines.cuda_targets import gpu_for
-from stepwell.pipelines.stages import STAGES
-from stepwell.pipelines.targets import machine_for, runs_here
+from stepwell.pipelines.saved_ir import STAGES
+from stepwell.pipelines.targets import attach_target, machine_for
 from support.models import graph
 from support.passes import PLAIN, Text
 from support.referee import NARROW_TOLERANCES, assert_agree, expected_outputs
 
-LAYOUTS = AssignLayouts(few_channels=4)
+LAYOUTS = AssignLayouts()
 RESIDUAL = graph(
     "float[1,3,12,12] x, float[16,3,3,3] w_a, float[16,16,3,3] w_b",
     """a = Conv (x, w_a)  r = Relu (a)  p = MaxPool <kernel_shape = [2,2]> (r)
@@ -35,9 +35,8 @@ def after(case, *passes, precision="fp32"):
         module, weights = import_for(gpu_for("cuda:sm_90", precision), case.model)
         run_passes(passes, module)
         text = Text(module.operation.get_asm(use_local_scope=True))
-        del module.operation.attributes["stepwell.gpu"]
-        machine_for("cpu:x86-64-v3" if runs_here("cpu:x86-64-v3") else "cpu", 1).attach_to(module)
-        return text, build_model(module, weights, PLAIN).run(case.feeds)
+        attach_target(module, machine_for("cpu", 1))
+        return text, Compilation(module, PLAIN, lambda: weights).build().run(case.feeds)
 
 
 def checked(case, *passes, precision="fp32"):
@@ -130,7 +129,7 @@ def test_winograd_is_chosen_only_where_it_is_estimated_to_pay(batch, precision, 
     assert ("winograd" in main_calls(case, precision=precision)) == pays
 
 
-@pytest.mark.parametrize("stage", STAGES[:-1])
+@pytest.mark.parametrize("stage", STAGES)
 def test_each_stage_parses_back(stage):
     text = stepwell.emit(RESIDUAL.model, stage, "cuda:sm_90", precision="fp16")
     with new_context():

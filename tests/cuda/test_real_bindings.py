@@ -29,6 +29,7 @@ with simulated_gpu(90, through_c=True) as driver:
     assert_agree({"y": array.numpy()}, expected_outputs(case), share=3e-3)
     model.run({"x": array}, out={"y": array})
     model.run({"x": array})
+    assert model.time_launches(case.feeds) == [2e-4] * 2
     del model, array
     gc.collect()
     assert not driver.memory and not driver.handles

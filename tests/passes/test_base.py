@@ -5,7 +5,6 @@ import pytest
 import stepwell
 from stepwell.passes.base import Pass, Upstream
 from stepwell.passes.cpu.emit_kernels import EmitKernels
-from stepwell.passes.cpu.winograd_cost import choose_algorithm
 from stepwell.passes.graph.rewriting import main_function
 from stepwell.passes.graph.winograd import Winograd
 from support.models import graph
@@ -23,14 +22,14 @@ class DropReturn(Pass):
 
 
 def test_a_pass_prints_as_pipeline_text():
-    passes = [Winograd(choose_algorithm), EmitKernels(fast_math=True), Upstream("cse")]
-    assert list(map(str, passes)) == ["winograd", "emit-kernels{fast-math=true}", "cse"]
+    passes = [Winograd(), EmitKernels(fast_math=True), Upstream("cse")]
+    assert list(map(str, passes)) == ["winograd{tile=0}", "emit-kernels{fast-math=true}", "cse"]
 
 
 def test_upstream_passes_run_beside_ours():
-    assert checked_ir(CASE, Upstream("cse"), Winograd(choose_algorithm)).count("math.exp") == 1
+    assert checked_ir(CASE, Upstream("cse"), Winograd()).count("math.exp") == 1
 
 
 def test_invalid_ir_is_blamed_on_the_pass_that_left_it():
     with pytest.raises(stepwell.CompilerError, match="pass drop-return failed"):
-        ir_after(CASE, DropReturn(), Winograd(choose_algorithm))
+        ir_after(CASE, DropReturn(), Winograd())

@@ -3,9 +3,7 @@ import re
 import numpy as np
 import pytest
 
-from stepwell.dialects.machine import Machine
 from stepwell.dialects.winograd import TILES, transforms
-from stepwell.passes.cpu.winograd_cost import choose_algorithm, layer_with_tile
 from stepwell.passes.graph.assign_layouts import AssignLayouts
 from stepwell.passes.graph.winograd import Winograd
 from support.models import graph
@@ -23,7 +21,7 @@ def test_the_matrices_compute_a_correlation(tile):
 @pytest.mark.parametrize("tile", TILES)
 def test_a_layer_becomes_three_generics_that_name_their_tile(tile):
     case = graph("float[1,9,11,7] x, float[10,9,3,3] w_", "y = Conv <pads = [1,0,1,2]> (x, w_)")
-    forced = Winograd(lambda shape, module: layer_with_tile(shape, tile, Machine.of(module)))
+    forced = Winograd(tile=tile)
     ir = checked_ir(case, AssignLayouts(), forced)
     assert ir.count("stepwell.winograd") == ir.count(f"tile = {tile} ") == 3
     assert f"tensor<1x{-(-11 // tile)}x{-(-7 // tile)}x{tile + 2}x{tile + 2}x10xf32>" in ir
@@ -33,9 +31,7 @@ def test_the_tile_shrinks_as_weights_come_to_outweigh_the_image():
     def tile(side, channels):
         inputs = f"float[1,{channels},{side},{side}] x, float[{channels},{channels},3,3] w_"
         case = graph(inputs, "y = Conv <pads = [1,1,1,1]> (x, w_)")
-        found = re.search(
-            r"tile = (\d)", ir_after(case, AssignLayouts(), Winograd(choose_algorithm)).text
-        )
+        found = re.search(r"tile = (\d)", ir_after(case, AssignLayouts(), Winograd()).text)
         return found and int(found[1])
 
     assert [tile(54, 64), tile(14, 256), tile(7, 512), tile(1, 512)] == [6, 4, 2, None]
@@ -55,6 +51,6 @@ def test_it_says_why_it_declines(filters, settings, reason):
     case = graph(
         f"float[1,16,12,12] x, {filters}", f"y = Conv {settings} (x, {filters.split()[1]})"
     )
-    ir = checked_ir(case, AssignLayouts(), Winograd(choose_algorithm))
+    ir = checked_ir(case, AssignLayouts(), Winograd())
     assert f'"no Winograd: {reason}"' in ir
     assert "stepwell.winograd" not in ir

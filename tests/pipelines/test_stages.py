@@ -5,7 +5,7 @@ from mlir import ir
 
 import stepwell
 from stepwell.dialects.builtin import new_context
-from stepwell.pipelines.stages import STAGES
+from stepwell.pipelines.saved_ir import STAGES
 from stepwell.pipelines.targets import runs_here
 from support.models import graph
 from support.passes import STANDARD, checked_ir
@@ -24,7 +24,7 @@ def dialects(text):
 
 
 @pytest.mark.parametrize("level", [0, 1, 3])
-@pytest.mark.parametrize("stage", STAGES[:-1])
+@pytest.mark.parametrize("stage", STAGES)
 def test_each_stage_parses_back(stage, level):
     text = stepwell.emit(NETWORK.model, stage, opt_level=level)
     with new_context():
@@ -32,7 +32,7 @@ def test_each_stage_parses_back(stage, level):
 
 
 def test_each_stage_has_its_own_dialects():
-    found = {stage: dialects(stepwell.emit(NETWORK.model, stage)) for stage in STAGES[:-1]}
+    found = {stage: dialects(stepwell.emit(NETWORK.model, stage)) for stage in STAGES}
     assert found["imported"] == found["optimized"] == found["kernels"] == {"linalg", "tensor"}
     assert found["scheduled"] - {"llvm"} == {"memref", "vector", "scf"}
     assert found["llvm"] == {"llvm"}

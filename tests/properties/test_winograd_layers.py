@@ -4,8 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from stepwell.dialects.machine import Machine
-from stepwell.passes.cpu.winograd_cost import choose_algorithm, layer_with_tile
 from stepwell.passes.graph.winograd import Winograd
 from support.models import attributes, graph, tensor
 from support.passes import STANDARD, ir_after, outputs_after
@@ -27,12 +25,8 @@ def test_layer_with_a_fused_residual(seed):
         f"c = Conv {attributes(pads=pads)} (x, w_)  s = Add (c, skip)  y = Relu (s)",
         seed=seed,
     )
-    forced = Winograd(
-        lambda shape, module: layer_with_tile(shape, 2 + 2 * (seed % 3), Machine.of(module))
-    )
-    passes = tuple(
-        forced if each == Winograd(choose_algorithm) else each for each in STANDARD.optimize
-    )
+    forced = Winograd(tile=2 + 2 * (seed % 3))
+    passes = tuple(forced if each == Winograd() else each for each in STANDARD.optimize)
     assert "winograd" in ir_after(case, *passes, *STANDARD.outline).calls
     pipeline, threads = replace(STANDARD, optimize=passes), pick(generator, [1, 2, 3])
     assert_agree(outputs_after(case, rest=pipeline, threads=threads), expected_outputs(case))

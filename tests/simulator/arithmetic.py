@@ -51,7 +51,7 @@ _ELEMENTWISE = {
     **dict.fromkeys(["arith.index_cast", "llvm.inttoptr", "llvm.addrspacecast"], np.asarray),
     **dict.fromkeys(["vector.fma", "llvm.intr.fmuladd"], lambda a, b, c: a * b + c),
     **dict.fromkeys(["arith.remf", "arith.remsi"], np.fmod),
-    **dict.fromkeys(["math.absf", "math.absi"], np.abs),
+    "math.absf": np.abs,
     "arith.fptoui": lambda x: x.astype(np.uint64),
     "arith.divf": np.divide,
     "arith.divsi": lambda a, b: (a - np.fmod(a, b)) // b,

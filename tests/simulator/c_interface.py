@@ -32,6 +32,7 @@ _PARAMETERS = {
     "cuFuncSetAttribute": "wfi", "cuLaunchKernelEx": "cwww", "cuStreamBeginCapture": "wi",
     "cuStreamEndCapture": "wW", "cuGraphInstantiateWithFlags": "Www", "cuGraphDestroy": "w",
     "cuGraphExecDestroy": "w", "cuGraphLaunch": "ww", "cuGetProcAddress": "sWiwI",
+    "cuEventElapsedTime": "Fww",
 }  # fmt: skip
 
 
@@ -87,6 +88,8 @@ def _callback(function, letters):
         ):
             if kind == "S":
                 ctypes.memmove(address, result, len(result))
+            elif kind == "F":
+                ctypes.c_float.from_address(address).value = result
             else:
                 (c_int if kind == "I" else c_uint64).from_address(address).value = int(result)
         return status.value

@@ -19,6 +19,7 @@ Status = cuda.CUresult
 _SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 _SHARED_WITHOUT_ASKING = 48 << 10
 _REGISTERS_PER_BLOCK = 1 << 16
+_GENERATIONS = itertools.count(1)
 _NEED_NO_CONTEXT = ("cuInit", "cuDevice", "cuDriver", "cuCtxPush", "cuGetProcAddress")
 _Encode = ctypes.CFUNCTYPE(
     c_int,
@@ -47,8 +48,10 @@ class FakeDriver:
         )
         self.devices, self.version, self.capacity = 1, 13000, 1 << 33
         self.calls, self.failures = [], {}
-        self.memory, self.handles = {}, {}
-        self._numbers, self._next_address = itertools.count(100), 1 << 40
+        self.memory, self.handles, self._functions = {}, {}, {}
+        # A model may outlive its test, and then releases its handles to a later test's driver.
+        self._first = next(_GENERATIONS) << 36
+        self._numbers, self._next_address = itertools.count(self._first), self._first
         self._contexts, self._captures, self._maps = threading.local(), {}, []
         self._encode = _Encode(self._encode_tensor_map)
 
@@ -83,8 +86,9 @@ class FakeDriver:
         return self.handles[int(handle)][1]
 
     def _destroy(self, kind, handle):
-        self._get(kind, handle)
-        del self.handles[int(handle)]
+        if int(handle) >= self._first:
+            self._get(kind, handle)
+            del self.handles[int(handle)]
 
     def bytes_at(self, address, size):
         for start, block in list(self.memory.items()):
@@ -146,7 +150,8 @@ class FakeDriver:
         return cuda.CUdeviceptr(address)
 
     def cuMemFree(self, address):
-        del self.memory[int(address)]
+        if int(address) >= self._first:
+            del self.memory[int(address)]
 
     def cuMemcpyHtoDAsync(self, destination, source, size, stream):
         ctypes.memmove(self.bytes_at(destination, size).ctypes.data, source, size)
@@ -175,7 +180,7 @@ class FakeDriver:
         self._get("event", event)
 
     def cuEventCreate(self, flags):
-        return cuda.CUevent(self._new("event"))
+        return cuda.CUevent(self._new("event", flags))
 
     def cuEventDestroy(self, event):
         self._destroy("event", event)
@@ -187,6 +192,10 @@ class FakeDriver:
         self._get("event", event)
 
     cuEventSynchronize = cuEventQuery
+
+    def cuEventElapsedTime(self, start, end):
+        require(self._get("event", start) == self._get("event", end) == 0, "an event has no timing")
+        return 2.0
 
     # Kernels
 
@@ -213,17 +222,21 @@ class FakeDriver:
             loaded["registers"] * kernel.grid["threads"] <= _REGISTERS_PER_BLOCK,
             "too many registers",
         )
-        loaded |= {"kernel": kernel, "shared": _SHARED_WITHOUT_ASKING}
-        return cuda.CUfunction(int(module))
+        self._functions[number := next(self._numbers)] = {
+            "module": module,
+            "kernel": kernel,
+            "shared": _SHARED_WITHOUT_ASKING,
+        }
+        return cuda.CUfunction(number)
 
     def cuFuncSetAttribute(self, function, attribute, value):
         require(attribute.name.endswith("MAX_DYNAMIC_SHARED_SIZE_BYTES"), "an unknown attribute")
         if value > _SHARED_KIB[self.architecture] << 10:
             raise Refusal(Status.CUDA_ERROR_INVALID_VALUE)
-        self._get("module", function)["shared"] = value
+        self._functions[int(function)]["shared"] = value
 
     def cuLaunchKernelEx(self, config, function, parameters, extra):
-        loaded = self._get("module", function)
+        loaded = self._functions[int(function)]
         kernel, slots = loaded["kernel"], ctypes.cast(parameters, POINTER(c_void_p))
         grid = {
             "blocks": config.gridDimX,
@@ -242,7 +255,7 @@ class FakeDriver:
         ]
 
         def launch():
-            self._get("module", function)
+            self._get("module", loaded["module"])
             buffers = [
                 self._buffer(address, *each)
                 for address, each in zip(values, kernel.buffers, strict=False)

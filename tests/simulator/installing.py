@@ -15,7 +15,7 @@ from simulator.decoding import decode
 from simulator.driver import FakeDriver
 from stepwell.dialects import func
 from stepwell.passes.base import Pass
-from stepwell.pipelines import compiler, cuda_levels
+from stepwell.pipelines import compilation, cuda_levels
 from stepwell.runtime.cuda.device import open_device
 
 
@@ -48,7 +48,7 @@ def simulated_gpu(
         return replace(pipeline, schedule=(*pipeline.schedule, Record(driver.kernels, edit)))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compiler, "cuda_pipeline", recording_pipeline)
+        patch.setattr(compilation, "cuda_pipeline", recording_pipeline)
         driver.connection = connect(driver) if through_c else None
         for name, function in () if through_c else driver.functions().items():
             patch.setattr(cuda, name, function)

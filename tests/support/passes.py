@@ -8,13 +8,13 @@ from mlir import ir
 from stepwell.dialects import func
 from stepwell.dialects.builtin import new_context
 from stepwell.passes.base import Pass, run_passes
-from stepwell.pipelines.compiler import build_model, import_for
-from stepwell.pipelines.levels import standard_pipeline
+from stepwell.pipelines.compilation import Compilation, import_for
+from stepwell.pipelines.levels import cpu_pipeline
 from stepwell.pipelines.targets import machine_for
 from support.referee import assert_agree, expected_outputs
 
-PLAIN = standard_pipeline(0)
-STANDARD = standard_pipeline(3)
+PLAIN = cpu_pipeline(0)
+STANDARD = cpu_pipeline(3)
 # Tests of IR name one target, so that what they expect does not depend on the host.
 FIXED_TARGET = "cpu:x86-64-v3"
 
@@ -53,7 +53,9 @@ def outputs_after(case, *passes, rest=PLAIN, threads=1):
     with new_context():
         module, weights = import_for(machine_for("cpu", threads), case.model)
         run_passes(passes, module)
-        return build_model(ir.Module.parse(str(module)), weights, rest).run(case.feeds)
+        return (
+            Compilation(ir.Module.parse(str(module)), rest, lambda: weights).build().run(case.feeds)
+        )
 
 
 def checked_ir(case, *passes, rest=PLAIN, **options):
@@ -66,7 +68,7 @@ def checked_kernels(case, last, **options):
     """Like `checked_ir`, for the standard pipeline as far as the pass named `last`."""
     whole = [*STANDARD.optimize, *STANDARD.outline, *STANDARD.plan]
     each = [*STANDARD.schedule, *STANDARD.lower]
-    done = [step.name for step in whole + each].index(last) + 1
+    done = [step.label for step in whole + each].index(last) + 1
     scheduling = each[: max(0, done - len(whole))][: len(STANDARD.schedule)]
     rest = replace(
         STANDARD, optimize=(), outline=(), plan=(), schedule=STANDARD.schedule[len(scheduling) :]

@@ -11,7 +11,6 @@ import onnx
 import pytest
 
 from stepwell.tools import referee
-from stepwell.tools.main import main
 from support.models import CASES, graph, graph_text
 
 A, B = np.float32([[1, 2, 3], [4, 5, 6]]), np.float32([10, 20, 30])
@@ -26,17 +25,6 @@ def files(tmp_path, monkeypatch):
     np.save("b.npy", B)
     np.savez("both.npz", a=A, b=B)
     np.savez("unnamed.npz", B)
-
-
-@pytest.fixture
-def command(capsys):
-    def run(line, *more, status=0):
-        assert main([*line.split(), *more]) == status
-        printed = capsys.readouterr()
-        assert not (printed.out if status == 2 else printed.err)
-        return printed.err if status == 2 else printed.out
-
-    return run
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,8 @@ from stepwell.dialects.tensor import Tensor
 def absolute(x: Expr) -> Expr:
     if x.dtype.kind == "u":
         return x
-    return apply("math.absf" if x.dtype.kind == "f" else "math.absi", x)
+    # Upstream does not lower math.absi for a GPU.
+    return apply("math.absf", x) if x.dtype.kind == "f" else select(x < 0, -x, x)
 
 
 def real(function: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:

@@ -1,0 +1,183 @@
+"""One model on its way down: where it starts, which passes it meets, and what it becomes."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from mlir import ir
+
+from stepwell.dialects import func
+from stepwell.dialects.builtin import new_context
+from stepwell.dialects.device import Gpu
+from stepwell.dialects.onnx.importer import import_model
+from stepwell.dialects.onnx.loading import Source, load_model
+from stepwell.dialects.onnx.signature import Shapes
+from stepwell.pipelines import saved_ir
+from stepwell.pipelines.cuda_levels import cuda_pipeline
+from stepwell.pipelines.cuda_targets import is_cuda
+from stepwell.pipelines.instruments import Instrument
+from stepwell.pipelines.levels import cpu_pipeline
+from stepwell.pipelines.objects import build_program, program_from_llvm
+from stepwell.pipelines.pipeline import GRAPH_PHASES, PHASES, Pipeline
+from stepwell.pipelines.ptx import build_cuda_program, cuda_program_from_llvm
+from stepwell.pipelines.scripts import PipelineChoice, chosen_pipeline
+from stepwell.pipelines.targets import (
+    Target,
+    attach_target,
+    describe_target,
+    require_runnable,
+    saved_target,
+    target_of,
+)
+from stepwell.runtime.cpu.model import CpuModel
+from stepwell.runtime.cuda.model import CudaModel
+from stepwell.runtime.errors import CompilerError, UsageError
+from stepwell.runtime.model import Model
+from stepwell.runtime.program import Weights
+
+# How many phases lie behind each stage. Scheduling leaves alone the kernels that are done.
+_PHASES_DONE = dict(zip(saved_ir.STAGES, (0, 1, 2, 3, len(PHASES)), strict=True))
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of `compile`, and the passes that are to be left out."""
+
+    target: str = "cpu"
+    opt_level: int = 3
+    shapes: Shapes | None = None
+    threads: int | None = None
+    precision: str = "fp32"
+    pipeline: PipelineChoice = None
+    instruments: Sequence[Instrument] = ()
+    device: int = 0
+    weights: str | os.PathLike[str] | None = None
+    disabled: Sequence[str] = ()
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether this is -O0 on a CPU, as it comes."""
+        return self.opt_level == 0 and not (is_cuda(self.target) or self.pipeline or self.disabled)
+
+    def described(self) -> Target:
+        return describe_target(self.target, self.threads, self.precision, self.device)
+
+    def pipeline_for(self, target: Target) -> Pipeline:
+        chosen = chosen_pipeline(self.pipeline, standard_for(target, self.opt_level))
+        return chosen.remove(*self.disabled).instrumented(*self.instruments)
+
+
+@dataclass
+class Compilation:
+    module: ir.Module
+    pipeline: Pipeline
+    """The passes that are still to run."""
+    weights: Callable[[], Weights]
+    device: int = 0
+
+    def require_unscheduled(self, purpose: str) -> None:
+        if (stage := saved_ir.stage_of(self.module)) not in saved_ir.STAGES[:3]:
+            raise UsageError(
+                f"{purpose} cannot start from {stage}. Give the model, or IR up to kernels."
+            )
+
+    def plan(self) -> None:
+        """Run the passes that take the whole model."""
+        self.pipeline.run(self.module, *GRAPH_PHASES)
+        self.pipeline = replace(self.pipeline, optimize=(), outline=(), plan=())
+        func.require_planned(self.module)
+
+    def build(self) -> Model:
+        """The module is consumed."""
+        module, weights = self.module, self.weights()
+        require_runnable(target := target_of(module))
+        if not (is_lowered := saved_ir.is_lowered(module)):
+            self.plan()
+        if isinstance(target, Gpu):
+            kernels = (
+                cuda_program_from_llvm(module)
+                if is_lowered
+                else build_cuda_program(module, self.pipeline)
+            )
+            return CudaModel(kernels, weights, self.device)
+        program = program_from_llvm(module) if is_lowered else build_program(module, self.pipeline)
+        return CpuModel(program, weights, target.threads if program.is_parallel else 1)
+
+
+@contextlib.contextmanager
+def opened(source: Source, settings: Settings) -> Iterator[Compilation]:
+    """In an MLIR context of its own, between the start and the finish of the instruments."""
+    with new_context():
+        compilation = (_resumed if saved_ir.is_saved_ir(source) else _imported)(source, settings)
+        with watched(compilation.pipeline):
+            yield compilation
+
+
+@contextlib.contextmanager
+def watched(pipeline: Pipeline) -> Iterator[None]:
+    for each in pipeline.instruments:
+        each.start(pipeline)
+    yield
+    for each in pipeline.instruments:
+        each.finish()
+
+
+def standard_for(target: Target, level: int) -> Pipeline:
+    return cuda_pipeline(level) if isinstance(target, Gpu) else cpu_pipeline(level)
+
+
+def import_for(
+    target: Target, source: Source, shapes: Shapes | None = None
+) -> tuple[ir.Module, Weights]:
+    """The `imported` stage, in the current context, and its weights."""
+    module, weights = import_model(load_model(source), {} if shapes is None else shapes)
+    target.attach_to(module)
+    try:
+        module.operation.verify()
+    except ir.MLIRError as error:
+        raise CompilerError(f"the importer made invalid IR: {error}") from error
+    return module, weights
+
+
+def remaining(pipeline: Pipeline, module: ir.Module) -> Pipeline:
+    """Without the phases that a saved module has been through."""
+    done = PHASES[: _PHASES_DONE[saved_ir.stage_of(module)]]
+    return pipeline.with_steps([step for step in pipeline.steps if step[0] not in done])
+
+
+def _imported(source: Source, settings: Settings) -> Compilation:
+    if settings.weights is not None:
+        raise UsageError("a file of weights goes only with saved IR. An ONNX model has its own.")
+    pipeline = settings.pipeline_for(target := settings.described())
+    module, weights = import_for(target, source, settings.shapes)
+    return Compilation(module, pipeline, lambda: weights, settings.device)
+
+
+def _resumed(source: Source, settings: Settings) -> Compilation:
+    """`imported` suits any target. A later stage keeps the one that it was made for."""
+    if settings.shapes:
+        raise UsageError("saved IR has its shapes already. Give new ones with the ONNX model.")
+    module = saved_ir.read_module(path := Path(str(source)))
+    own = (
+        None if saved_ir.stage_of(module) == "imported" else saved_target(module, settings.threads)
+    )
+    if (
+        own
+        and (settings.target, settings.precision) != ("cpu", "fp32")
+        and own != settings.described()
+    ):
+        raise UsageError(
+            f"{path} was made for another target or precision. Leave those options out."
+        )
+    attach_target(module, target := own or settings.described())
+    pipeline = remaining(settings.pipeline_for(target), module)
+    # Passes drop and regroup the weights that the IR names, so they are checked against a copy.
+    original, file = (
+        ir.Module.parse(str(module)),
+        Path(settings.weights or saved_ir.weights_path(path)),
+    )
+    return Compilation(
+        module, pipeline, lambda: saved_ir.read_weights(original, file), settings.device
+    )

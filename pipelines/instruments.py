@@ -1,0 +1,152 @@
+"""Instruments watch a pipeline run, and may skip its passes."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, TextIO
+
+from mlir import ir
+
+from stepwell.passes.base import Pass
+from stepwell.runtime.errors import UsageError
+
+if TYPE_CHECKING:
+    from stepwell.pipelines.pipeline import Pipeline
+
+_DUMP_NAME = re.compile(r"[0-9]{4,}-[\w.-]+\.mlir")
+
+
+@dataclass(frozen=True)
+class Step:
+    """One run of one pass. `module` is valid only during the call that is given the step."""
+
+    transform: Pass
+    phase: str
+    module: ir.Module
+    kernel: str | None
+    """None for a pass on the whole model."""
+    seconds: float = 0
+    """What the pass took, once it has run."""
+
+    @property
+    def name(self) -> str:
+        return self.transform.label
+
+    @property
+    def text(self) -> str:
+        """Locations name ONNX nodes. Inside one kernel they would all name the same ones."""
+        located = self.kernel is None
+        return str(self.module.operation.get_asm(enable_debug_info=located, use_local_scope=True))
+
+    @property
+    def title(self) -> str:
+        return self.name if self.kernel is None else f"{self.name} on {self.kernel}"
+
+
+class Instrument:
+    """Override any of these. While a pipeline has instruments, no kernel comes from the cache."""
+
+    def start(self, pipeline: Pipeline) -> None:
+        """Before the first pass."""
+
+    def before(self, step: Step) -> bool | None:
+        """Return False to skip the pass. `after` is then not called."""
+        return None
+
+    def after(self, step: Step) -> None:
+        """Once the pass has run and its IR has been verified."""
+
+    def finish(self) -> None:
+        """After the last pass, unless one failed."""
+
+
+class PrintIR(Instrument):
+    """Prints the IR after each of the named passes, or after all, to standard error by default."""
+
+    def __init__(self, *names: str, changed_only: bool = False, file: TextIO | None = None) -> None:
+        self._names, self._changed_only, self._file = names, changed_only, file
+        self._before = ""
+
+    def start(self, pipeline: Pipeline) -> None:
+        for name in self._names:
+            pipeline[name]  # which raises for a name that would never be printed
+
+    def before(self, step: Step) -> None:
+        self._before = step.text if self._changed_only and self._wants(step) else ""
+
+    def after(self, step: Step) -> None:
+        if self._wants(step) and (text := step.text) != self._before:
+            print(f"// ----- IR after {step.title} -----\n{text}\n", file=self._file or sys.stderr)
+
+    def _wants(self, step: Step) -> bool:
+        return not self._names or step.name in self._names
+
+
+class DumpIR(Instrument):
+    """Writes 0000-input.mlir, then a numbered file after each pass. It replaces an earlier dump."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self._folder, self._count = Path(folder), 0
+
+    def start(self, pipeline: Pipeline) -> None:
+        self._count = 0
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            present = list(self._folder.iterdir())
+            if not all(_DUMP_NAME.fullmatch(path.name) for path in present):
+                raise UsageError(f"{self._folder} holds more than a dump. Choose an empty folder.")
+            for path in present:
+                path.unlink()
+        except OSError as error:
+            raise self._unwritable(error) from None
+
+    def before(self, step: Step) -> None:
+        if self._count == 0:
+            self._write("input", step.text)
+
+    def after(self, step: Step) -> None:
+        self._write("-".join(filter(None, [step.kernel, step.name])), step.text)
+
+    def _write(self, label: str, text: str) -> None:
+        safe = re.sub(r"[^\w.-]", "-", label)
+        try:
+            (self._folder / f"{self._count:04}-{safe}.mlir").write_text(f"{text}\n", "utf-8")
+        except OSError as error:
+            raise self._unwritable(error) from None
+        self._count += 1
+
+    def _unwritable(self, error: OSError) -> UsageError:
+        return UsageError(
+            f"cannot write in {self._folder}: {error.strerror}. Choose another place."
+        )
+
+
+class TimePasses(Instrument):
+    """Adds up each pass's time in `seconds`, and prints a table, to standard error by default."""
+
+    def __init__(self, file: TextIO | None = None) -> None:
+        self._file = file
+        self.seconds: dict[str, float] = {}
+        self.runs: Counter[str] = Counter()
+
+    def start(self, pipeline: Pipeline) -> None:
+        self.seconds, self.runs = {}, Counter()
+
+    def after(self, step: Step) -> None:
+        self.seconds[step.name] = self.seconds.get(step.name, 0) + step.seconds
+        self.runs[step.name] += 1
+
+    def finish(self) -> None:
+        total, file = sum(self.seconds.values()), self._file or sys.stderr
+        print(f"{'ms':>9} {'share':>6} {'runs':>5}  pass", file=file)
+        for name, seconds in self.seconds.items():
+            print(
+                f"{seconds * 1e3:9.1f} {seconds / total:6.1%} {self.runs[name]:5}  {name}",
+                file=file,
+            )
+        print(f"{total * 1e3:9.1f} {'':12}  in all", file=file)

@@ -1,0 +1,154 @@
+"""A pipeline: passes in phases, which scripts edit by name."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from mlir import ir
+
+from stepwell.passes.base import Pass, Upstream, run_pass, run_passes
+from stepwell.pipelines.instruments import Instrument, Step
+from stepwell.pipelines.pipeline_text import parse_elements, parse_passes, to_passes, unknown
+from stepwell.runtime.errors import UsageError
+
+GRAPH_PHASES = ("optimize", "outline", "plan")
+PHASES = (*GRAPH_PHASES, "schedule", "lower", "lower_entries")
+_ANCHORS = {phase: f"stepwell.{phase.replace('_', '-')}" for phase in PHASES}
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """Each edit gives a new pipeline. A pass is given as a `Pass` or as pipeline text."""
+
+    optimize: tuple[Pass, ...] = ()
+    """To `optimized`."""
+    outline: tuple[Pass, ...] = ()
+    """To `kernels`."""
+    plan: tuple[Pass, ...] = ()
+    """To `scheduled`, on the whole module."""
+    schedule: tuple[Pass, ...] = ()
+    """To `scheduled`, on each kernel in a module of its own."""
+    lower: tuple[Pass, ...] = ()
+    """To `llvm`, on each kernel."""
+    lower_entries: tuple[Pass, ...] = ()
+    """To `llvm`, on @main and @prepare."""
+    instruments: tuple[Instrument, ...] = field(default=(), compare=False)
+
+    @staticmethod
+    def parse(text: str) -> Pipeline:
+        """The inverse of `str`."""
+        phases = {anchor: phase for phase, anchor in _ANCHORS.items()}
+        passes: list[tuple[str, Pass]] = []
+        for element in parse_elements(text):
+            if element.children is None:
+                raise UsageError(
+                    f"{element.name} is in no phase, such as stepwell.optimize(...). "
+                    "`stepwell opt --print-pipeline` prints a pipeline to start from."
+                )
+            if element.name not in phases:
+                raise unknown("phase", element.name, phases)
+            passes += [(phases[element.name], each) for each in to_passes(element.children)]
+        return Pipeline().with_steps(passes)
+
+    def __str__(self) -> str:
+        listed = [(_ANCHORS[phase], getattr(self, phase)) for phase in PHASES]
+        parts = [f"{anchor}({','.join(map(str, passes))})" for anchor, passes in listed if passes]
+        return f"builtin.module({','.join(parts)})"
+
+    @property
+    def steps(self) -> list[tuple[str, Pass]]:
+        """Every pass in order, after its phase."""
+        return [(phase, each) for phase in PHASES for each in getattr(self, phase)]
+
+    def with_steps(self, steps: Sequence[tuple[str, Pass]]) -> Pipeline:
+        passes = {phase: tuple(each for own, each in steps if own == phase) for phase in PHASES}
+        return Pipeline(**passes, instruments=self.instruments)
+
+    # Edits. Where a name occurs twice, `remove` takes both, and the others the first.
+
+    def insert_before(self, name: str, *passes: Pass | str) -> Pipeline:
+        return self._spliced(name, passes, start=0, end=0)
+
+    def insert_after(self, name: str, *passes: Pass | str) -> Pipeline:
+        return self._spliced(name, passes, start=1, end=1)
+
+    def replace(self, name: str, *passes: Pass | str) -> Pipeline:
+        return self._spliced(name, passes, start=0, end=1)
+
+    def append(self, phase: str, *passes: Pass | str) -> Pipeline:
+        if phase not in PHASES:
+            raise unknown("phase", phase, PHASES)
+        return self.with_steps([*self.steps, *((phase, each) for each in _as_passes(passes))])
+
+    def remove(self, *names: str) -> Pipeline:
+        for name in names:
+            self._position(name)
+        return self.with_steps([step for step in self.steps if step[1].label not in names])
+
+    def move_before(self, name: str, other: str) -> Pipeline:
+        return self.replace(name).insert_before(other, self[name])
+
+    def move_after(self, name: str, other: str) -> Pipeline:
+        return self.replace(name).insert_after(other, self[name])
+
+    def __getitem__(self, name: str) -> Pass:
+        return self.steps[self._position(name)][1]
+
+    def __contains__(self, name: str) -> bool:
+        return any(each.label == name for _, each in self.steps)
+
+    def _position(self, name: str) -> int:
+        labels = [each.label for _, each in self.steps]
+        if name not in labels:
+            raise unknown("pass in this pipeline named", str(name), labels)
+        return labels.index(name)
+
+    def _spliced(self, name: str, passes: Iterable[Pass | str], start: int, end: int) -> Pipeline:
+        steps, at = self.steps, self._position(name)
+        steps[at + start : at + end] = [(steps[at][0], each) for each in _as_passes(passes)]
+        return self.with_steps(steps)
+
+    # Running
+
+    def instrumented(self, *instruments: Instrument) -> Pipeline:
+        for each in instruments:
+            if not isinstance(each, Instrument):
+                raise UsageError(f"{each!r} is not an instrument. Subclass stepwell.Instrument.")
+        return dataclasses.replace(self, instruments=(*self.instruments, *instruments))
+
+    def is_cacheable(self, *phases: str) -> bool:
+        """Instruments must see every pass run, and a user's pass may have changed since."""
+        passes = (each for phase in phases for each in getattr(self, phase))
+        return not self.instruments and all(each.is_cacheable for each in passes)
+
+    def run(self, module: ir.Module, *phases: str, kernel: str | None = None) -> None:
+        passes = [(phase, each) for phase in phases for each in getattr(self, phase)]
+        if not self.instruments:
+            run_passes([each for _, each in passes], module)
+            return
+        for phase, each in passes:
+            step = Step(each, phase, module, kernel)
+            if False in [instrument.before(step) for instrument in self.instruments]:
+                continue
+            started = time.perf_counter()
+            run_pass(each, module)
+            step = dataclasses.replace(step, seconds=time.perf_counter() - started)
+            for instrument in self.instruments:
+                instrument.after(step)
+
+
+def _as_passes(given: Iterable[Pass | str]) -> list[Pass]:
+    passes: list[Pass] = []
+    for each in given:
+        if isinstance(each, str | Upstream):
+            passes += parse_passes(str(each))
+        elif isinstance(each, Pass):
+            passes.append(each)
+        else:
+            raise UsageError(
+                f"{each!r} is not a pass. Give an instance of a Pass, or pipeline text."
+            )
+    return passes

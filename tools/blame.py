@@ -1,0 +1,112 @@
+"""Find the pass or the kernel that makes a result wrong, and the smallest model that shows it."""
+
+import argparse
+import itertools
+import os
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stepwell.runtime.errors import UsageError
+from stepwell.tools.files import replacing, write_arrays
+from stepwell.tools.options import add_input_arguments, add_model_arguments, positive_number
+from stepwell.tools.report import counted, print_report, printable
+
+if TYPE_CHECKING:
+    from stepwell.tools.blaming.findings import Findings
+
+_KINDS = {
+    "importer": "the importer",
+    "pass": "the pass {}",
+    "emitter": "the pass {}, on one kernel",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add_input_arguments(parser)
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FOLDER",
+        help="for the smallest model (default: blame-1, blame-2, ...)",
+    )
+    parser.add_argument(
+        "--timeout",
+        type=positive_number,
+        default=600.0,
+        metavar="SECONDS",
+        help="for each experiment (default: 600)",
+    )
+
+
+def execute(options: argparse.Namespace) -> int:
+    from stepwell.tools.blaming.findings import investigate  # MLIR would slow `--help`
+    from stepwell.tools.subject import read_subject
+
+    folder = options.output or next(
+        p for n in itertools.count(1) if not os.path.lexists(p := Path(f"blame-{n}"))
+    )
+    if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
+        raise UsageError(f"{folder} holds something already. Choose a new or empty folder.")
+    findings = investigate(read_subject(options), options.timeout)
+    fields = findings.fields
+    if findings.smallest:
+        fields |= _save(findings, folder, options)
+    print_report(options.json, fields, _lines(fields))
+    return 0 if fields["agrees"] else 1
+
+
+def _save(findings: "Findings", folder: Path, options: argparse.Namespace) -> dict[str, Any]:
+    assert findings.smallest is not None
+    model, inputs = folder / "model.onnx", folder / "inputs.npz"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(
+            f"cannot make {folder}: {error.strerror}. Choose another place with -o."
+        ) from None
+    with replacing(model) as file:
+        file.write(findings.smallest.model.SerializeToString())
+    write_arrays(inputs, findings.smallest.feeds)
+    flags = {
+        "--input": inputs if findings.smallest.feeds else None,
+        "--target": options.target if options.target != "cpu" else None,
+        "--precision": options.precision if options.precision != "fp32" else None,
+        "--threads": options.threads,
+        "--pipeline": options.pipeline,
+    }
+    given = [f"{flag}={value}" for flag, value in flags.items() if value is not None]
+    given += [f"--disable-pass={name}" for name in options.disable_pass]
+    path = os.path.join(".", model) if str(model).startswith("-") else str(model)
+    command = ["stepwell", "run", path, "--check", f"-O{options.opt_level}", *given]
+    return {"smallest_model": str(model), "reproduce": shlex.join(command)}
+
+
+def _lines(fields: dict[str, Any]) -> list[str]:
+    referee = printable(fields["referee"])
+    lines = [
+        f"the outputs agree with {referee}" if fields["agrees"] else printable(fields["failure"])
+    ]
+    if culprit := fields["culprit"]:
+        nodes = [f"{printable(each['name'])} ({each['op_type']})" for each in fields["nodes"]]
+        lines += [
+            f"referee:    {referee}",
+            f"culprit:    {_KINDS[culprit['kind']].format(culprit['name'])}",
+        ]
+        lines += [f"kernel:     {_kernel(kernel)}"] if (kernel := fields["kernel"]) else []
+        lines += [
+            f"nodes:      {', '.join(nodes)}",
+            f"smallest:   {printable(fields['smallest_model'])}, of {counted(len(nodes), 'node')}",
+            f"reproduce:  {printable(fields['reproduce'])}",
+        ]
+    if nan := fields["first_nan"]:
+        origin = f", from {printable(nan['comes_from'])}" if nan["comes_from"] else ""
+        lines.append(f"first NaN:  {_kernel(nan)}{origin}")
+    return lines
+
+
+def _kernel(fields: dict[str, Any]) -> str:
+    nodes = ", ".join(map(printable, fields["nodes"]))
+    return f"{fields['kernel']}, which computes {nodes or 'a copy'}"

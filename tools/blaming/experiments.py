@@ -1,0 +1,119 @@
+"""Compiles a model with all of a pipeline, or only its first passes, and judges the result."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import onnx
+
+from stepwell.dialects import func
+from stepwell.dialects.device import Gpu
+from stepwell.passes.base import Pass
+from stepwell.pipelines.compilation import Compilation, Settings, opened, standard_for
+from stepwell.pipelines.instruments import Instrument, Step
+from stepwell.pipelines.levels import PLAIN
+from stepwell.pipelines.pipeline import GRAPH_PHASES
+from stepwell.pipelines.targets import attach_target, machine_for
+from stepwell.runtime.errors import InputError
+from stepwell.runtime.memory import Array
+from stepwell.tools.blaming.isolation import Breakdown, Note, isolated
+from stepwell.tools.referee import compare
+
+IMPORTING, RUNNING = "importing", "running"
+EMITTERS = ("emit-kernels", "emit-gpu-kernels")
+
+
+@dataclass(frozen=True)
+class Case:
+    model: onnx.ModelProto
+    feeds: dict[str, Array]
+    expected: dict[str, Array]
+
+
+@dataclass(frozen=True)
+class InPass:
+    name: str
+    kernel: str | None
+
+
+@dataclass(frozen=True)
+class Laboratory:
+    settings: Settings
+    timeout: float
+
+    def failure(
+        self, case: Case, passes: int | None = None, traced: bool = False
+    ) -> Breakdown | None:
+        """How the case fails, if it does. After the first `passes`, the plain path takes over.
+
+        The failure's place is IMPORTING, RUNNING, or, if `traced`, an `InPass`.
+        """
+
+        def experiment(note: Note) -> Breakdown | None:
+            note(IMPORTING)
+            with opened(case.model, self.settings_for(case)) as compilation:
+                note(None)
+                if passes is not None:
+                    _finish_plainly(compilation, passes)
+                if traced:
+                    compilation.pipeline = compilation.pipeline.instrumented(_Trace(note))
+                model = compilation.build()
+            note(RUNNING)
+            try:
+                return self._difference(model.run(case.feeds), case.expected)
+            except InputError as error:  # which the referee did not meet
+                return Breakdown(str(error), RUNNING)
+
+        return isolated(experiment, self.timeout)
+
+    def settings_for(self, case: Case) -> Settings:
+        return replace(self.settings, shapes={name: a.shape for name, a in case.feeds.items()})
+
+    def steps(self) -> list[tuple[str, str, bool]]:
+        """The phase and the name of each pass, and whether it is Stepwell's own."""
+
+        def listed(_: Note) -> list[tuple[str, str, bool]]:
+            steps = self.settings.pipeline_for(self.settings.described()).steps
+            return [(phase, each.label, each.is_built_in()) for phase, each in steps]
+
+        found = isolated(listed, self.timeout)  # asking for a GPU here would spoil every fork
+        return [] if isinstance(found, Breakdown) else found
+
+    def _difference(
+        self, outputs: dict[str, Array], expected: dict[str, Array]
+    ) -> Breakdown | None:
+        for name, array in expected.items():
+            found = compare(outputs[name], array, self.settings.opt_level, self.settings.precision)
+            if not found.agrees:
+                return Breakdown(f"output {name!r} differs: {found.detail}", RUNNING)
+        return None
+
+
+class _Trace(Instrument):
+    def __init__(self, note: Note) -> None:
+        self._note = note
+
+    def before(self, step: Step) -> None:
+        self._note(InPass(step.name, step.kernel))
+
+    def after(self, step: Step) -> None:
+        self._note(None)
+
+
+def _finish_plainly(compilation: Compilation, count: int) -> None:
+    """Run the first passes as they are, so that fusion stays as it was, and -O0's for the rest."""
+    module, head = (
+        compilation.module,
+        compilation.pipeline.with_steps(compilation.pipeline.steps[:count]),
+    )
+    head.run(module, *GRAPH_PHASES)
+    schedule: tuple[Pass, ...] = head.schedule
+    if Gpu.is_attached_to(module):
+        if any(each.label in EMITTERS for each in schedule):
+            lowering = standard_for(Gpu.of(module), 0).lower
+            compilation.pipeline = replace(head.with_steps([]), schedule=schedule, lower=lowering)
+            return
+        attach_target(module, machine_for("cpu", 1))
+        schedule = tuple(each for each in schedule if not each.is_built_in())
+    outline = () if func.is_planned(module) else PLAIN.outline
+    compilation.pipeline = replace(PLAIN, outline=outline, schedule=(*schedule, *PLAIN.schedule))

@@ -1,0 +1,113 @@
+"""Steps through a compiled model, to find the kernel that goes wrong or makes the first NaN."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from mlir import ir
+
+from stepwell.pipelines.compilation import Settings, opened
+from stepwell.pipelines.levels import PLAIN
+from stepwell.pipelines.stepping import Blocks, Kernels, calls_with_memory, compile_kernels
+from stepwell.pipelines.survey import Call, Operand, survey
+from stepwell.pipelines.targets import attach_target, machine_for
+from stepwell.runtime.memory import Array
+from stepwell.tools.blaming.experiments import Case, Laboratory
+from stepwell.tools.blaming.isolation import Breakdown, Note, isolated
+from stepwell.tools.referee import compare
+
+
+@dataclass(frozen=True)
+class Suspect:
+    kernel: str
+    nodes: tuple[str, ...]
+    comes_from: str | None = None
+    """For a NaN that the kernel only passes on: the input, or the weights."""
+
+
+def named_kernel(laboratory: Laboratory, case: Case, name: str) -> Suspect | None:
+    def experiment(_: Note) -> Suspect:
+        with opened(case.model, laboratory.settings_for(case)) as compilation:
+            compilation.plan()
+            calls = survey(compilation.module) + survey(compilation.module, "prepare")
+        return Suspect(name, next((call.nodes for call in calls if call.kernel == name), ()))
+
+    found = isolated(experiment, laboratory.timeout)
+    return None if isinstance(found, Breakdown) else found
+
+
+def wrong_kernel(laboratory: Laboratory, case: Case) -> Suspect | None:
+    """Each kernel runs beside its own plain lowering, on the same right operands.
+
+    It is the first to differ or to crash, or else the one that differs most.
+    """
+    settings = laboratory.settings_for(case)
+
+    def experiment(note: Note) -> Suspect | None:
+        with opened(case.model, settings) as compilation:
+            compilation.plan()
+            module, largest, worst = compilation.module, 0.0, None
+            real, plain = compile_kernels(module, compilation.pipeline), _plain_kernels(module)
+            for call, blocks in calls_with_memory(module, compilation.weights(), case.feeds):
+                note(suspect := Suspect(call.kernel, call.nodes))
+                if (error := _error_of(call, blocks, real, plain, settings)) == math.inf:
+                    return suspect
+                if error > largest:
+                    largest, worst = error, suspect
+        return worst
+
+    found = isolated(experiment, laboratory.timeout)
+    return found.place if isinstance(found, Breakdown) else found
+
+
+def first_nan(laboratory: Laboratory, case: Case) -> Suspect | None:
+    def experiment(_: Note) -> Suspect | None:
+        with opened(case.model, laboratory.settings_for(case)) as compilation:
+            compilation.plan()
+            kernels = compile_kernels(compilation.module, compilation.pipeline)
+            for call, blocks in calls_with_memory(
+                compilation.module, compilation.weights(), case.feeds
+            ):
+                kernels.run(call, blocks)
+                if any(each.is_written and _has_nan(each, blocks) for each in call.operands):
+                    read = (
+                        o.home for o in call.operands if not o.is_written and _has_nan(o, blocks)
+                    )
+                    return Suspect(call.kernel, call.nodes, next(read, None))
+        return None
+
+    found = isolated(experiment, laboratory.timeout)
+    return None if isinstance(found, Breakdown) else found
+
+
+def _plain_kernels(module: ir.Module) -> Kernels:
+    copy = ir.Module.parse(str(module))
+    attach_target(copy, machine_for("cpu", 1))
+    return compile_kernels(copy, PLAIN)
+
+
+def _error_of(
+    call: Call, blocks: Blocks, real: Kernels, plain: Kernels, settings: Settings
+) -> float:
+    """Infinite beyond the tolerance. The plain results are the ones that stay in memory."""
+    written = [each for each in call.operands if each.is_written]
+    spans = [blocks[each.block][each.offset :][: each.size] for each in written]
+    before = [span.copy() for span in spans]
+    real.run(call, blocks)
+    got = _contents(written, blocks)
+    for span, content in zip(spans, before, strict=True):
+        span[:] = content
+    plain.run(call, blocks)
+    pairs = zip(got, _contents(written, blocks), strict=True)
+    found = [compare(ours, right, settings.opt_level, settings.precision) for ours, right in pairs]
+    return max(((each.error or 0) if each.agrees else math.inf for each in found), default=0)
+
+
+def _contents(operands: list[Operand], blocks: Blocks) -> list[Array]:
+    return [each.elements(blocks[each.block]) for each in operands]
+
+
+def _has_nan(operand: Operand, blocks: Blocks) -> bool:
+    return operand.dtype.kind == "f" and bool(
+        np.isnan(operand.elements(blocks[operand.block])).any()
+    )

@@ -1,0 +1,91 @@
+"""Cuts a failing model down to the fewest nodes that still fail."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import onnx
+from onnx import helper, numpy_helper
+
+from stepwell.dialects.onnx.validation import node_name
+from stepwell.runtime.memory import Array
+
+_SHAPE_OPERATORS = ("Shape", "Size")  # their results are constants, whatever they are given
+
+
+class Cutter:
+    """Makes a model of any set of nodes. What they take from the others is the referee's value."""
+
+    def __init__(self, model: onnx.ModelProto, values: Mapping[str, Array]) -> None:
+        self._model, self._values = model, values
+        self._initializers = {each.name: each for each in model.graph.initializer}
+        self._constants = set(self._initializers)
+        for node in model.graph.node:
+            if node.op_type in _SHAPE_OPERATORS or self._constants.issuperset(
+                filter(None, node.input)
+            ):
+                self._constants.update(node.output)
+
+    def cut(self, kept: Sequence[int]) -> tuple[onnx.ModelProto, dict[str, Array]]:
+        """A tensor is an output only if it was needed elsewhere, so fusion stays as it was."""
+        graph, chosen = self._model.graph, set(kept)
+        nodes = [graph.node[number] for number in kept]
+        made = [name for node in nodes for name in node.output if name]
+        used = dict.fromkeys(name for node in nodes for name in node.input if name)
+        elsewhere = {n for i, node in enumerate(graph.node) if i not in chosen for n in node.input}
+        elsewhere |= {value.name for value in graph.output}
+        outputs = [name for name in made if name in elsewhere] or made[-1:]
+        taken = sorted(used.keys() - set(made), key=list(used).index)
+        feeds = {name: self._values[name] for name in taken if name not in self._constants}
+        constants = [self._constant(name) for name in taken if name in self._constants]
+        part = helper.make_graph(
+            nodes,
+            "smallest",
+            list(map(self._described, feeds)),
+            list(map(self._described, outputs)),
+            constants,
+        )
+        for number, node in zip(kept, part.node, strict=True):
+            node.name = node_name(node, number)
+        imports, version = self._model.opset_import, max(4, self._model.ir_version)
+        return helper.make_model(part, opset_imports=imports, ir_version=version), feeds
+
+    def _constant(self, name: str) -> onnx.TensorProto:
+        known = self._initializers.get(name)
+        return numpy_helper.from_array(self._values[name], name) if known is None else known
+
+    def _described(self, name: str) -> onnx.ValueInfoProto:
+        array = self._values[name]
+        element = helper.np_dtype_to_tensor_dtype(array.dtype.newbyteorder("="))
+        return helper.make_tensor_value_info(name, element, array.shape)
+
+
+def with_every_tensor_as_output(model: onnx.ModelProto) -> onnx.ModelProto:
+    """For the referee alone: it would undo the fusion that may hold the fault."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    listed = {value.name for value in copy.graph.output}
+    for name in (name for node in copy.graph.node for name in node.output):
+        if name and name not in listed:
+            copy.graph.output.add().name = name
+    return copy
+
+
+def minimized(count: int, fails: Callable[[Sequence[int]], bool]) -> list[int]:
+    """Some of `range(count)` that still fail, and of which no one can be left out.
+
+    It is delta debugging. Runs of neighbours go first, since they are small and quick to try.
+    """
+    kept, tried = list(range(count)), set[tuple[int, ...]]()
+    size = (count + 1) // 2
+    while len(kept) > 1:
+        runs = [kept[start : start + size] for start in range(0, len(kept), max(1, size // 2))]
+        rests = [kept[:start] + kept[start + size :] for start in range(0, len(kept), size)]
+        for candidate in (each for each in runs + rests if 0 < len(each) < len(kept)):
+            if tuple(candidate) not in tried and fails(candidate):
+                kept, size = candidate, min(size, (len(candidate) + 1) // 2)
+                break
+            tried.add(tuple(candidate))
+        else:
+            if size == 1:
+                break
+            size = (size + 1) // 2
+    return kept

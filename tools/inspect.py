@@ -1,0 +1,26 @@
+"""Write one HTML page that shows every pass, every kernel, and what became of each ONNX node."""
+
+import argparse
+from pathlib import Path
+
+from stepwell.tools.files import replacing, require_writable
+from stepwell.tools.options import add_model_arguments
+from stepwell.tools.report import print_report
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="REPORT.html")
+
+
+def execute(options: argparse.Namespace) -> int:
+    from stepwell.tools.inspection.page import render_page  # MLIR would slow `--help`
+    from stepwell.tools.inspection.recording import record
+    from stepwell.tools.subject import settings_from, source_files
+
+    require_writable(options.output, source_files(options))
+    recording = record(options.model, settings_from(options))
+    with replacing(options.output) as file:
+        file.write(render_page(recording).encode())
+    print_report(options.json, {"files": [str(options.output)]}, [f"wrote {options.output}"])
+    return 0
