@@ -9,6 +9,7 @@ from typing import ClassVar
 from mlir import ir
 
 from stepwell.dialects.builtin import FLOAT16, FLOAT32, DType, get_attribute, set_attribute
+from stepwell.runtime.errors import UsageError
 
 WARP = 32
 PIECE_BYTES = 16  # the widest access of one thread
@@ -30,6 +31,8 @@ class Gpu:
 
     @staticmethod
     def of(module: ir.Module) -> Gpu:
+        if not Gpu.is_attached_to(module):
+            raise UsageError("a pass for GPUs was given IR for a CPU. Start from a CUDA target.")
         return Gpu(**get_attribute(module.operation, Gpu.ATTRIBUTE))
 
     @staticmethod

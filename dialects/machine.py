@@ -9,6 +9,7 @@ from typing import ClassVar
 from mlir import ir
 
 from stepwell.dialects.builtin import DType, get_attribute, set_attribute
+from stepwell.runtime.errors import UsageError
 
 CACHE_LINE = 64
 
@@ -31,6 +32,8 @@ class Machine:
 
     @staticmethod
     def of(module: ir.Module) -> Machine:
+        if Machine.ATTRIBUTE not in module.operation.attributes:
+            raise UsageError("a pass for CPUs was given IR for a GPU. Start from a CPU target.")
         return Machine(**get_attribute(module.operation, Machine.ATTRIBUTE))
 
     def attach_to(self, module: ir.Module) -> None:

@@ -22,10 +22,9 @@ def round_up(size: int, multiple: int = ALIGNMENT) -> int:
 
 
 def address_of(array: Array) -> int:
-    try:  # several times faster than `array.ctypes`, which a small model would notice
+    if array.size and array.flags.writeable:  # quicker, which a small model would notice
         return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
-    except (TypeError, ValueError):  # read-only or empty
-        return int(array.ctypes.data)
+    return int(array.ctypes.data)
 
 
 def allocate(size: int, purpose: str) -> NDArray[np.uint8]:

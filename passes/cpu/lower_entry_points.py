@@ -29,6 +29,7 @@ class LowerEntryPoints(Pass):
     """Whether @main has one more output, to which it writes a timespec around each kernel."""
 
     def apply(self, module: ir.Module) -> None:
+        func.require_planned(module)
         lines = [f"llvm.func @{k.name}({_PTR}, {_PTR}, {_PTR})" for k in func.kernels(module)]
         lines += [f"llvm.func @clock_gettime(i32, {_PTR}) -> i32"] * self.timed
         for function in func.entry_points(module):

@@ -9,11 +9,11 @@ from stepwell.passes.cuda.gemm import ROW_BYTES, Gemm
 from stepwell.passes.cuda.kernel import Kernel
 from stepwell.passes.cuda.results import result_width
 from stepwell.passes.cuda.schedule import Schedule, TeamSchedule, ThreadSchedule
-from stepwell.passes.nests.nest import Nest, formula_size
+from stepwell.passes.nests.nest import Access, Nest, formula_size
 
 _BUSY_THREADS = 1024  # on each multiprocessor, to hide the latency of memory
 _LARGEST_TEAM = 512
-_LONG_REDUCTION = 64
+_LONG_REDUCTION = 128
 _MOST_ROWS = 4
 _SECTOR_BYTES = 32  # the least that memory delivers
 _CODE_BUDGET = 600  # scalar ops that the formulas of one thread may come to
@@ -36,20 +36,23 @@ def _team_schedule(nest: Nest, gpu: Gpu) -> TeamSchedule | None:
         return None
     last, wanted = nest.reduced[-1], gpu.multiprocessors * _BUSY_THREADS // results
     largest = max(nest.term_accesses, key=lambda each: each.buffer.layout.span, default=None)
-    along_memory = largest and largest.stride(last) == 1 and nest.extents[last] >= WARP // 4
-    if not along_memory and (terms < 2 * _LONG_REDUCTION or wanted < WARP):
+    if largest and largest.stride(last) == 1 and nest.extents[last] >= WARP // 4:
+        width = _widest_load(largest, last, nest.extents[last])
+    elif terms >= _LONG_REDUCTION and wanted >= WARP:
+        width = 1
+    else:
         return None
-    width = PIECE_BYTES // largest.dtype.itemsize if largest and along_memory else 1
-    while (
-        width > 1
-        and largest
-        and (nest.extents[last] % width or not largest.is_aligned(last, width))
-    ):
-        width //= 2
     vectors = terms // width
     most = min(_LARGEST_TEAM, max(WARP, min(wanted, vectors // 4)), vectors)
     team = 1 << (most.bit_length() - 1)
     return TeamSchedule(team, width, unroll=_divisor_up_to(4, vectors // team))
+
+
+def _widest_load(access: Access, loop: int, extent: int) -> int:
+    width = PIECE_BYTES // access.dtype.itemsize
+    while width > 1 and (extent % width or not access.is_aligned(loop, width)):
+        width //= 2
+    return width
 
 
 def _thread_schedule(nest: Nest, gpu: Gpu) -> ThreadSchedule:

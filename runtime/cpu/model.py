@@ -1,5 +1,6 @@
 """A compiled model, linked into this process and ready to run."""
 
+import array
 import ctypes
 from collections.abc import Mapping, Sequence
 from ctypes import c_int32, c_void_p
@@ -25,6 +26,7 @@ class CpuModel(Model):
         self._code = LinkedCode([*program.objects, program.pool_object])
         self._run = _EntryPoint(self._code.address(RUN_SYMBOL))
         self._weights = allocate(self._manifest.weights_size, "the weights")
+        self._weights_address = address_of(self._weights)
         self._idle_scratch: list[Array] = []
         self._prepare(weights)
 
@@ -36,13 +38,13 @@ class CpuModel(Model):
             outputs = [allocate_array(o.shape, o.dtype, f"output {o.name!r}") for o in self.outputs]
         else:
             outputs = output_arrays(self.outputs, out)
-            inputs = [apart_from(outputs, array) for array in inputs]
+            inputs = [apart_from(outputs, each) for each in inputs]
         scratch = self._take_scratch()
         status = self._call(self._run, inputs, outputs, scratch)
         self._idle_scratch.append(scratch)
         if status:
             raise InputError(self._manifest.faults[status - 1])
-        return {spec.name: array for spec, array in zip(self.outputs, outputs, strict=True)}
+        return {spec.name: each for spec, each in zip(self.outputs, outputs, strict=True)}
 
     def _prepare(self, weights: Mapping[str, Array]) -> None:
         manifest = self._manifest
@@ -64,9 +66,9 @@ class CpuModel(Model):
         self, entry: Any, inputs: Sequence[Array], outputs: Sequence[Array], scratch: Array
     ) -> int:
         pool = shared_pool(self._threads, self._pool_object)
-        arrays = _pointers(inputs), _pointers(outputs)
-        return int(entry(address_of(self._weights), *arrays, address_of(scratch), pool))
-
-
-def _pointers(arrays: Sequence[Array]) -> ctypes.Array[c_void_p]:
-    return (c_void_p * len(arrays))(*map(address_of, arrays))
+        table = array.array(
+            "Q", map(address_of, (*inputs, *outputs))
+        )  # quicker to make than a ctypes array
+        first = table.buffer_info()[0]
+        tables = first, first + table.itemsize * len(inputs)
+        return int(entry(self._weights_address, *tables, address_of(scratch), pool))

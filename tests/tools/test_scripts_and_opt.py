@@ -119,6 +119,19 @@ def test_opt_takes_a_whole_pipeline_and_a_scripts_passes(command):
     )
 
 
+@pytest.mark.parametrize(
+    ("target", "name", "message"),
+    [
+        ("cpu", "pack-operands", "a pass for GPUs was given IR for a CPU"),
+        ("cuda:sm_80", "pack-weights", "a pass for CPUs was given IR for a GPU"),
+        ("cpu", "lower-entry-points", "memory was not planned"),
+    ],
+)
+def test_opt_says_when_a_pass_does_not_suit_the_ir(command, target, name, message):
+    command(f"compile third.onnx --emit imported --target {target} -o in.mlir")
+    assert message in command(f"opt in.mlir --pass-pipeline {name}", status=2)
+
+
 def test_opt_lists_the_passes(command):
     listing = command("opt --list-passes")
     assert [
