@@ -51,26 +51,31 @@ def require_level(level: int) -> None:
         raise UsageError(f"there is no optimisation level {level!r}. Choose 0, 1, 2, 3 or 4.")
 
 
-def cpu_pipeline(level: int) -> Pipeline:
-    require_level(level)
-    if level == 0:
-        return PLAIN
+def graph_passes(level: int, *packing: Pass) -> tuple[Pass, ...]:
+    """The optimize stage. Targets differ only in how they pack operands, from -O2."""
     # Scales are folded while each chain still has the importer's shape. Phases come before
     # layouts, so that only real pixels are converted; Winograd needs channels last; packing takes
     # the layers that Winograd left; hoisting collects the weight work of them all.
-    optimize: list[tuple[int, Pass]] = [
+    passes: list[tuple[int, Pass]] = [
         (1, FoldScales()),
         (1, SplitPhases()),
         (2, AssignLayouts()),
         (3, Winograd()),
-        (2, PackWeights()),
+        *((2, each) for each in packing),
         (1, Upstream("cse")),
         (1, HoistWeights()),
     ]
+    return tuple(each for least, each in passes if level >= least)
+
+
+def cpu_pipeline(level: int) -> Pipeline:
+    require_level(level)
+    if level == 0:
+        return PLAIN
     emitters = (ChooseSchedules(), EmitKernels(fast_math=level >= 4)) if level >= 2 else ()
     return replace(
         PLAIN,
-        optimize=tuple(each for least, each in optimize if level >= least),
+        optimize=graph_passes(level, PackWeights()),
         outline=(FuseKernels(),),
         schedule=(*emitters, LowerToLoops()),
     )

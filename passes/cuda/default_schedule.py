@@ -1,7 +1,5 @@
 """The default schedule of each kernel, from its shapes and the size of the GPU."""
 
-import math
-
 from stepwell.dialects.device import PIECE_BYTES, WARP, Gpu
 from stepwell.passes.cuda.choose_gemm import gemm_schedule
 from stepwell.passes.cuda.emit_threads import vector_loop
@@ -83,7 +81,7 @@ def _rows(nest: Nest) -> tuple[int, int]:
 
 def _unroll(nest: Nest, elements: int) -> tuple[int, ...]:
     """Inner loops are unrolled whole while they fit, so that neighbouring rows share loads."""
-    room = max(1, _TERMS_IN_FLIGHT // (elements * math.ceil(formula_size(nest.term) / 4 + 0.01)))
+    room = max(1, _TERMS_IN_FLIGHT // (elements * (formula_size(nest.term) // 4 + 1)))
     factors: list[int] = []
     for extent in reversed(nest.extents_of(nest.reduced)):
         factors.append(_divisor_up_to(min(room, 16), extent))

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from stepwell.dialects.affine import Affine
 from stepwell.dialects.builtin import FLOAT32
 from stepwell.dialects.device import PIECE_BYTES
+from stepwell.dialects.linalg import Generic
 from stepwell.dialects.window import ceil_div
 from stepwell.passes.nests.nest import Access, Nest
+from stepwell.passes.nests.repacking import planned_nest
 
 ROW_BYTES = 128  # what one step takes of each row and column, along the reduction
 PIECES = ROW_BYTES // PIECE_BYTES
@@ -47,6 +49,12 @@ class Gemm:
         if rows and rows[-1] == nest.parallel[-1]:  # results are stored along the columns
             return Gemm(nest, right, left, batch, columns, rows, product.limits)
         return Gemm(nest, left, right, batch, rows, columns, product.limits)
+
+    @staticmethod
+    def planned_for(generic: Generic) -> Gemm | None:
+        """What a reduction's kernel will see, for the passes that run before there is one."""
+        _, nest = planned_nest(generic)
+        return Gemm.of(nest)
 
     @property
     def is_matrix_product(self) -> bool:

@@ -15,7 +15,6 @@ from stepwell.passes.base import Pass
 from stepwell.passes.cuda.gemm import Gemm
 from stepwell.passes.graph.fuse_kernels import FuseKernels
 from stepwell.passes.graph.rewriting import constant_values, main_function, replace_result
-from stepwell.passes.nests.repacking import planned_nest
 
 _DROPPED_BITS = 13  # of float32's 23, which leaves tf32 the 10 that float16 has
 
@@ -103,7 +102,7 @@ class _Narrowing:
 
 
 def _is_matrix_product(generic: Generic) -> bool:
-    gemm = Gemm.of(planned_nest(generic)[1]) if Contraction.of(generic) else None
+    gemm = Gemm.planned_for(generic) if Contraction.of(generic) else None
     return gemm is not None and gemm.is_matrix_product
 
 

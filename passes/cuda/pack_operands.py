@@ -45,7 +45,7 @@ class PackOperands(Pass):
                 continue
             fixed = [each.tensor.value in constants for each in contraction.operands]
             with before(op):
-                gemm = Gemm.of(planned_nest(generic)[1])
+                gemm = Gemm.planned_for(generic)
                 if gemm and gemm.is_worth_tiling:
                     contraction = _with_depth_last(contraction, piece, fixed)
                 replace_result(op, _with_constants_repacked(contraction, fixed).build())

@@ -22,7 +22,6 @@ from stepwell.passes.graph.rewriting import (
     reductions,
     replace_result,
 )
-from stepwell.passes.nests.repacking import planned_nest
 
 _MOST_PARTS = 64
 
@@ -38,9 +37,7 @@ class SplitReductions(Pass):
         constants = constant_values(main)
         for op, generic in reductions(main):
             plain = Contraction.of(generic) and not generic.notes.keys() - {"declined"}
-            gemm = (
-                Gemm.of(planned_nest(generic)[1]) if plain and op.result not in constants else None
-            )
+            gemm = Gemm.planned_for(generic) if plain and op.result not in constants else None
             if gemm is None or not gemm.is_worth_tiling or gemm.limits:
                 continue
             parts = min(

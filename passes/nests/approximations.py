@@ -1,7 +1,7 @@
 """exp, tanh, erf, max and min as plain arithmetic, which stays in vector registers.
 
 The coefficients minimise the largest relative error over each range (least squares with Lawson's
-reweighting). In float32 the three functions are within 5e-7 of the true value.
+reweighting). In float32 the three functions are within 6e-7 of the true value.
 """
 
 import math
@@ -21,7 +21,7 @@ from stepwell.dialects.scalar import (
     select,
 )
 
-# exp(r) for |r| <= ln(2) / 2, from the constant term up. The short one is within 3e-6.
+# exp(r) for |r| <= ln(2) / 2, from the constant term up. The short one is within 4e-6.
 _EXP = (1.0, 1.00000003, 0.499999942, 0.166664312, 0.0416680025, 0.00837416172, 0.00138436467)
 _EXP_SHORT = (1.0, 0.999966826, 0.500030146, 0.167874925, 0.0415138239)
 
@@ -43,7 +43,7 @@ _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
 
 
 def approximated(root: Expr, fast_math: bool) -> Expr:
-    """With `fast_math`, values are taken to be finite and exp is good to 3e-6."""
+    """With `fast_math`, values are taken to be finite and exp is good to 4e-6."""
 
     def expand(node: Expr) -> Expr:
         match node:

@@ -9,6 +9,7 @@ import onnx
 from stepwell.dialects import func
 from stepwell.dialects.device import Gpu
 from stepwell.passes.base import Pass
+from stepwell.passes.cuda.emit_kernels import EmitGpuKernels
 from stepwell.pipelines.compilation import Compilation, Settings, opened, standard_for
 from stepwell.pipelines.instruments import Instrument, Step
 from stepwell.pipelines.levels import PLAIN
@@ -20,7 +21,6 @@ from stepwell.tools.blaming.isolation import Breakdown, Note, isolated
 from stepwell.tools.referee import compare
 
 IMPORTING, RUNNING = "importing", "running"
-EMITTERS = ("emit-kernels", "emit-gpu-kernels")
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ def _finish_plainly(compilation: Compilation, count: int) -> None:
     head.run(module, *GRAPH_PHASES)
     schedule: tuple[Pass, ...] = head.schedule
     if Gpu.is_attached_to(module):
-        if any(each.label in EMITTERS for each in schedule):
+        if any(each.label == EmitGpuKernels.name for each in schedule):
             lowering = standard_for(Gpu.of(module), 0).lower
             compilation.pipeline = replace(head.with_steps([]), schedule=schedule, lower=lowering)
             return
