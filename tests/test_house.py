@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from stepwell.dialects.onnx.importer import CONVERTERS
+import stepwell.dialects.onnx.operators  # noqa: F401  (registers the converters)
+from stepwell.dialects.onnx.node import CONVERTERS
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = ["tools", "pipelines", "passes", "dialects", "runtime"]

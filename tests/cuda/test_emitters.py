@@ -8,11 +8,12 @@ import onnx
 import pytest
 
 import stepwell
+import stepwell.dialects.onnx.operators
 from simulator.assembler import assemble
 from simulator.installing import simulated_gpu
 from simulator.interpreter import run_kernel
 from simulator.memory_ops import Buffer
-from stepwell.dialects.onnx.importer import CONVERTERS
+from stepwell.dialects.onnx.node import CONVERTERS
 from stepwell.dialects.onnx.types import SUPPORTED_DTYPES, schema_type
 from stepwell.passes.cuda.choose_gemm import candidates
 from stepwell.passes.cuda.choose_schedules import ChooseGpuSchedules

@@ -9,7 +9,8 @@ import onnx
 from onnx.backend.test.loader import load_model_tests
 
 import stepwell
-from stepwell.dialects.onnx.importer import CONVERTERS
+import stepwell.dialects.onnx.operators
+from stepwell.dialects.onnx.node import CONVERTERS
 
 OPERATORS = sorted(CONVERTERS)
 # The only reasons for which a case of a supported operator may be refused.
