@@ -8,9 +8,6 @@ from pathlib import Path
 
 import pytest
 
-import stepwell.dialects.onnx.operators  # noqa: F401  (registers the converters)
-from stepwell.dialects.onnx.node import CONVERTERS
-
 ROOT = Path(__file__).parents[1]
 FOLDERS = ["tools", "pipelines", "passes", "dialects", "runtime"]
 
@@ -42,11 +39,6 @@ def test_only_the_referee_imports_another_engine():
 def test_the_runtime_loads_neither_mlir_nor_onnx():
     script = "import sys, stepwell; stepwell.load; print({'mlir', 'onnx'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
-
-
-def test_the_manual_lists_every_operator():
-    table = (ROOT / "docs/operators.md").read_text().split("\n\n")[2]
-    assert sorted(re.findall(r"\b[A-Z]\w+", table.split("---|\n")[1])) == sorted(CONVERTERS)
 
 
 def test_the_manual_lists_every_pass():

@@ -6,16 +6,19 @@ from collections.abc import Sequence
 import onnx
 from mlir import ir
 
-from stepwell.dialects.builtin import Shape
+from stepwell.dialects.builtin import INT8, Shape
 from stepwell.dialects.onnx import validation
 from stepwell.dialects.onnx.builder import MainBuilder
+from stepwell.dialects.onnx.library import has_body, instantiate, operator_name, standard_function
 from stepwell.dialects.onnx.node import CONVERTERS, Node
 from stepwell.dialects.onnx.scope import Scope
-from stepwell.dialects.tensor import Tensor
+from stepwell.dialects.onnx.types import type_proto
+from stepwell.dialects.tensor import Tensor, empty
 from stepwell.runtime.errors import CompilerError, StepwellError, UnsupportedError
 
 # Far above any real tensor, and far enough below 2**63 that address arithmetic cannot overflow.
 _MOST_ELEMENTS = 1 << 40
+_DEEPEST_CALL = 40
 
 
 def convert_node(
@@ -23,17 +26,63 @@ def convert_node(
 ) -> None:
     """Append the node's ops to @main, and define its outputs in `scope`."""
     operands = [scope.get(used, f"node {name!r}") if used else None for used in proto.input]
-    with ir.InsertionPoint(main.function.block), ir.Location.name(name):
-        results = _convert(Node(proto, name, opset, operands, main))
+    # The ops of a function's body carry the name of the graph's node that they came from.
+    with ir.InsertionPoint(main.function.block), ir.Location.name((*scope.callers, name)[0]):
+        results = _convert(Node(proto, name, opset, operands, main, scope))
     for output, tensor in zip(proto.output, results, strict=False):
         if output:
             scope.define(output, tensor)
 
 
+def convert_nodes(
+    graph: onnx.GraphProto, owner: str, opset: int, scope: Scope, main: MainBuilder
+) -> None:
+    """Convert the nodes of a subgraph or a function's body, which belong to the node `owner`."""
+    for position, proto in enumerate(graph.node):
+        convert_node(proto, f"{owner}/{validation.node_name(proto, position)}", opset, scope, main)
+
+
+def expand(node: Node) -> list[Tensor]:
+    """Convert the node as the function that the model, or else ONNX, defines it by.
+
+    This is the converter of an operator that has none, and a converter may call it for the
+    cases that it does not take itself.
+    """
+    function = node.scope.library.local_function(node.proto) or _standard_function(node)
+    if len(node.operands) > len(function.input) or len(node.proto.output) > len(function.output):
+        node.invalid("it has more inputs or outputs than the function that it calls")
+    if len(node.scope.callers) >= _DEEPEST_CALL:
+        node.invalid(f"functions call each other more than {_DEEPEST_CALL} deep")
+    body, library = instantiate(function, node.proto), node.scope.library
+    library = library.importing(function.opset_import)
+    validation.require_supported_operators(body, library, f"{node.name}/")
+    scope = Scope(body, node.main, library, callers=(*node.scope.callers, node.name))
+    for formal, tensor in zip(function.input, node.operands, strict=False):
+        if tensor is not None:
+            scope.define(formal, tensor)
+    convert_nodes(body, node.name, library.opsets.get("", node.opset), scope, node.main)
+    wanted = [name for n, name in enumerate(function.output) if node.wants_output(n)]
+    # An output that is not wanted need not be computed, and nothing reads what stands in for it.
+    results = {name: scope.get(name, node.label) for name in wanted}
+    return [results.get(name) or empty((0,), INT8) for name in function.output]
+
+
+def _standard_function(node: Node) -> onnx.FunctionProto:
+    schema = validation.schema_of(node)
+    types = [type_proto(tensor) if tensor else onnx.TypeProto() for tensor in node.operands]
+    if schema and has_body(schema):
+        function = standard_function(schema, node.proto, validation.version_of(node), types)
+        if function.node:
+            return function
+    node.unsupported("this form of the operator", "ONNX does not define it in other operators")
+
+
 def _convert(node: Node) -> Sequence[Tensor]:
     validation.check_node(node)
+    is_local = node.scope.library.local_function(node.proto) is not None
+    converter = CONVERTERS.get(operator_name(node.proto), expand)
     try:
-        converted = CONVERTERS[node.op_type](node)
+        converted = expand(node) if is_local and not node.proto.domain else converter(node)
     except StepwellError:
         raise
     except Exception as error:

@@ -11,6 +11,7 @@ from stepwell.dialects.affine import Affine
 from stepwell.dialects.builtin import INT32, Shape
 from stepwell.dialects.linalg import Point, compute, reduce
 from stepwell.dialects.onnx.builder import MainBuilder
+from stepwell.dialects.onnx.scope import Scope
 from stepwell.dialects.scalar import Const, Expr, select
 from stepwell.dialects.tensor import Tensor
 from stepwell.runtime.errors import ModelError, UnsupportedError
@@ -22,7 +23,7 @@ CONVERTERS: dict[str, Converter] = {}
 
 
 def converts(*op_types: str) -> Callable[[Converter], Converter]:
-    """Register the decorated function for operators of the default domain."""
+    """Register the decorated function for operators, named "Op" or "some.domain.Op"."""
 
     def register(converter: Converter) -> Converter:
         CONVERTERS.update(dict.fromkeys(op_types, converter))
@@ -38,6 +39,7 @@ class Node:
     opset: int
     operands: Sequence[Tensor | None]
     main: MainBuilder
+    scope: Scope
 
     @property
     def op_type(self) -> str:

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 
 from stepwell.dialects.builtin import DType
+from stepwell.dialects.tensor import Tensor
 from stepwell.runtime.errors import ModelError, UnsupportedError
 from stepwell.runtime.memory import Array
 
@@ -30,6 +31,11 @@ def schema_type(dtype: DType) -> str:
     """How operator schemas spell a tensor of `dtype`."""
     element_type = onnx.helper.np_dtype_to_tensor_dtype(dtype)
     return f"tensor({onnx.TensorProto.DataType.Name(element_type).lower()})"
+
+
+def type_proto(tensor: Tensor) -> onnx.TypeProto:
+    element_type = onnx.helper.np_dtype_to_tensor_dtype(tensor.dtype)
+    return onnx.helper.make_tensor_type_proto(element_type, tensor.shape)
 
 
 def to_array(tensor: onnx.TensorProto, label: str) -> Array:

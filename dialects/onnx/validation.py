@@ -1,15 +1,24 @@
 """Checks a model against ONNX's operator schemas before it is converted."""
 
+from collections.abc import Iterable, Iterator
+
 import onnx
 
 from stepwell.dialects.builtin import DType
+from stepwell.dialects.onnx.library import (
+    Library,
+    domain_of,
+    find_schema,
+    has_body,
+    operator_name,
+    subgraphs,
+)
 from stepwell.dialects.onnx.node import CONVERTERS, Node
 from stepwell.dialects.onnx.types import schema_type
 from stepwell.runtime.errors import ModelError, UnsupportedError
 
 OLDEST_OPSET = 7
 
-_DEFAULT_DOMAINS = ("", "ai.onnx")
 _NAMES_LISTED = 5
 
 
@@ -18,13 +27,17 @@ def node_name(node: onnx.NodeProto, position: int) -> str:
     return str(node.name or f"{node.op_type}#{position}")
 
 
-def require_supported_operators(graph: onnx.GraphProto) -> None:
+def require_supported_operators(
+    source: onnx.ModelProto | onnx.GraphProto, library: Library | None = None, prefix: str = ""
+) -> None:
+    """Name at once every operator that is lacking, in subgraphs and the model's functions too."""
+    if isinstance(source, onnx.ModelProto):
+        library = Library.of(source)
+        source = source.graph
     unsupported: dict[str, list[str]] = {}
-    for position, node in enumerate(graph.node):
-        standard = node.domain in _DEFAULT_DOMAINS
-        if not standard or node.op_type not in CONVERTERS:
-            operator = node.op_type if standard else f"{node.domain}.{node.op_type}"
-            unsupported.setdefault(operator, []).append(repr(node_name(node, position)))
+    for node, name in _reachable(source.node, library or Library(), prefix, set()):
+        if not is_supported(node):
+            unsupported.setdefault(operator_name(node), []).append(repr(name))
     if unsupported:
         lines = [f"  {operator}: {_abridged(names)}" for operator, names in unsupported.items()]
         raise UnsupportedError(
@@ -34,8 +47,31 @@ def require_supported_operators(graph: onnx.GraphProto) -> None:
         )
 
 
+def is_supported(node: onnx.NodeProto) -> bool:
+    """Whether the operator has a converter, or a body in ONNX's own definition."""
+    if operator_name(node) in CONVERTERS:
+        return True
+    schema = find_schema(node, onnx.defs.onnx_opset_version())
+    return schema is not None and has_body(schema)
+
+
+def _reachable(
+    nodes: Iterable[onnx.NodeProto], library: Library, prefix: str, entered: set[int]
+) -> Iterator[tuple[onnx.NodeProto, str]]:
+    """The nodes and their names, with the nodes of a local function in place of its first call."""
+    for position, node in enumerate(nodes):
+        name, function = prefix + node_name(node, position), library.local_function(node)
+        if function is None or operator_name(node) in CONVERTERS:
+            yield node, name
+        elif id(function) not in entered:
+            entered.add(id(function))
+            yield from _reachable(function.node, library, f"{name}/", entered)
+        for graph in subgraphs(node):
+            yield from _reachable(graph.node, library, f"{name}/", entered)
+
+
 def default_opset(model: onnx.ModelProto) -> int:
-    versions = [entry.version for entry in model.opset_import if entry.domain in _DEFAULT_DOMAINS]
+    versions = [entry.version for entry in model.opset_import if not domain_of(entry)]
     if not versions:
         raise ModelError("the model names no ONNX opset, and may be truncated. Export it again.")
     newest = onnx.defs.onnx_opset_version()
@@ -47,19 +83,41 @@ def default_opset(model: onnx.ModelProto) -> int:
     return int(versions[0])
 
 
+def version_of(node: Node) -> int:
+    """The version of the node's own domain."""
+    domain = domain_of(node.proto)
+    return node.scope.library.opsets.get(domain, 1) if domain else node.opset
+
+
+def schema_of(node: Node) -> onnx.defs.OpSchema | None:
+    return find_schema(node.proto, version_of(node))
+
+
 def check_node(node: Node) -> None:
     """Check the node's attributes, and the number and types of its operands."""
+    schema, domain = schema_of(node), domain_of(node.proto)
+    if node.scope.library.local_function(node.proto) or (domain and schema is None):
+        return
     context = onnx.checker.C.CheckerContext()
-    context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": node.opset}
-    proto = node.proto
-    if proto.domain:
-        proto = onnx.NodeProto.FromString(proto.SerializeToString())
-        proto.domain = ""
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, {domain: version_of(node)}
     try:
-        onnx.checker.check_node(proto, context)
+        onnx.checker.check_node(_alone(node.proto), context)
     except (onnx.checker.ValidationError, ValueError) as error:
         node.invalid(str(error).splitlines()[0].rstrip("."))
-    _check_types(node, onnx.defs.get_schema(node.op_type, node.opset))
+    if schema:
+        _check_types(node, schema)
+
+
+def _alone(proto: onnx.NodeProto) -> onnx.NodeProto:
+    """The node without the content of its subgraphs, whose nodes are checked in their turn."""
+    if proto.domain == domain_of(proto) and not any(subgraphs(proto)):
+        return proto
+    copy = onnx.NodeProto()
+    copy.CopyFrom(proto)
+    copy.domain = domain_of(proto)
+    for graph in subgraphs(copy):
+        graph.CopyFrom(onnx.GraphProto(name="subgraph"))
+    return copy
 
 
 def _check_types(node: Node, schema: onnx.defs.OpSchema) -> None:
@@ -72,7 +130,7 @@ def _check_types(node: Node, schema: onnx.defs.OpSchema) -> None:
         if schema_type(tensor.dtype) not in formal.types:
             node.invalid(f"input {formal.name} cannot be {tensor.dtype} in opset {node.opset}")
         first = bound.setdefault(formal.type_str, tensor.dtype)
-        if first != tensor.dtype:
+        if first != tensor.dtype and formal.is_homogeneous:
             node.invalid(f"inputs that must share a type are {first} and {tensor.dtype}")
 
 

@@ -55,10 +55,10 @@ def test_a_damaged_byte_gives_a_clear_error_or_a_model():
 
 
 def test_unsupported_operators_are_listed_together_with_their_nodes():
-    nodes = "[one] a = Det (x)  [two] b = custom.Magic (a)  [three] c = Det (b)  y = Relu (c)"
+    nodes = "[one] a = Optional (x)  [two] b = custom.Magic (a)  [three] y = Optional (b)"
     with pytest.raises(UnsupportedError) as caught:
         stepwell.compile(graph("float[2,2] x", nodes).model)
-    assert "  Det: 'one', 'three'\n  custom.Magic: 'two'\n" in str(caught.value)
+    assert "  Optional: 'one', 'three'\n  custom.Magic: 'two'\n" in str(caught.value)
 
 
 @pytest.mark.parametrize(
