@@ -11,6 +11,7 @@ from mlir import ir
 from stepwell.dialects import func
 from stepwell.dialects.builtin import new_context
 from stepwell.dialects.device import Gpu
+from stepwell.dialects.machine import Machine
 from stepwell.dialects.onnx.importer import import_model
 from stepwell.dialects.onnx.loading import Source, load_model
 from stepwell.dialects.onnx.signature import Shapes
@@ -35,7 +36,7 @@ from stepwell.runtime.cpu.model import CpuModel
 from stepwell.runtime.cuda.model import CudaModel
 from stepwell.runtime.errors import CompilerError, UsageError
 from stepwell.runtime.model import Model
-from stepwell.runtime.program import Weights
+from stepwell.runtime.program import Program, Weights
 
 # How many phases lie behind each stage. Scheduling leaves alone the kernels that are done.
 _PHASES_DONE = dict(zip(saved_ir.STAGES, (0, 1, 2, 3, len(PHASES)), strict=True))
@@ -102,8 +103,15 @@ class Compilation:
                 else build_cuda_program(module, self.pipeline)
             )
             return CudaModel(kernels, weights, self.device)
-        program = program_from_llvm(module) if is_lowered else build_program(module, self.pipeline)
-        return CpuModel(program, weights, target.threads if program.is_parallel else 1)
+        return self.cpu_model(program_from_llvm(module) if is_lowered else self.cpu_program())
+
+    def cpu_program(self) -> Program:
+        """Of the planned module."""
+        return build_program(self.module, self.pipeline)
+
+    def cpu_model(self, program: Program) -> Model:
+        threads = Machine.of(self.module).threads if program.is_parallel else 1
+        return CpuModel(program, self.weights(), threads)
 
 
 @contextlib.contextmanager

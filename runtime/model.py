@@ -6,11 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from stepwell.runtime.errors import UsageError
+from stepwell.runtime.origin import Origin
 from stepwell.runtime.program import Manifest, TensorSpec
 
 
 class Model(ABC):
     """What `stepwell.compile` returns. Any number of threads may call `run` at once."""
+
+    origin = Origin()
 
     def __init__(self, manifest: Manifest, threads: int = 1) -> None:
         self._manifest, self._threads = manifest, threads

@@ -13,13 +13,18 @@ from stepwell.runtime.cuda.program import CudaProgram, Kernel, Launch
 from stepwell.runtime.errors import InputError, ModelError
 from stepwell.runtime.feeds import input_array
 from stepwell.runtime.memory import Array, round_up
+from stepwell.runtime.origin import Origin
 from stepwell.runtime.program import TensorSpec, Weights, fingerprint
 
 _WEIGHTS_FILE = "model.weights"
 
 
 def write_cuda_bundle(
-    folder: Path, program: CudaProgram, weights: Weights, with_weights: bool
+    folder: Path,
+    program: CudaProgram,
+    weights: Weights,
+    with_weights: bool,
+    origin: Origin | None = None,
 ) -> None:
     left_out = frozenset() if with_weights else weights.replaceable
     table, blob = [], bytearray()
