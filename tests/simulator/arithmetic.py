@@ -63,6 +63,7 @@ _ELEMENTWISE = {
     "arith.minui": _on_unsigned(np.minimum),
     "arith.shli": np.left_shift,
     "arith.shrsi": np.right_shift,
+    "arith.shrui": _on_unsigned(np.right_shift),
     "arith.negf": np.negative,
     "arith.select": np.where,
     "math.powf": np.power,

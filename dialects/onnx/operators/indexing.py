@@ -10,7 +10,17 @@ from stepwell.dialects.builtin import BOOL, INT64
 from stepwell.dialects.layout import row_major_strides
 from stepwell.dialects.linalg import Point, compute
 from stepwell.dialects.onnx.node import Node, converts
-from stepwell.dialects.scalar import Const, Expr, arithmetic_op, at_least, at_most, cast, select
+from stepwell.dialects.scalar import (
+    Const,
+    Expr,
+    Index,
+    arithmetic,
+    arithmetic_op,
+    at_least,
+    at_most,
+    cast,
+    select,
+)
 from stepwell.dialects.scatter import Scatter
 from stepwell.dialects.tensor import Slice, Tensor, as_index, reshape
 
@@ -19,7 +29,7 @@ from stepwell.dialects.tensor import Slice, Tensor, as_index, reshape
 def gather(node: Node) -> Tensor:
     source, indices = node.input(0, least_rank=1), node.input(1)
     axis = node.axis(node.attribute("axis", 0), source.rank)
-    safe, end = _in_range(node, indices, source.shape[axis]), axis + indices.rank
+    safe, end = checked_indices(node, indices, source.shape[axis]), axis + indices.rank
     shape = (*source.shape[:axis], *indices.shape, *source.shape[axis + 1 :])
     return compute(shape, lambda at: source[*at[:axis], safe[at[axis:end]], *at[end:]])
 
@@ -60,6 +70,72 @@ def scatter_elements(node: Node) -> Tensor:
     if safe.shape != node.input(2).shape:
         node.invalid("indices and updates differ in shape")
     return _scatter(node, lambda at: [*at[:axis], safe[at], *at[axis + 1 :]])
+
+
+@converts("TensorScatter")
+def tensor_scatter(node: Node) -> Tensor:
+    """Each place of the cache looks for its own update, so this is a gather."""
+    cache, update, given = node.input(0, least_rank=2), node.input(1), node.optional(2)
+    axis = node.axis(node.attribute("axis", -2), cache.rank)
+    room, count = cache.shape[axis], update.shape[axis] if update.rank == cache.rank else -1
+    suits = update.shape == (*cache.shape[:axis], count, *cache.shape[axis + 1 :])
+    if not axis or not suits or count > room or (given and given.shape != cache.shape[:1]):
+        node.invalid(f"shapes {[list(t.shape) for t in node.inputs]} do not suit axis {axis}")
+    circular = node.choice("mode", ["linear", "circular"]) == "circular"
+    if given and not circular:
+        fault = f"a write index is outside [0, {room - count}]"
+        node.check(given, lambda start: (start >= 0) & (start <= room - count), fault)
+
+    def element(at: Point) -> Expr:
+        start = given[at[0]] if given else Const(0, INT64)
+        number = Index(at[axis]) - (floor_mod(start, room) if circular else start)
+        number = select(number < 0, number + room, number) if circular else number
+        written = update[*at[:axis], clamped(number, count), *at[axis + 1 :]]
+        return select((number >= 0) & (number < count), written, cache[at])
+
+    return compute(cache.shape, element) if update.size else cache
+
+
+@converts("ReverseSequence")
+def reverse_sequence(node: Node) -> Tensor:
+    source, lengths = node.input(0, least_rank=2), node.input(1)
+    time, batch = node.attribute("time_axis", 0), node.attribute("batch_axis", 1)
+    if {time, batch} != {0, 1} or lengths.shape != (source.shape[batch],):
+        node.invalid(
+            f"time_axis {time}, batch_axis {batch} and lengths of shape {list(lengths.shape)} "
+            f"do not suit shape {list(source.shape)}"
+        )
+    steps = source.shape[time]
+    node.check(lengths, lambda n: (n >= 0) & (n <= steps), f"a length is outside [0, {steps}]")
+
+    def element(at: Point) -> Expr:
+        length, step = clamped(lengths[at[batch]], steps + 1), Index(at[time])
+        return source[*at[:time], select(step < length, length - 1 - step, step), *at[time + 1 :]]
+
+    return compute(source.shape, element)
+
+
+def clamped(index: Expr, extent: int) -> Expr:
+    """The nearest index from 0 to `extent` - 1."""
+    return at_most(at_least(index, 0), extent - 1)
+
+
+def floor_mod(index: Expr, period: int) -> Expr:
+    rest = arithmetic("rem", index, period)
+    return select(rest < 0, rest + period, rest)
+
+
+def checked_indices(node: Node, indices: Tensor, extent: int, from_end: bool = True) -> Tensor:
+    """Indices from 0 to `extent` - 1, whatever `indices` holds. `from_end` allows negative ones."""
+    if indices.size and not extent:
+        node.invalid("an empty axis cannot be indexed")
+    wide = (
+        node.map(lambda index: cast(index, INT64), indices) if indices.dtype != INT64 else indices
+    )
+    least = -extent if from_end else 0
+    fault = f"an index is outside [{least}, {extent - 1}]"
+    node.check(wide, lambda index: (index >= least) & (index < extent), fault)
+    return node.map(lambda i: clamped(select(i < 0, i + extent, i), extent), wide)
 
 
 def _scatter(node: Node, target: Callable[[Point], Sequence[Affine | Expr]]) -> Tensor:
@@ -108,7 +184,7 @@ def _element_indices(node: Node) -> tuple[int, Tensor]:
     extents = enumerate(zip(indices.shape, source.shape, strict=False))
     if indices.rank != source.rank or any(n > limit for a, (n, limit) in extents if a != axis):
         node.invalid(f"indices {list(indices.shape)} do not suit data {list(source.shape)}")
-    return axis, _in_range(node, indices, source.shape[axis])
+    return axis, checked_indices(node, indices, source.shape[axis])
 
 
 def _coordinate_columns(node: Node, indices: Tensor, extents: Sequence[int]) -> list[Tensor]:
@@ -120,18 +196,6 @@ def _coordinate_columns(node: Node, indices: Tensor, extents: Sequence[int]) -> 
         Slice(indices, (*[0] * len(lead), n), (*lead, 1), (1,) * indices.rank) for n in range(depth)
     )
     return [
-        _in_range(node, reshape(column.build(), lead), extent)
+        checked_indices(node, reshape(column.build(), lead), extent)
         for column, extent in zip(columns, extents, strict=False)
     ]
-
-
-def _in_range(node: Node, indices: Tensor, extent: int) -> Tensor:
-    """Indices from 0 to `extent` - 1, whatever `indices` holds."""
-    if indices.size and not extent:
-        node.invalid("an empty axis cannot be indexed")
-    wide = (
-        node.map(lambda index: cast(index, INT64), indices) if indices.dtype != INT64 else indices
-    )
-    fault = f"an index is outside [{-extent}, {extent - 1}]"
-    node.check(wide, lambda index: (index >= -extent) & (index < extent), fault)
-    return node.map(lambda i: at_most(at_least(select(i < 0, i + extent, i), 0), extent - 1), wide)

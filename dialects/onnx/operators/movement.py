@@ -31,7 +31,7 @@ def split(node: Node) -> list[Tensor]:
     if len(sizes) != count or min(sizes) < 0 or sum(sizes) != extent:
         node.invalid(f"{sizes} does not split an axis of {extent} into {count} parts")
     bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
-    return [_take(source, {axis: range(start, end)}) for start, end in bounds]
+    return [take(source, {axis: range(start, end)}) for start, end in bounds]
 
 
 @converts("Slice")
@@ -47,10 +47,11 @@ def slice_of(node: Node) -> Tensor:
         extent = source.shape[axis]
         # Unlike Python, ONNX clamps a start before the axis to 0 for a negative step too.
         ranges[axis] = range(extent)[max(start, -extent) : end : step]
-    return _take(source, ranges)
+    return take(source, ranges)
 
 
-def _take(source: Tensor, chosen: dict[int, range]) -> Tensor:
+def take(source: Tensor, chosen: dict[int, range]) -> Tensor:
+    """The positions that `chosen` lists along its axes, and all of each other axis."""
     ranges = [chosen.get(axis, range(extent)) for axis, extent in enumerate(source.shape)]
     starts, shape = tuple(r.start for r in ranges), tuple(map(len, ranges))
     steps = tuple(r.step if len(r) > 1 else 1 for r in ranges)
@@ -78,7 +79,7 @@ def pad(node: Node) -> Tensor:
         axis: range(extent)[max(0, -low[axis]) : max(0, extent + min(0, high[axis]))]
         for axis, extent in enumerate(source.shape)
     }
-    core = _take(source, kept)
+    core = take(source, kept)
     room = np.subtract(shape, core.shape, dtype=np.int64)
     low = np.clip(low, 0, room).astype(np.int64).tolist()
     mode = node.choice("mode", ["constant", "reflect", "edge", "wrap"])

@@ -1,6 +1,7 @@
-"""Max, average and Lp pooling over a sliding window."""
+"""Max, average and Lp pooling over a sliding window, and the inverse of max pooling."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -12,9 +13,11 @@ from stepwell.dialects.linalg import Point, Reduction, reduce
 from stepwell.dialects.onnx import windows
 from stepwell.dialects.onnx.node import Node, converts
 from stepwell.dialects.onnx.operators.elementwise import absolute, power
+from stepwell.dialects.onnx.operators.indexing import checked_indices
 from stepwell.dialects.onnx.operators.reduction import is_extreme
 from stepwell.dialects.scalar import Const, Expr, Index, select
-from stepwell.dialects.tensor import Tensor
+from stepwell.dialects.scatter import Scatter
+from stepwell.dialects.tensor import Tensor, filled, reshape
 from stepwell.dialects.window import WindowAxis
 from stepwell.runtime.memory import Array
 
@@ -42,6 +45,24 @@ def lp_pool(node: Node) -> Tensor:
         node.invalid(f"p must be 1 or more, not {order}")
     totals = _pool("add", image, axes, lambda x: power(absolute(x), Const(order, x.dtype)))
     return node.map(lambda total: power(total, Const(1 / order, total.dtype)), totals)
+
+
+@converts("MaxUnpool")
+def max_unpool(node: Node) -> Tensor:
+    values, indices = node.input(0, least_rank=3), node.input(1)
+    axes = windows.declared_axes(node, values, node.attribute("kernel_shape"))
+    inferred = [*values.shape[:2], *(axis.transposed_size(0) for axis in axes)]
+    shape = node.integers("output_shape", 2) or inferred
+    if indices.shape != values.shape or len(shape) != values.rank or min(shape) < 0:
+        node.invalid(
+            f"values {list(values.shape)} and indices {list(indices.shape)} "
+            f"cannot be unpooled to shape {shape}"
+        )
+    zeros = filled([math.prod(shape)], Const(0, values.dtype))
+    if not values.size:
+        return reshape(zeros, shape)
+    targets = checked_indices(node, reshape(indices, [values.size]), zeros.size, from_end=False)
+    return reshape(Scatter(zeros, targets, reshape(values, targets.shape), None).build(), shape)
 
 
 def _read(node: Node) -> tuple[Tensor, list[WindowAxis]]:

@@ -1,0 +1,60 @@
+"""Operators that choose between two values by position: triangles, diagonals and one-hot codes."""
+
+import math
+
+from stepwell.dialects.builtin import INT64, DType
+from stepwell.dialects.linalg import Point, compute
+from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.onnx.types import to_dtype
+from stepwell.dialects.scalar import Const, Expr, Index, cast, compare, select
+from stepwell.dialects.tensor import Tensor
+
+
+@converts("Trilu")
+def trilu(node: Node) -> Tensor:
+    source, offset = node.input(0, least_rank=2), node.optional(1)
+    if offset and offset.size != 1:
+        node.invalid(f"k must have one element, not shape {list(offset.shape)}")
+    relation = "ge" if node.attribute("upper", 1) else "le"
+
+    def element(at: Point) -> Expr:
+        kept = compare(relation, Index(at[-1] - at[-2]), node.element(offset) if offset else 0)
+        return select(kept, source[at], 0)
+
+    return compute(source.shape, element)
+
+
+@converts("EyeLike")
+def eye_like(node: Node) -> Tensor:
+    like, offset = node.input(), node.attribute("k", 0)
+    if like.rank != 2:
+        node.invalid(f"the input must be a matrix, not of shape {list(like.shape)}")
+    one = Const(1, declared_dtype(node, like.dtype))
+    return compute(
+        like.shape, lambda at: select(compare("eq", Index(at[1] - at[0]), offset), one, 0)
+    )
+
+
+@converts("OneHot")
+def one_hot(node: Node) -> Tensor:
+    """An index out of range is no fault here: the specification gives it a row of off values."""
+    indices, given, values = node.input(0), node.scalar(1), node.input(2)
+    axis = node.axis(node.attribute("axis", -1), indices.rank + 1)
+    if not 0 <= given < math.inf or values.shape != (2,):
+        node.invalid(f"a depth of {given} and values of shape {list(values.shape)} are not valid")
+    depth = int(given)
+
+    def element(at: Point) -> Expr:
+        stored = indices[*at[:axis], *at[axis + 1 :]]
+        index = cast(stored, INT64)
+        if node.opset >= 11 and stored.dtype.kind != "u":
+            index = select(index < 0, index + depth, index)
+        return select(compare("eq", index, Index(at[axis])), values[1], values[0])
+
+    return compute((*indices.shape[:axis], depth, *indices.shape[axis:]), element)
+
+
+def declared_dtype(node: Node, default: DType) -> DType:
+    """The type that the node's `dtype` attribute names."""
+    declared = node.attribute("dtype")
+    return default if declared is None else to_dtype(declared, f"the result of {node.label}")

@@ -1,0 +1,33 @@
+"""Operators that follow the order along an axis: TopK, CumSum and CumProd."""
+
+from stepwell.dialects.linalg import compute, transpose
+from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.onnx.operators.movement import take
+from stepwell.dialects.prefix import running_total
+from stepwell.dialects.sorting import LONGEST_ROW, sorted_positions
+from stepwell.dialects.tensor import Tensor
+
+
+@converts("TopK")
+def top_k(node: Node) -> list[Tensor]:
+    source, count = node.input(0, least_rank=1), node.scalar(1, node.attribute("k"))
+    axis = node.axis(node.attribute("axis", -1), source.rank)
+    if not 0 <= count <= source.shape[axis]:
+        node.invalid(f"k is {count}, but axis {axis} has {source.shape[axis]} elements")
+    if source.shape[axis] > LONGEST_ROW:
+        node.unsupported(f"an axis of more than {LONGEST_ROW} elements", "Sort it in parts")
+    swap = list(range(source.rank))
+    swap[axis], swap[-1] = swap[-1], swap[axis]
+    found = sorted_positions(transpose(source, swap), count, bool(node.attribute("largest", 1)))
+    positions = transpose(found, swap)
+    values = compute(positions.shape, lambda at: source[*at[:axis], positions[at], *at[axis + 1 :]])
+    return [values, positions]
+
+
+@converts("CumSum", "CumProd")
+def cumulative(node: Node) -> Tensor:
+    source = node.input(0, least_rank=1)
+    axis = node.axis(node.scalar(1), source.rank)
+    order = {axis: range(source.shape[axis])[:: -1 if node.attribute("reverse") else 1]}
+    kind, exclusive = "add" if node.op_type == "CumSum" else "mul", node.attribute("exclusive")
+    return take(running_total(kind, take(source, order), axis, bool(exclusive)), order)

@@ -1,0 +1,107 @@
+"""Random tensors. A run has no state, so each element is a hash of a seed and of its position."""
+
+import hashlib
+import math
+
+import numpy as np
+
+from stepwell.dialects.affine import Affine, linearize
+from stepwell.dialects.builtin import FLOAT32, FLOAT64, INT32, INT64, DType, Shape
+from stepwell.dialects.layout import row_major_strides
+from stepwell.dialects.linalg import Point, compute
+from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.onnx.operators.masking import declared_dtype
+from stepwell.dialects.onnx.operators.reduction import Axes
+from stepwell.dialects.prefix import running_total
+from stepwell.dialects.scalar import Const, Expr, Index, apply, cast
+from stepwell.dialects.sorting import last_where
+from stepwell.dialects.tensor import Tensor
+
+_UINT64 = np.dtype(np.uint64)
+
+# SplitMix64, by Steele, Lea and Flood: the counter's step, and the rounds that scramble it.
+_STEP = 0x9E3779B97F4A7C15
+_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
+
+
+@converts("RandomUniform", "RandomUniformLike")
+def random_uniform(node: Node) -> Tensor:
+    shape, dtype = _result_type(node)
+    low, high = node.attribute("low", 0.0), node.attribute("high", 1.0)
+
+    def element(at: Point) -> Expr:
+        share = uniform(node, _flat(at, shape), dtype)
+        return cast(share * high + (1 - share) * low, dtype)
+
+    return compute(shape, element)
+
+
+@converts("RandomNormal", "RandomNormalLike")
+def random_normal(node: Node) -> Tensor:
+    """By the transform of Box and Muller."""
+    shape, dtype = _result_type(node)
+
+    def element(at: Point) -> Expr:
+        first, second = (uniform(node, _flat(at, shape) * 2 + n, dtype) for n in range(2))
+        radius = apply("math.sqrt", -2 * apply("math.log", 1 - first))
+        standard = radius * apply("math.cos", second * math.tau)
+        return cast(standard * node.attribute("scale", 1.0) + node.attribute("mean", 0.0), dtype)
+
+    return compute(shape, element)
+
+
+@converts("Multinomial")
+def multinomial(node: Node) -> Tensor:
+    """Each sample is a search in the running sum of its row's probabilities."""
+    logits, samples = node.input(), node.attribute("sample_size", 1)
+    dtype = declared_dtype(node, INT32)
+    if logits.rank != 2 or not logits.shape[1] or samples < 0 or dtype not in (INT32, INT64):
+        node.invalid(f"cannot draw {samples} samples of {dtype} from shape {list(logits.shape)}")
+    classes, shape = logits.shape[1], (logits.shape[0], samples)
+    largest = Axes(logits.shape, [1]).reduce("max", logits.__getitem__)
+    node.check(
+        largest,
+        lambda x: (x > -math.inf) & (x < math.inf),
+        "a row has a NaN or an infinite logit, or no class that is possible",
+    )
+    odds = node.map(lambda x, top: cast(apply("math.exp", x - top), FLOAT64), logits, largest)
+    sums = running_total("add", odds, axis=1)
+
+    def element(at: Point) -> Expr:
+        target = uniform(node, _flat(at, shape), FLOAT64) * sums[at[0], classes - 1]
+        found = last_where(
+            lambda n: sums[at[0], n - 1] <= target, Const(0, INT64), classes - 1, classes - 1
+        )
+        return cast(found, dtype)
+
+    return compute(shape, element)
+
+
+def uniform(node: Node, position: Affine, dtype: DType) -> Expr:
+    """One number of the node's stream, in [0, 1): a float64 for a float64, or else a float32."""
+    state = cast(Index(position), _UINT64) * _STEP + _stream(node)
+    for shift, factor in _ROUNDS:
+        state = (state ^ apply("arith.shrui", state, shift)) * factor
+    working = FLOAT64 if dtype == FLOAT64 else FLOAT32
+    digits = np.finfo(working).nmant + 1
+    leading = cast(apply("arith.shrui", state, 64 - digits), np.dtype(f"i{working.itemsize}"))
+    return cast(leading, working) * 2.0**-digits
+
+
+def _stream(node: Node) -> int:
+    """Where the counter starts. Nodes without a seed get streams of their own."""
+    origin = repr(node.attribute("seed", (node.name, *node.proto.output)))
+    return int.from_bytes(hashlib.sha256(origin.encode()).digest()[:8], "little")
+
+
+def _flat(at: Point, shape: Shape) -> Affine:
+    return linearize(at, row_major_strides(shape))
+
+
+def _result_type(node: Node) -> tuple[Shape, DType]:
+    like = node.optional(0)
+    shape = like.shape if like else tuple(node.attribute("shape"))
+    dtype = declared_dtype(node, like.dtype if like else FLOAT32)
+    if dtype.kind in "iub" or min(shape, default=0) < 0:
+        node.invalid(f"cannot draw real numbers for a tensor of {dtype} and shape {list(shape)}")
+    return shape, dtype
