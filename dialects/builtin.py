@@ -18,6 +18,9 @@ FLOAT16: DType = np.dtype(np.float16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 
+CONTROL_FLOW = "stepwell.control_flow"  # on an scf op whose blocks hold graphs, and not scalar code
+
+_FLOATS = (FLOAT32, FLOAT64, FLOAT16)  # every other type is an integer in the IR
 _DIALECTS = (
     "affine arith bufferization func gpu linalg llvm math memref nvgpu nvvm scf tensor vector"
 )
@@ -34,7 +37,7 @@ def new_context() -> Iterator[ir.Context]:
 
 def element_type(dtype: DType) -> ir.Type:
     """MLIR's integers are signless: the operations on them carry the sign."""
-    if dtype.kind == "f":
+    if dtype in _FLOATS:
         return {2: ir.F16Type, 4: ir.F32Type, 8: ir.F64Type}[dtype.itemsize].get()
     return ir.IntegerType.get_signless(1 if dtype == BOOL else 8 * dtype.itemsize)
 
@@ -42,6 +45,16 @@ def element_type(dtype: DType) -> ir.Type:
 def stored_dtype(dtype: DType) -> DType:
     """Tensors hold booleans as bytes, as NumPy does. Vectors of i1 would be packed bits."""
     return INT8 if dtype == BOOL else dtype
+
+
+def integer_like(dtype: DType) -> DType:
+    """The signed integer type of the same size."""
+    return np.dtype(f"i{dtype.itemsize}")
+
+
+def ir_dtype(dtype: DType) -> DType:
+    """What a tensor of `dtype` reads as, once it is in the IR."""
+    return dtype if dtype in _FLOATS else integer_like(dtype)
 
 
 def dtype_of(element: ir.Type) -> DType:
@@ -54,9 +67,9 @@ def dtype_of(element: ir.Type) -> DType:
 
 
 def number_attribute(value: float, dtype: DType) -> ir.Attribute:
-    if dtype.kind == "f":
+    if dtype in _FLOATS:
         return ir.FloatAttr.get(element_type(dtype), float(value))
-    signed = np.array(value, dtype).view(f"i{dtype.itemsize}")
+    signed = np.array(value, dtype).view(integer_like(dtype))
     return ir.IntegerAttr.get(element_type(dtype), int(signed))
 
 
@@ -132,16 +145,17 @@ def producer(value: ir.Value) -> ir.Operation | None:
     return None if isinstance(owner, ir.Block) else owner.operation
 
 
-def outermost(op: ir.Operation) -> ir.Operation:
-    """The op directly inside a function that is, or holds, `op`."""
-    while op.parent.name != "func.func":
-        op = op.parent
-    return op
-
-
 def users(value: ir.Value) -> list[ir.Operation]:
-    """The function-level ops that use `value`, as an operand or from inside a region."""
-    return list(dict.fromkeys(outermost(use.owner.operation) for use in value.uses))
+    """The ops of `value`'s own block that use it, as an operand or from inside a region."""
+    op = producer(value)
+    home = value.owner if op is None else op.block
+
+    def at_home(user: ir.Operation) -> ir.Operation:
+        while user.block != home:
+            user = user.parent
+        return user
+
+    return list(dict.fromkeys(at_home(use.owner.operation) for use in value.uses))
 
 
 def is_used(value: ir.Value) -> bool:
@@ -176,6 +190,9 @@ def erase_unused(block: ir.Block) -> None:
     for op in reversed(operations(block)):
         if len(op.results) and not any(is_used(result) for result in op.results):
             op.erase()
+        elif CONTROL_FLOW in op.attributes:
+            for inner in (inner for region in op.regions for inner in region):
+                erase_unused(inner)
 
 
 @contextlib.contextmanager

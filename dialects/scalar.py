@@ -14,6 +14,7 @@ import numpy as np
 
 from stepwell.dialects.affine import Affine
 from stepwell.dialects.builtin import BOOL, INT64, DType
+from stepwell.dialects.formats import is_narrow
 
 # The predicates of arith.cmpf and arith.cmpi, in the order of MLIR's enums.
 FLOAT_PREDICATES = (
@@ -111,6 +112,13 @@ class Expr:
     def __xor__(self, other: Operand) -> Expr:
         return apply("arith.xori", self, other)
 
+    def __lshift__(self, other: Operand) -> Expr:
+        return apply("arith.shli", self, other)
+
+    def __rshift__(self, other: Operand) -> Expr:
+        """The amount must be less than the type's width, as for `<<`."""
+        return apply("arith.shrsi" if self.dtype.kind == "i" else "arith.shrui", self, other)
+
     def __invert__(self) -> Expr:
         return self ^ Const((~np.zeros((), self.dtype)).item(), self.dtype)
 
@@ -168,7 +176,7 @@ class Apply(Expr):
 def apply(op: str, *operands: Operand) -> Expr:
     """Any op whose operands and result share one type, such as `apply("math.exp", x)`."""
     typed = _typed(*operands)
-    return Apply(op, typed, typed[0].dtype)
+    return Apply(op, typed, _computable(typed[0].dtype))
 
 
 def arithmetic_op(kind: str, dtype: DType) -> str:
@@ -220,6 +228,10 @@ def cast(value: Expr, dtype: DType) -> Expr:
     source = value.dtype
     if source == dtype:
         return value
+    if is_narrow(source) or is_narrow(dtype):
+        from stepwell.dialects import narrow  # its formulas are made of this module's
+
+        return narrow.narrow(value, dtype) if is_narrow(dtype) else cast(narrow.widen(value), dtype)
     if dtype == BOOL:
         return compare("ne", value, 0)
     if source.kind == "f" and dtype.kind != "f":
@@ -234,6 +246,13 @@ def cast(value: Expr, dtype: DType) -> Expr:
     else:
         op = "trunci" if dtype.itemsize < source.itemsize else "bitcast"
     return Apply(f"arith.{op}", (value,), dtype)
+
+
+def bitcast(value: Expr, dtype: DType) -> Expr:
+    """The same bits, as another type of the same size."""
+    if isinstance(value, Const) and dtype.kind == "i":
+        return Const(np.frombuffer(value.bits, dtype).item(), dtype)
+    return value if value.dtype == dtype else Apply("arith.bitcast", (value,), dtype)
 
 
 def _to_integer(value: Expr, dtype: DType) -> Expr:
@@ -283,7 +302,13 @@ def loops_of(root: Expr) -> frozenset[int]:
 
 
 def _family(dtype: DType) -> int:
-    return {"f": 0, "i": 1}.get(dtype.kind, 2)
+    return {"f": 0, "i": 1}.get(_computable(dtype).kind, 2)
+
+
+def _computable(dtype: DType) -> DType:
+    if is_narrow(dtype):
+        raise TypeError(f"{dtype} is only stored: cast it to a wider type to compute with it")
+    return dtype
 
 
 def _typed(*operands: Operand) -> tuple[Expr, ...]:

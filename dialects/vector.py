@@ -233,13 +233,7 @@ class Builder:
         return create(name, operands, [operands[0].type]).result
 
     def constant(self, constant: Const, width: int = 1) -> ir.Value:
-        def make() -> ir.Value:
-            value = number_attribute(constant.value, constant.dtype)
-            if width > 1:
-                value = ir.DenseElementsAttr.get_splat(lanes_type(constant.dtype, width), value)
-            return create("arith.constant", [], [value.type], value=value).result
-
-        return self.shared((constant, width), make, 0)
+        return self.shared((constant, width), lambda: splat(constant, width), 0)
 
     def lane_numbers(self, width: int, step: int, dtype: DType) -> ir.Value:
         """The vector 0, `step`, 2 * `step`, and so on."""
@@ -335,6 +329,13 @@ class Builder:
             localityHint=ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 4 - level),
             isDataCache=to_attribute(True),
         )
+
+
+def splat(constant: Const, width: int) -> ir.Value:
+    value = number_attribute(constant.value, constant.dtype)
+    if width > 1:
+        value = ir.DenseElementsAttr.get_splat(lanes_type(constant.dtype, width), value)
+    return create("arith.constant", [], [value.type], value=value).result
 
 
 def resized(integer: ir.Value, result: ir.Type) -> ir.Value:

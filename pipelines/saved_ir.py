@@ -9,7 +9,7 @@ import numpy as np
 from mlir import ir
 
 from stepwell.dialects import func
-from stepwell.dialects.builtin import DType, get_attribute, set_attribute
+from stepwell.dialects.builtin import DType, get_attribute, ir_dtype, set_attribute
 from stepwell.dialects.func import Roles
 from stepwell.dialects.onnx.types import SUPPORTED_DTYPES
 from stepwell.dialects.tensor import Tensor
@@ -106,7 +106,7 @@ def _describes(role: Roles, tensor: Tensor) -> bool:
 
 
 def _is_stored_as(dtype: DType, tensor: Tensor) -> bool:
-    return (dtype.itemsize, dtype.kind == "f") == (tensor.dtype.itemsize, tensor.dtype.kind == "f")
+    return ir_dtype(dtype) == tensor.dtype
 
 
 def attach_program(module: ir.Module, fields: Fields) -> None:

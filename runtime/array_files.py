@@ -4,6 +4,7 @@ import zipfile
 import zlib
 from pathlib import Path
 from tokenize import TokenError
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,15 @@ from stepwell.runtime.memory import Array
 
 # What NumPy raises on a damaged file. It parses a .npy header as Python.
 _DAMAGE = (ValueError, EOFError, RuntimeError, SyntaxError, TokenError, MemoryError)
+
+
+def as_saved(array: Array) -> Array:
+    """A .npy file has no name for bfloat16 or a smaller type, and holds it as plain bytes."""
+    return array.view(f"V{array.itemsize}") if array.dtype.isbuiltin == 2 else array
+
+
+def is_saved_form(array: Array, dtype: np.dtype[Any]) -> bool:
+    return dtype.isbuiltin == 2 and array.dtype == np.dtype(f"V{dtype.itemsize}")
 
 
 def read_arrays(path: Path) -> Array | dict[str, Array]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from stepwell.runtime.array_files import is_saved_form
 from stepwell.runtime.errors import InputError
 from stepwell.runtime.memory import Array
 from stepwell.runtime.program import TensorSpec
@@ -78,6 +79,8 @@ def input_array(spec: TensorSpec, feed: Any, role: str = "input") -> Array:
         array = np.asarray(feed)
     except (TypeError, ValueError) as error:
         raise InputError(f"{role} {spec.name!r} is not an array ({error}). Pass {spec}.") from None
+    if array.dtype != spec.dtype and is_saved_form(array, spec.dtype):
+        array = array.view(spec.dtype)
     if array.dtype != spec.dtype and not np.can_cast(array.dtype, spec.dtype, "equiv"):
         raise InputError(
             f"{role} {spec.name!r} has type {array.dtype}, but the model takes {spec.dtype}. "

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from stepwell.dialects.formats import working_dtype
 from stepwell.runtime.array_files import read_arrays
 from stepwell.runtime.errors import InputError
 from stepwell.runtime.memory import Array, allocate_array
@@ -43,8 +44,8 @@ def random_feeds(specs: Iterable[TensorSpec], seed: int, largest: int = 9) -> di
     generator, feeds = np.random.default_rng(seed), {}
     for spec in specs:
         array = feeds[spec.name] = allocate_array(spec.shape, spec.dtype, f"input {spec.name!r}")
-        if spec.dtype.kind == "f":
-            generator.standard_normal(dtype=spec.dtype, out=array)
+        if working_dtype(spec.dtype).kind == "f":
+            array[...] = generator.standard_normal(spec.shape, working_dtype(spec.dtype))
         else:
             low, high = (0, 1) if spec.dtype.kind == "b" else (1, largest)
             array[...] = generator.integers(low, high, spec.shape, np.int8, endpoint=True)

@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from stepwell.runtime.array_files import as_saved
 from stepwell.runtime.errors import UsageError
 from stepwell.runtime.memory import Array
 
@@ -19,7 +20,7 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array, allow_pickle=False)
+                np.lib.format.write_array(member, as_saved(array), allow_pickle=False)
 
 
 def require_writable(path: Path, sources: Iterable[Path]) -> None:

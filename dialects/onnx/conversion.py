@@ -13,6 +13,7 @@ from stepwell.dialects.onnx.library import has_body, instantiate, operator_name,
 from stepwell.dialects.onnx.node import CONVERTERS, Node
 from stepwell.dialects.onnx.scope import Scope
 from stepwell.dialects.onnx.types import type_proto
+from stepwell.dialects.onnx.widening import in_working_types
 from stepwell.dialects.tensor import Tensor, empty
 from stepwell.runtime.errors import CompilerError, StepwellError, UnsupportedError
 
@@ -25,21 +26,27 @@ def convert_node(
     proto: onnx.NodeProto, name: str, opset: int, scope: Scope, main: MainBuilder
 ) -> None:
     """Append the node's ops to @main, and define its outputs in `scope`."""
-    operands = [scope.get(used, f"node {name!r}") if used else None for used in proto.input]
-    # The ops of a function's body carry the name of the graph's node that they came from.
-    with ir.InsertionPoint(main.function.block), ir.Location.name((*scope.callers, name)[0]):
-        results = _convert(Node(proto, name, opset, operands, main, scope))
-    for output, tensor in zip(proto.output, results, strict=False):
-        if output:
-            scope.define(output, tensor)
+    with ir.InsertionPoint(main.function.block):
+        _convert_here(proto, name, opset, scope, main)
 
 
 def convert_nodes(
     graph: onnx.GraphProto, owner: str, opset: int, scope: Scope, main: MainBuilder
 ) -> None:
-    """Convert the nodes of a subgraph or a function's body, which belong to the node `owner`."""
+    """Convert, at the insertion point, a subgraph or a function's body of the node `owner`."""
     for position, proto in enumerate(graph.node):
-        convert_node(proto, f"{owner}/{validation.node_name(proto, position)}", opset, scope, main)
+        _convert_here(proto, f"{owner}/{validation.node_name(proto, position)}", opset, scope, main)
+
+
+def inline(node: Node, graph: onnx.GraphProto, arguments: Sequence[Tensor]) -> list[Tensor]:
+    """The outputs of one of the node's subgraphs, converted at the insertion point."""
+    if len(arguments) != len(graph.input):
+        node.invalid(f"its graph takes {len(graph.input)} inputs, but is given {len(arguments)}")
+    scope = node.scope.nested(graph)
+    for value, tensor in zip(graph.input, arguments, strict=True):
+        scope.define(value.name, tensor)
+    convert_nodes(graph, node.name, node.opset, scope, node.main)
+    return [scope.get(value.name, f"a graph of {node.label}") for value in graph.output]
 
 
 def expand(node: Node) -> list[Tensor]:
@@ -77,12 +84,25 @@ def _standard_function(node: Node) -> onnx.FunctionProto:
     node.unsupported("this form of the operator", "ONNX does not define it in other operators")
 
 
+def _convert_here(
+    proto: onnx.NodeProto, name: str, opset: int, scope: Scope, main: MainBuilder
+) -> None:
+    operands = [scope.get(used, f"node {name!r}") if used else None for used in proto.input]
+    # The ops of a function's body carry the name of the graph's node that they came from.
+    with ir.Location.name((*scope.callers, name)[0]):
+        results = _convert(Node(proto, name, opset, operands, main, scope))
+    for output, tensor in zip(proto.output, results, strict=False):
+        if output:
+            scope.define(output, tensor)
+
+
 def _convert(node: Node) -> Sequence[Tensor]:
     validation.check_node(node)
-    is_local = node.scope.library.local_function(node.proto) is not None
-    converter = CONVERTERS.get(operator_name(node.proto), expand)
+    converter = CONVERTERS.get(operator_name(node.proto))
+    if not node.proto.domain and node.scope.library.local_function(node.proto):
+        converter = None
     try:
-        converted = expand(node) if is_local and not node.proto.domain else converter(node)
+        converted = in_working_types(converter, node) if converter else expand(node)
     except StepwellError:
         raise
     except Exception as error:

@@ -41,7 +41,10 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "math.absf": np.abs,
     # Every result is converted to its node's type, which is all that these do.
     **{f"arith.{op}": np.asarray for op in ("extf", "truncf", "extsi", "trunci", "sitofp")},
-    **{f"arith.{op}": np.asarray for op in ("fptosi", "bitcast")},
+    "arith.fptosi": np.asarray,
+    "arith.shli": np.left_shift,
+    "arith.shrsi": np.right_shift,
+    "arith.shrui": _unsigned(np.right_shift),
     **{f"arith.{op}": _unsigned(np.asarray) for op in ("extui", "uitofp")},
     **{f"math.{op}": getattr(np, op) for op in ("sqrt", "floor", "ceil", "exp", "log")},
     "arith.fptoui": lambda value: value.astype(np.uint64),
@@ -166,6 +169,8 @@ def _run_node(
             relation = _RELATIONS[predicate[-2:]]
             unsigned = op == "arith.cmpi" and predicate.startswith("u")
             return (_unsigned(relation) if unsigned else relation)(*operands)
+        case Apply("arith.bitcast"):
+            return operands[0].view(node.dtype)
         case Apply(op) if op in _FUNCTIONS:
             return _FUNCTIONS[op](*operands)
     raise _NotFoldableError

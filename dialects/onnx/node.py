@@ -11,6 +11,7 @@ from stepwell.dialects.affine import Affine
 from stepwell.dialects.builtin import INT32, Shape
 from stepwell.dialects.linalg import Point, compute, reduce
 from stepwell.dialects.onnx.builder import MainBuilder
+from stepwell.dialects.onnx.cuts import value_of
 from stepwell.dialects.onnx.scope import Scope
 from stepwell.dialects.scalar import Const, Expr, select
 from stepwell.dialects.tensor import Tensor
@@ -80,14 +81,8 @@ class Node:
 
     def constant(self, position: int) -> Array | None:
         """The value of an operand that decides a shape; None where the operand is absent."""
-        if (tensor := self.optional(position)) is None:
-            return None
-        if (array := self.main.folder.fold(tensor)) is None:
-            self.unsupported(
-                f"a run-time value for {self.proto.input[position]!r}",
-                "It must follow from shapes and constants: make it an initializer",
-            )
-        return array
+        tensor = self.optional(position)
+        return None if tensor is None else value_of(self.main.folder, tensor, self.label)
 
     def scalar(self, position: int, default: Any = None) -> Any:
         """Like `constant`, for an operand of one element."""

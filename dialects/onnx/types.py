@@ -4,13 +4,15 @@ import numpy as np
 import onnx
 
 from stepwell.dialects.builtin import DType
+from stepwell.dialects.formats import WORKING_DTYPES
 from stepwell.dialects.tensor import Tensor
 from stepwell.runtime.errors import ModelError, UnsupportedError
 from stepwell.runtime.memory import Array
 
-SUPPORTED_DTYPES: tuple[DType, ...] = tuple(
+ORDINARY_DTYPES: tuple[DType, ...] = tuple(
     map(np.dtype, ["f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "?"])
 )
+SUPPORTED_DTYPES = (*ORDINARY_DTYPES, *WORKING_DTYPES)
 _SUPPORTED: dict[int, DType] = {
     onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in SUPPORTED_DTYPES
 }
@@ -23,7 +25,7 @@ def to_dtype(element_type: int, label: str) -> DType:
         raise ModelError(f"{label} has no valid element type. Export the model again.")
     raise UnsupportedError(
         f"{label} has type {onnx.TensorProto.DataType.Name(element_type).lower()}. Stepwell "
-        "compiles float32, float64, bool and integers of 8 to 64 bits: export the model in those."
+        "compiles floats, integers and bool only: export the model in those."
     )
 
 

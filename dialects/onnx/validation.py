@@ -1,6 +1,6 @@
 """Checks a model against ONNX's operator schemas before it is converted."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import onnx
 
@@ -120,13 +120,19 @@ def _alone(proto: onnx.NodeProto) -> onnx.NodeProto:
     return copy
 
 
+def formal_at(
+    formals: Sequence[onnx.defs.OpSchema.FormalParameter], position: int
+) -> onnx.defs.OpSchema.FormalParameter:
+    """The last of a schema's inputs or outputs may stand for many."""
+    return formals[min(position, len(formals) - 1)]
+
+
 def _check_types(node: Node, schema: onnx.defs.OpSchema) -> None:
-    formals = schema.inputs
     bound: dict[str, DType] = {}
     for position, tensor in enumerate(node.operands):
         if tensor is None:
             continue
-        formal = formals[min(position, len(formals) - 1)]
+        formal = formal_at(schema.inputs, position)
         if schema_type(tensor.dtype) not in formal.types:
             node.invalid(f"input {formal.name} cannot be {tensor.dtype} in opset {node.opset}")
         first = bound.setdefault(formal.type_str, tensor.dtype)

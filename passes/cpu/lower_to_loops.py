@@ -10,6 +10,7 @@ from stepwell.dialects.builtin import FLOAT32, FLOAT64, before, nested_operation
 from stepwell.dialects.linalg import Generic, Reduction, compute
 from stepwell.dialects.scalar import Apply, Expr, cast
 from stepwell.passes.base import Pass, Upstream
+from stepwell.passes.cpu.expand_halves import expand_halves
 
 _BUFFERIZE = Upstream("one-shot-bufferize,convert-bufferization-to-memref")
 _TO_LOOPS = Upstream("convert-linalg-to-loops,expand-strided-metadata,lower-affine,cse")
@@ -22,9 +23,11 @@ class LowerToLoops(Pass):
     name = "lower-to-loops"
 
     def apply(self, module: ir.Module) -> None:
-        ops = [op for k in func.kernels(module) if not k.is_emitted for op in k.operations]
-        if not ops:
-            return
+        if ops := [op for k in func.kernels(module) if not k.is_emitted for op in k.operations]:
+            self._lower(module, ops)
+        expand_halves(module)
+
+    def _lower(self, module: ir.Module, ops: list[ir.Operation]) -> None:
         for op in ops:
             _widen_sum(op)
         _BUFFERIZE.apply(module)

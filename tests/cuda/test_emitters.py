@@ -14,7 +14,7 @@ from simulator.installing import simulated_gpu
 from simulator.interpreter import run_kernel
 from simulator.memory_ops import Buffer
 from stepwell.dialects.onnx.node import CONVERTERS
-from stepwell.dialects.onnx.types import SUPPORTED_DTYPES, schema_type
+from stepwell.dialects.onnx.types import ORDINARY_DTYPES, schema_type
 from stepwell.passes.cuda.choose_gemm import candidates
 from stepwell.passes.cuda.choose_schedules import ChooseGpuSchedules
 from stepwell.passes.cuda.default_schedule import default_schedule
@@ -166,7 +166,7 @@ def test_smaller_tensors_get_32_bit_indices():
     assert not re.search(r"arith\.divui .* : (i64|index)", text)
 
 
-@pytest.mark.parametrize("dtype", SUPPORTED_DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", ORDINARY_DTYPES, ids=str)
 def test_every_elementwise_operator_at_every_type(dtype):
     """Each scalar op that the importer makes needs a lowering to NVVM. The CPU is the referee."""
     element = schema_type(dtype).removeprefix("tensor(").removesuffix(")")
@@ -182,7 +182,7 @@ def test_every_elementwise_operator_at_every_type(dtype):
             operands = "a, b" if schema.min_input > 1 or schema.max_input > 3 else "a"
             nodes[name] = f"{name} {settings} ({operands})"
     nodes.pop("Where", None)
-    for other in SUPPORTED_DTYPES:
+    for other in ORDINARY_DTYPES:
         nodes[f"to_{other}"] = f"Cast <to = {onnx.helper.np_dtype_to_tensor_dtype(other)}> (a)"
     lines = [f"y_{name} = {node}" for name, node in nodes.items()]
     case = graph(

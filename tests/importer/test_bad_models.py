@@ -95,8 +95,7 @@ def test_invalid_graph(nodes, message):
     [
         ("float[2] x", "y = Relu (x)", 6, "opset 6, but Stepwell reads 7 to"),
         ("float[2] x", "y = Relu (x)", 999, "opset 999"),
-        ("float16[2] x", "y = Relu (x)", 19, "input 'x' has type float16"),
-        ("float[2] x, int64[1] s", "y = Reshape (x, s)", 19, "make it an initializer"),
+        ("complex64[2] x", "y = Identity (x)", 19, "input 'x' has type complex64"),
         ("float[2] x", f"{constant('s', [2**31, 2**31, 1])} y = Expand (x, s)", 19, r"2\*\*40"),
     ],
 )

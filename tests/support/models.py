@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from stepwell.dialects.formats import working_dtype
+
 CASES = Path(__file__).parents[1] / "cases"
 CASE_PATHS = sorted(CASES.glob("*/*.onnxtxt"))
 # Two of the graphs take minutes or gigabytes at full size, so most tests run them smaller.
@@ -79,7 +81,7 @@ def _random_array(value, generator):
     declared = value.type.tensor_type
     dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type)
     shape = [dimension.dim_value for dimension in declared.shape.dim]
-    if dtype.kind == "f":
+    if working_dtype(dtype).kind == "f":
         data = generator.standard_normal(shape)
     elif dtype.kind == "b":
         data = generator.integers(0, 2, shape)

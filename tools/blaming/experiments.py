@@ -10,6 +10,7 @@ from stepwell.dialects import func
 from stepwell.dialects.device import Gpu
 from stepwell.passes.base import Pass
 from stepwell.passes.cuda.emit_kernels import EmitGpuKernels
+from stepwell.pipelines.comparison import compare
 from stepwell.pipelines.compilation import Compilation, Settings, opened, standard_for
 from stepwell.pipelines.instruments import Instrument, Step
 from stepwell.pipelines.levels import PLAIN
@@ -18,7 +19,6 @@ from stepwell.pipelines.targets import attach_target, machine_for
 from stepwell.runtime.errors import InputError
 from stepwell.runtime.memory import Array
 from stepwell.tools.blaming.isolation import Breakdown, Note, isolated
-from stepwell.tools.referee import compare
 
 IMPORTING, RUNNING = "importing", "running"
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from mlir import ir
 
+from stepwell.pipelines.comparison import compare
 from stepwell.pipelines.compilation import Settings, opened
 from stepwell.pipelines.levels import PLAIN
 from stepwell.pipelines.stepping import Blocks, Kernels, calls_with_memory, compile_kernels
@@ -14,7 +15,6 @@ from stepwell.pipelines.targets import attach_target, machine_for
 from stepwell.runtime.memory import Array
 from stepwell.tools.blaming.experiments import Case, Laboratory
 from stepwell.tools.blaming.isolation import Breakdown, Note, isolated
-from stepwell.tools.referee import compare
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,16 @@
-"""Operators whose results are known at import."""
+"""Operators whose results are known at import, and Dropout."""
 
 import math
 
 import numpy as np
 
-from stepwell.dialects.builtin import BOOL
+from stepwell.dialects.builtin import BOOL, FLOAT32
 from stepwell.dialects.linalg import compute
 from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.onnx.operators.random import uniform
 from stepwell.dialects.onnx.types import to_array
 from stepwell.dialects.scalar import Const, Index, cast
-from stepwell.dialects.tensor import Tensor
+from stepwell.dialects.tensor import Tensor, reshape
 
 _NUMBER_ATTRIBUTES = {
     "value_float": np.float32,
@@ -67,7 +68,15 @@ def range_of(node: Node) -> Tensor:
 @converts("Dropout")
 def dropout(node: Node) -> list[Tensor]:
     source = node.input()
-    if node.scalar(2, default=False) and node.scalar(1, default=0.5):
-        node.unsupported("training_mode", "Export the model for inference")
+    if node.scalar(2, default=False) and (ratio := node.scalar(1, default=0.5)):
+        return _drop(node, source, ratio)
     kept = Const(1, BOOL if node.opset >= 10 else source.dtype)
     return [source, compute(source.shape, lambda _: kept)]
+
+
+def _drop(node: Node, source: Tensor, ratio: float) -> list[Tensor]:
+    if not 0 <= ratio < 1:
+        node.invalid(f"the ratio must be in [0, 1), not {ratio}")
+    draws = compute([source.size], lambda at: uniform(node, at[0], FLOAT32) >= ratio)
+    kept = reshape(draws, source.shape)
+    return [node.map(lambda x, keep: x * cast(keep, x.dtype) / (1 - ratio), source, kept), kept]

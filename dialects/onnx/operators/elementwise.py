@@ -1,4 +1,4 @@
-"""Broadcasting arithmetic, comparisons, logic and casts."""
+"""Broadcasting arithmetic, comparisons and logic."""
 
 import functools
 import operator
@@ -8,7 +8,6 @@ import numpy as np
 
 from stepwell.dialects.builtin import BOOL, FLOAT64
 from stepwell.dialects.onnx.node import Node, converts
-from stepwell.dialects.onnx.types import to_dtype
 from stepwell.dialects.scalar import (
     Const,
     Expr,
@@ -121,7 +120,9 @@ def modulo(node: Node) -> Tensor:
         rest = _safely("rem", x, divisor)
         if node.attribute("fmod") or x.dtype.kind == "u":
             return rest
-        return select(cast(rest, BOOL) & ((rest < 0) ^ (divisor < 0)), rest + divisor, rest)
+        moved = select((rest < 0) ^ (divisor < 0), rest + divisor, rest)
+        zero = select(divisor < 0, Const(-0.0, x.dtype), 0) if x.dtype.kind == "f" else 0
+        return select(cast(rest, BOOL), moved, zero)
 
     return node.map(element, node.input(0), _nonzero_divisor(node))
 
@@ -151,10 +152,3 @@ def is_inf(node: Node) -> Tensor:
         return positive | (compare("eq", x, -np.inf) & bool(node.attribute("detect_negative", 1)))
 
     return node.map(element, node.input())
-
-
-@converts("Cast", "CastLike")
-def convert(node: Node) -> Tensor:
-    source, like = node.input(), node.optional(1)
-    dtype = like.dtype if like else to_dtype(node.attribute("to"), f"the result of {node.label}")
-    return source if dtype == source.dtype else node.map(lambda x: cast(x, dtype), source)

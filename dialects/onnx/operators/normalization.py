@@ -3,28 +3,38 @@
 import math
 from collections.abc import Callable
 
-from stepwell.dialects.builtin import DType
 from stepwell.dialects.linalg import Point, compute, reduce
 from stepwell.dialects.onnx.node import Node, converts
 from stepwell.dialects.onnx.operators.elementwise import absolute, power
 from stepwell.dialects.onnx.operators.reduction import Axes, position_of_extreme
 from stepwell.dialects.onnx.types import to_dtype
+from stepwell.dialects.onnx.widening import as_type
 from stepwell.dialects.scalar import Const, Expr, Index, apply, cast, compare, select
 from stepwell.dialects.tensor import Pad, Tensor, reshape
 
 
 @converts("BatchNormalization")
-def batch_normalization(node: Node) -> Tensor:
+def batch_normalization(node: Node) -> list[Tensor]:
     """Three steps with one per-channel operand each, which is the form that folding matches."""
-    if node.attribute("training_mode"):
-        node.unsupported("training_mode", "Export the model for inference")
     source = node.input(0, least_rank=2)
-    scale, bias, mean, variance = (_as(node, t, source.dtype) for t in node.inputs[1:])
+    scale, bias, mean, variance = (as_type(t, source.dtype) for t in node.inputs[1:])
     if scale.shape != variance.shape:
         node.invalid(f"scale is {list(scale.shape)} but var is {list(variance.shape)}")
+    running = []
+    if node.attribute("training_mode"):
+        axes = Axes(source.shape, [0, *range(2, source.rank)], keep=False)
+        mean, variance = _moments(source, axes)
+        running = [_moving_average(node, 3, mean), _moving_average(node, 4, variance)]
     factor = node.map(lambda s, v: s / _deviation(node, v), scale, variance)
     centred = _by_channel(node, source, mean, Expr.__sub__)
-    return _by_channel(node, _by_channel(node, centred, factor, Expr.__mul__), bias, Expr.__add__)
+    scaled = _by_channel(node, centred, factor, Expr.__mul__)
+    return [_by_channel(node, scaled, bias, Expr.__add__), *running]
+
+
+def _moving_average(node: Node, position: int, current: Tensor) -> Tensor:
+    earlier, momentum = node.input(position), node.attribute("momentum", 0.9)
+    current = as_type(current, earlier.dtype)
+    return node.map(lambda old, new: old * momentum + new * (1 - momentum), earlier, current)
 
 
 @converts("InstanceNormalization", "GroupNormalization")
@@ -50,7 +60,7 @@ def layer_normalization(node: Node) -> list[Tensor]:
         node.require_broadcasts(parameter, source.shape)
         result = node.map(combine, result, parameter)
     stash = to_dtype(node.attribute("stash_type", 1), f"the statistics of {node.label}")
-    return [result, *(_as(node, statistic, stash) for statistic in statistics)]
+    return [result, *(as_type(statistic, stash) for statistic in statistics)]
 
 
 @converts("LpNormalization")
@@ -130,22 +140,24 @@ def _softmax_axes(node: Node) -> Axes:
 
 def _standardize(node: Node, source: Tensor, axes: Axes) -> tuple[Tensor, Tensor, Tensor]:
     """The source at mean 0 and variance 1, its mean, and 1 over its standard deviation."""
+    mean, variance = _moments(source, axes)
+    factor = node.map(lambda v: 1 / _deviation(node, v), variance)
+    return node.map(lambda x, m, f: (x - m) * f, source, mean, factor), mean, factor
+
+
+def _moments(source: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
+    """The mean and the variance."""
     mean = axes.mean(source.__getitem__)
 
     def squared_distance(at: Point) -> Expr:
         distance = source[at] - axes.result_at(mean, at)
         return distance * distance
 
-    factor = node.map(lambda v: 1 / _deviation(node, v), axes.mean(squared_distance))
-    return node.map(lambda x, m, f: (x - m) * f, source, mean, factor), mean, factor
+    return mean, axes.mean(squared_distance)
 
 
 def _deviation(node: Node, variance: Expr) -> Expr:
     return apply("math.sqrt", variance + node.attribute("epsilon", 1e-5))
-
-
-def _as(node: Node, tensor: Tensor, dtype: DType) -> Tensor:
-    return tensor if tensor.dtype == dtype else node.map(lambda x: cast(x, dtype), tensor)
 
 
 def _by_channel(

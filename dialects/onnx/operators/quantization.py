@@ -1,0 +1,84 @@
+"""QuantizeLinear and DequantizeLinear. Scales and zero points stay weights: none is folded."""
+
+import numpy as np
+
+from stepwell.dialects.builtin import FLOAT32, INT32, DType
+from stepwell.dialects.formats import FLOAT_FORMATS, integer_range, working_dtype
+from stepwell.dialects.linalg import Point, compute
+from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.onnx.operators.casting import cast_as_told
+from stepwell.dialects.onnx.types import to_dtype
+from stepwell.dialects.scalar import Expr, apply, at_least, at_most, cast
+from stepwell.dialects.tensor import Tensor
+from stepwell.dialects.window import ceil_div
+
+
+@converts("QuantizeLinear")
+def quantize(node: Node) -> Tensor:
+    source, scale, zero = node.input(0), node.input(1), node.optional(2)
+    dtype = _named_type(node, "output_dtype", zero.dtype if zero else np.dtype(np.uint8))
+    if zero and zero.dtype != dtype:
+        node.invalid(f"output_dtype is {dtype}, but the zero point is {zero.dtype}")
+    precision = _named_type(node, "precision", scale.dtype)
+
+    def element(at: Point) -> Expr:
+        divisor = _rounded(_parameter(node, scale, at), precision)
+        ratio = _rounded(_rounded(source[at], precision) / divisor, precision)
+        is_whole = working_dtype(dtype).kind != "f"
+        value = apply("math.roundeven", ratio) if is_whole else ratio
+        if zero:
+            value += cast(_parameter(node, zero, at), value.dtype)
+        if is_whole:
+            low, high = integer_range(dtype)
+            value = at_most(at_least(value, low), high)
+        return cast_as_told(node, value, dtype)
+
+    return compute(source.shape, element)
+
+
+@converts("DequantizeLinear")
+def dequantize(node: Node) -> Tensor:
+    source, scale, zero = node.input(0), node.input(1), node.optional(2)
+    dtype = _named_type(node, "output_dtype", scale.dtype)
+    exact = FLOAT32 if working_dtype(source.dtype).kind == "f" else INT32
+
+    def element(at: Point) -> Expr:
+        value = cast(source[at], exact)
+        if zero:
+            value -= cast(_parameter(node, zero, at), exact)
+        factor = _rounded(_parameter(node, scale, at), dtype)
+        return cast(cast(value, factor.dtype) * factor, dtype)
+
+    return compute(source.shape, element)
+
+
+def _named_type(node: Node, attribute: str, default: DType) -> DType:
+    code = node.attribute(attribute)
+    return to_dtype(code, f"{attribute} of {node.label}") if code else default
+
+
+def _rounded(value: Expr, precision: DType) -> Expr:
+    """To `precision` where that is a float, and then in a type that arithmetic is done in."""
+    if precision in FLOAT_FORMATS:
+        return cast(cast(value, precision), FLOAT32)
+    return cast(value, precision if precision.kind == "f" else FLOAT32)
+
+
+def _parameter(node: Node, values: Tensor, at: Point) -> Expr:
+    """The scale or zero point for a point of the input: per tensor, per axis or per block."""
+    shape, block = node.input().shape, node.attribute("block_size", 0)
+    if values.size == 1 and (not block or values.rank != len(shape)):
+        return values[[0] * values.rank]
+    axis = node.axis(node.attribute("axis", 1 if len(shape) > 1 else 0), len(shape))
+    if not block and values.shape == (shape[axis],):
+        return values[at[axis]]
+    if block > 0 and values.shape == (
+        *shape[:axis],
+        ceil_div(shape[axis], block),
+        *shape[axis + 1 :],
+    ):
+        return values[*at[:axis], at[axis] // block, *at[axis + 1 :]]
+    node.invalid(
+        f"a scale or zero point of shape {list(values.shape)} does not suit axis {axis} of "
+        f"{list(shape)} with block_size {block}"
+    )
