@@ -3,11 +3,14 @@
 import os
 from collections.abc import Sequence
 
-from stepwell.dialects.onnx.loading import Source
-from stepwell.dialects.onnx.signature import Shapes
+from stepwell.dialects.onnx.cuts import RunTimeValueError
+from stepwell.dialects.onnx.loading import Source, load_model
+from stepwell.dialects.onnx.signature import OpenShapeError, Shapes, fed_inputs
 from stepwell.pipelines.compilation import Settings, opened, standard_for
 from stepwell.pipelines.instruments import Instrument
+from stepwell.pipelines.open_model import ModelWithDefaults, OpenModel
 from stepwell.pipelines.pipeline import Pipeline
+from stepwell.pipelines.saved_ir import is_saved_ir
 from stepwell.pipelines.scripts import PipelineChoice
 from stepwell.pipelines.stages import print_stage
 from stepwell.pipelines.targets import describe_target
@@ -30,13 +33,32 @@ def compile(
     """Compile a model, ready to run.
 
     `source` is a path (.onnx, .onnxtxt, or the .mlir of a stage), bytes or an `onnx.ModelProto`.
-    `shapes` binds the open dimensions of inputs, or overrides declared ones. `threads` defaults to
-    every available CPU. `precision` (fp32, tf32 or fp16) and `device` are for CUDA targets.
-    `weights` names the .npz file of saved IR, if it is not beside it.
+    `shapes` binds the open dimensions of inputs, or overrides declared ones. A model with a
+    dimension that stays open, or a shape that depends on data, compiles when it is called.
+    `threads` defaults to every available CPU. `precision` (fp32, tf32 or fp16) and `device` are
+    for CUDA targets. `weights` names the .npz file of saved IR, if it is not beside it.
     """
     settings = Settings(
         target, opt_level, shapes, threads, precision, pipeline, instruments, device, weights
     )
+    return compile_with(source, settings)
+
+
+def compile_with(source: Source, settings: Settings) -> Model:
+    """One static program where the model and `settings.shapes` allow it, else an open model."""
+    if is_saved_ir(source):
+        return _static_model(source, settings)
+    model = load_model(source)
+    try:
+        static = _static_model(model, settings)
+    except (OpenShapeError, RunTimeValueError) as error:
+        return OpenModel(model, settings, unsaveable=str(error))
+    if len(fed_inputs(model.graph)) == len(model.graph.input):
+        return static
+    return ModelWithDefaults(static, OpenModel(model, settings))
+
+
+def _static_model(source: Source, settings: Settings) -> Model:
     with opened(source, settings) as compilation:
         return compilation.build()
 

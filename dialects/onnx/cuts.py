@@ -9,13 +9,16 @@ in the same order, whenever it gets the same answers.
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from typing import Any
 
 from mlir import ir
 
 from stepwell.dialects.onnx.folding import Folder
 from stepwell.dialects.tensor import Tensor
 from stepwell.runtime.errors import StepwellError, UnsupportedError
+from stepwell.runtime.feeds import input_array
 from stepwell.runtime.memory import Array
+from stepwell.runtime.program import TensorSpec
 
 
 class RunTimeValueError(UnsupportedError):
@@ -37,8 +40,13 @@ class CutError(StepwellError):
 class Answers:
     """What the arrays of one call tell the converters of one segment."""
 
-    def __init__(self, arrays: Mapping[str, Array], add_input: Callable[[str], Tensor]) -> None:
-        self._arrays, self._add_input = arrays, add_input
+    def __init__(
+        self,
+        specs: Mapping[str, TensorSpec],
+        arrays: Mapping[str, Any],
+        add_input: Callable[[TensorSpec], Tensor],
+    ) -> None:
+        self._specs, self._arrays, self._add_input = specs, arrays, add_input
         self.inputs: dict[str, Tensor] = {}
         self.assumed: dict[str, Array] = {}
         """The inputs whose values the code depends on."""
@@ -49,7 +57,7 @@ class Answers:
 
     def input(self, name: str) -> Tensor:
         if name not in self.inputs:
-            self.inputs[name] = self._add_input(name)
+            self.inputs[name] = self._add_input(self._specs[name])
         return self.inputs[name]
 
     @contextlib.contextmanager
@@ -70,14 +78,14 @@ class Answers:
         self._questions += 1
         names = [f"{self._prefix}.{self._questions}.{n}>" for n in range(1 + len(kept))]
         own_name = next((name for name, each in self.inputs.items() if each == tensor), None)
-        if names[0] in self._arrays:
+        if names[0] in self._specs:
             self.replayed += names
             source, kept = names[0], [self.input(name) for name in names[1:]]
         elif own_name is not None:
             source = own_name
         else:
             raise CutError(label, dict(zip(names, (tensor, *kept), strict=True)))
-        value = self.assumed[source] = self._arrays[source].copy()
+        value = self.assumed[source] = input_array(self._specs[source], self._arrays[source]).copy()
         if own_name is not None:
             self._learned[tensor] = value
         return value, list(kept)

@@ -7,6 +7,7 @@ import stepwell.dialects.onnx.operators  # noqa: F401  (registers the converters
 from stepwell.dialects.onnx import validation
 from stepwell.dialects.onnx.builder import MainBuilder
 from stepwell.dialects.onnx.conversion import convert_node, require_addressable
+from stepwell.dialects.onnx.library import Library
 from stepwell.dialects.onnx.scope import Scope
 from stepwell.dialects.onnx.signature import Shapes, bind_inputs
 from stepwell.runtime.errors import ModelError
@@ -15,14 +16,10 @@ from stepwell.runtime.program import Weights
 
 def import_model(model: onnx.ModelProto, shapes: Shapes) -> tuple[ir.Module, Weights]:
     """The module, in the current context, and the value of each weight that @main takes."""
-    graph = model.graph
-    validation.require_supported_operators(graph)
-    opset = validation.default_opset(model)
-    if not graph.output:
-        raise ModelError("the graph has no outputs. Export the model again.")
+    graph, opset = model.graph, checked_opset(model)
     module = ir.Module.create()
     main = MainBuilder(module, (tensor.name for tensor in graph.initializer))
-    scope = Scope(graph, main)
+    scope = Scope(graph, main, Library.of(model))
     for spec in bind_inputs(graph, shapes):
         require_addressable(spec.shape, f"input {spec.name!r}")
         scope.define(spec.name, main.add_input(spec))
@@ -30,3 +27,12 @@ def import_model(model: onnx.ModelProto, shapes: Shapes) -> tuple[ir.Module, Wei
         convert_node(proto, validation.node_name(proto, position), opset, scope, main)
     names = dict.fromkeys(value.name for value in graph.output)
     return module, main.finish([(name, scope.get(name, "the graph's output")) for name in names])
+
+
+def checked_opset(model: onnx.ModelProto) -> int:
+    """The default domain's version, after the checks that need no shapes."""
+    validation.require_supported_operators(model)
+    opset = validation.default_opset(model)
+    if not model.graph.output:
+        raise ModelError("the graph has no outputs. Export the model again.")
+    return opset

@@ -45,7 +45,6 @@ def test_an_empty_batch_runs(level):
 @pytest.mark.parametrize(
     ("shapes", "message"),
     [
-        (None, r"open shape \[N, 3\].*shapes=\{'x': \(1, 3\)\} or --shape x=1x3"),
         ({"image": (1, 3)}, "given for 'image', but the model's inputs are: 'x'"),
         ({"x": (1, 3, 4)}, "has 2 dimensions"),
         ({"x": (-1, 3)}, "whole numbers"),
@@ -56,3 +55,9 @@ def test_an_empty_batch_runs(level):
 def test_bad_shapes(shapes, message):
     with pytest.raises(stepwell.UsageError, match=message):
         stepwell.compile(model("float[N,3] x"), shapes=shapes)
+
+
+def test_one_program_needs_every_dimension_bound():
+    message = r"open shape \[N, 3\].*shapes=\{'x': \(1, 3\)\} or --shape x=1x3"
+    with pytest.raises(stepwell.UsageError, match=message):
+        stepwell.emit(model("float[N,3] x"), "imported")

@@ -1,0 +1,120 @@
+"""Imports a graph from some node on, as far as its shapes can be known without a run."""
+
+import functools
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from mlir import ir
+
+from stepwell.dialects.onnx import validation
+from stepwell.dialects.onnx.builder import MainBuilder
+from stepwell.dialects.onnx.conversion import convert_node, require_addressable
+from stepwell.dialects.onnx.cuts import Answers, CutError
+from stepwell.dialects.onnx.open_graph import OpenGraph
+from stepwell.dialects.onnx.scope import Scope
+from stepwell.dialects.tensor import Tensor
+from stepwell.runtime.memory import Array
+from stepwell.runtime.program import TensorSpec, Weights, fingerprint
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """Where a segment starts: a node, and the tensors from before it that are still needed."""
+
+    position: int
+    inputs: tuple[TensorSpec, ...]
+    """Those that a run brings."""
+    constants: Mapping[str, Array] = field(default_factory=dict)
+    """Those that follow from shapes and weights."""
+    cause: str = ""
+    """The node that needed a computed value, as messages name it."""
+
+    @functools.cached_property
+    def key(self) -> Hashable:
+        constants = tuple((name, fingerprint(array)) for name, array in self.constants.items())
+        return self.position, self.inputs, constants
+
+
+@dataclass(frozen=True)
+class ImportedSegment:
+    module: ir.Module
+    weights: Weights
+    assumed: Mapping[str, Array]
+    """The values of inputs that the module holds for."""
+    end: Boundary | None
+    """None where the module gives the graph's outputs."""
+
+
+def import_segment(graph: OpenGraph, start: Boundary, arrays: Mapping[str, Any]) -> ImportedSegment:
+    """In the current context. `arrays` holds the inputs of `start` for the call at hand."""
+    module = ir.Module.create()
+    scope = _SegmentScope(graph, start, arrays, MainBuilder(module, graph.initializers))
+    end, outputs = scope.convert()
+    return ImportedSegment(module, scope.main.finish(outputs), scope.answers.assumed, end)
+
+
+class _SegmentScope(Scope):
+    """What comes from before the segment becomes an argument of @main when it is first read."""
+
+    def __init__(
+        self, graph: OpenGraph, start: Boundary, arrays: Mapping[str, Any], main: MainBuilder
+    ) -> None:
+        super().__init__(graph.graph, main, graph.library)
+        self.main, self._graph, self._start = main, graph, start
+        self._specs = {spec.name: spec for spec in start.inputs}
+        self.answers = Answers(self._specs, arrays, self._add_input)
+        self._outside: dict[str, Tensor] = {}
+        self._computed: dict[str, Tensor] = {}
+
+    def define(self, name: str, tensor: Tensor) -> None:
+        super().define(name, tensor)
+        self._computed[name] = tensor
+
+    def get(self, name: str, user: str) -> Tensor:
+        if name in self._specs:
+            return self.answers.input(name)
+        if name not in self._outside:
+            if name in self._start.constants:
+                self._outside[name] = self.main.add_table(name, self._start.constants[name])
+            elif name in self._graph.initializers:
+                array = self._graph.initializers[name]
+                self._outside[name] = self.main.add_initializer(name, array)
+            else:
+                return super().get(name, user)
+        return self._outside[name]
+
+    def convert(self) -> tuple[Boundary | None, list[tuple[str, Tensor]]]:
+        """Where the segment ends, and its outputs."""
+        graph, nodes = self._graph, self._graph.graph.node
+        for position in range(self._start.position, len(nodes)):
+            name = validation.node_name(nodes[position], position)
+            try:
+                with self.answers.for_node(position, self.main.folder):
+                    convert_node(nodes[position], name, graph.opset, self, self.main)
+            except CutError as cut:
+                return self._end(position, cut)
+        return None, [(name, self.get(name, "the graph's output")) for name in graph.output_names]
+
+    def _add_input(self, spec: TensorSpec) -> Tensor:
+        require_addressable(spec.shape, f"input {spec.name!r}")
+        return self.main.add_input(spec)
+
+    def _end(self, position: int, cut: CutError) -> tuple[Boundary, list[tuple[str, Tensor]]]:
+        is_live = functools.partial(self._graph.is_read_from, position)
+        constants = {name: a for name, a in self._start.constants.items() if is_live(name)}
+        outputs: dict[str, Tensor] = {}
+        for name, tensor in (self.answers.inputs | self._computed).items():
+            if is_live(name) and (array := self.main.folder.fold(tensor)) is not None:
+                constants[name] = array
+            elif is_live(name) and name not in self._specs:
+                outputs[name] = tensor
+        outputs |= cut.results
+        passed_on = [
+            spec
+            for name, spec in self._specs.items()
+            if name in self.answers.replayed or (is_live(name) and name not in constants)
+        ]
+        computed = [TensorSpec(name, each.dtype, each.shape) for name, each in outputs.items()]
+        end = Boundary(position, (*passed_on, *computed), constants, cut.label)
+        return end, list(outputs.items())

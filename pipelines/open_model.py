@@ -1,0 +1,151 @@
+"""A model whose shapes are not all known before it is called."""
+
+import itertools
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import onnx
+
+from stepwell.dialects.device import Gpu
+from stepwell.dialects.onnx.importer import checked_opset
+from stepwell.dialects.onnx.open_graph import OpenGraph
+from stepwell.dialects.onnx.segments import Boundary
+from stepwell.dialects.onnx.signature import Signature
+from stepwell.pipelines.compilation import Settings
+from stepwell.pipelines.specializer import Segment, Specializer
+from stepwell.runtime.cuda.device import open_device
+from stepwell.runtime.errors import InputError, ModelError, UsageError
+from stepwell.runtime.memory import allocate_array
+from stepwell.runtime.model import Model
+
+COMPILATIONS_BEFORE_WARNING = 10
+
+
+class RecompilationWarning(RuntimeWarning):
+    """A model keeps meeting new shapes, and compiles for each."""
+
+
+class UnfitInputError(InputError, ModelError):
+    """The graph breaks the specification for the arrays of a call. Either may be at fault."""
+
+
+class OpenModel(Model):
+    """Compiles at the first call for each shape, and for each value that decides one."""
+
+    def __init__(self, source: onnx.ModelProto, settings: Settings, unsaveable: str = "") -> None:
+        """`unsaveable` says why the model is not one static program."""
+        self._graph = OpenGraph(source, checked_opset(source))
+        self.signature = Signature(source.graph, settings.shapes or {})
+        self._specializer = Specializer(self._graph, settings)
+        self._settings, self._unsaveable = settings, unsaveable
+        target = self._specializer.target
+        self._threads = 1 if isinstance(target, Gpu) else target.threads
+        self._compiling_calls = itertools.count(1)
+
+    @property
+    def inputs(self) -> tuple[Any, ...]:
+        """As the graph declares them: an open dimension is its name, or None."""
+        return self.signature.inputs
+
+    @property
+    def outputs(self) -> tuple[Any, ...]:
+        return self.signature.outputs
+
+    @property
+    def processor(self) -> str:
+        if isinstance(self._specializer.target, Gpu):
+            return str(open_device(self._settings.device).name)
+        return super().processor
+
+    @property
+    def precision(self) -> str:
+        return self._settings.precision
+
+    def run(
+        self, feeds: Mapping[str, Any], out: Mapping[str, Any] | None = None, **options: Any
+    ) -> dict[str, Any]:
+        """`options` are those of the target's own models: `stream` on CUDA."""
+        specs, arrays = self.signature.read(feeds)
+        start = Boundary(0, tuple(s for s in specs if self._graph.is_read_from(0, s.name)))
+        has_compiled = False
+        for number in itertools.count():
+            segment, is_new = self._segment(number, start, arrays)
+            if is_new and not has_compiled:
+                has_compiled = True
+                self._count_compilation(start)
+            if segment.end is None:
+                break
+            arrays |= segment.run(arrays, _host_outputs(segment), **options)
+            start = segment.end
+            arrays = {spec.name: arrays[spec.name] for spec in start.inputs}
+        return segment.run(arrays, out, **options)
+
+    def save(
+        self, folder: str | os.PathLike[str], weights: bool = True, name: str | None = None
+    ) -> None:
+        raise UsageError(f"this model cannot be saved as a bundle: {self._unsaveable}")
+
+    def _segment(
+        self, number: int, start: Boundary, arrays: Mapping[str, Any]
+    ) -> tuple[Segment, bool]:
+        try:
+            return self._specializer.segment(number, start, arrays)
+        except ModelError as error:
+            raise UnfitInputError(str(error)) from None
+
+    def _count_compilation(self, start: Boundary) -> None:
+        if next(self._compiling_calls) != COMPILATIONS_BEFORE_WARNING:
+            return
+        shapes = ", ".join(f"{spec.name!r} {list(spec.shape)}" for spec in start.inputs)
+        cause = f"the values that reach {start.cause}" if start.cause else f"the inputs {shapes}"
+        warnings.warn(
+            f"this model has had to compile in {COMPILATIONS_BEFORE_WARNING} calls, now for "
+            f"{cause}. Each new shape costs a compilation: pad inputs to a few fixed sizes "
+            "where you can. This warning is given once.",
+            RecompilationWarning,
+            stacklevel=3,
+        )
+
+
+class ModelWithDefaults(Model):
+    """A static model, some of whose initializers are also inputs.
+
+    They are constants, with all that this gains, until a call feeds one.
+    """
+
+    def __init__(self, static: Model, overridden: OpenModel) -> None:
+        super().__init__(static._manifest, static.threads)
+        self._static, self._overridden = static, overridden
+
+    def __getattr__(self, name: str) -> Any:
+        """What the target's own kind of model adds."""
+        return getattr(object.__getattribute__(self, "_static"), name)
+
+    @property
+    def processor(self) -> str:
+        return self._static.processor
+
+    @property
+    def precision(self) -> str:
+        return self._static.precision
+
+    def run(
+        self, feeds: Mapping[str, Any], out: Mapping[str, Any] | None = None, **options: Any
+    ) -> dict[str, Any]:
+        defaults = self._overridden.signature.defaults
+        overrides = isinstance(feeds, Mapping) and any(name in defaults for name in feeds)
+        return (self._overridden if overrides else self._static).run(feeds, out, **options)
+
+    def save(self, folder: str | os.PathLike[str], *args: Any, **options: Any) -> None:
+        """The bundle has the defaults as constants."""
+        self._static.save(folder, *args, **options)
+
+
+def _host_outputs(segment: Segment) -> dict[str, Any]:
+    """Even on a GPU, since the next segment is chosen by their values."""
+    return {
+        spec.name: allocate_array(spec.shape, spec.dtype, "intermediate results")
+        for spec in segment.model.outputs
+    }
