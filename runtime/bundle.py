@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import importlib
 import json
 import os
 import secrets
@@ -77,6 +78,8 @@ def spec_fields(spec: TensorSpec) -> Fields:
 
 
 def spec_from(fields: Fields) -> TensorSpec:
+    if fields["dtype"] not in np.sctypeDict:
+        importlib.import_module("ml_dtypes")  # which teaches NumPy bfloat16 and its like
     return TensorSpec(fields["name"], np.dtype(fields["dtype"]), tuple(fields["shape"]))
 
 

@@ -22,7 +22,8 @@ def round_up(size: int, multiple: int = ALIGNMENT) -> int:
 
 
 def address_of(array: Array) -> int:
-    if array.size and array.flags.writeable:  # quicker, which a small model would notice
+    # Quicker, which a small model would notice. The narrow types of ml_dtypes have no buffer.
+    if array.size and array.flags.writeable and array.dtype.isbuiltin != 2:
         return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
     return int(array.ctypes.data)
 

@@ -27,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from stepwell.tools.referee import compare, expected_outputs  # MLIR would slow `--help`
+    from stepwell.pipelines.comparison import compare  # MLIR would slow `--help`
+    from stepwell.tools.referee import expected_outputs
     from stepwell.tools.subject import read_subject
     from stepwell.tools.trial import start_trial
 

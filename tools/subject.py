@@ -81,7 +81,7 @@ def read_subject(options: argparse.Namespace, destination: Path | None = None) -
         given = _given_feeds(options, [spec.name for spec in specs], destination)
     else:
         source = load_model(options.model)
-        require_supported_operators(source.graph)
+        require_supported_operators(source)
         given = _given_feeds(
             options, [value.name for value in fed_inputs(source.graph)], destination
         )
