@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from stepwell.dialects.onnx.external import embed_external_data
 from stepwell.dialects.onnx.loading import load_model
 from stepwell.dialects.onnx.signature import bind_inputs
 from stepwell.tools.feeds import random_feeds
@@ -34,6 +35,7 @@ def write_workload(name: str, folder: Path) -> Path:
             weight = onnx.numpy_helper.from_array(feeds.pop(value.name), value.name)
             model.graph.initializer.append(weight)
             model.graph.input.remove(value)
+    embed_external_data(model)
     onnx.save(model, path)
     np.savez(path.with_suffix(".npz"), **feeds)
     return path

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from stepwell.dialects.onnx.external import embed_external_data
 from stepwell.pipelines.comparison import compare as compare
 from stepwell.pipelines.compilation import Settings, opened
 from stepwell.pipelines.compiler import compile
@@ -68,6 +69,7 @@ def _for_any_shape(source: onnx.ModelProto) -> onnx.ModelProto:
     """A copy without declared shapes, which `--shape` may have overridden."""
     model = onnx.ModelProto()
     model.CopyFrom(source)
+    embed_external_data(model)
     model.ir_version = min(model.ir_version, _IR_VERSION)
     del model.graph.value_info[:]
     for value in *model.graph.input, *model.graph.output:

@@ -8,6 +8,7 @@ import onnx
 import onnx.parser
 from google.protobuf.message import DecodeError
 
+from stepwell.dialects.onnx.external import note_folder
 from stepwell.runtime.errors import ModelError
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
@@ -16,6 +17,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def load_model(source: Source) -> onnx.ModelProto:
+    """External data stay in their files, until `to_array` or `embed_external_data` reads them."""
     if isinstance(source, onnx.ModelProto):
         return _with_graph(source, "the ModelProto")
     if isinstance(source, bytes | bytearray | memoryview):
@@ -31,7 +33,9 @@ def load_model(source: Source) -> onnx.ModelProto:
         reason = getattr(error, "strerror", error)
         raise ModelError(f"cannot read {path}: {reason}. Check the model's path.") from None
     parse = _parse_text if path.suffix.lower() == ".onnxtxt" else _parse_binary
-    return _with_external_data(parse(content, str(path)), path)
+    model = parse(content, str(path))
+    note_folder(model, path.parent)
+    return model
 
 
 def _parse_binary(content: bytes, label: str) -> onnx.ModelProto:
@@ -63,15 +67,4 @@ def _with_graph(model: onnx.ModelProto, label: str) -> onnx.ModelProto:
             f"{label} holds no graph: it is empty, truncated or not an ONNX model. "
             "Download or export it again."
         )
-    return model
-
-
-def _with_external_data(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
-    try:
-        onnx.load_external_data_for_model(model, str(path.parent))
-    except (onnx.checker.ValidationError, OSError, ValueError) as error:
-        raise ModelError(
-            f"cannot read the external weights of {path}: {error} "
-            "Keep the data file in the model's folder."
-        ) from None
     return model

@@ -5,6 +5,7 @@ import onnx
 
 from stepwell.dialects.builtin import DType
 from stepwell.dialects.formats import WORKING_DTYPES
+from stepwell.dialects.onnx.external import read_external
 from stepwell.dialects.tensor import Tensor
 from stepwell.runtime.errors import ModelError, UnsupportedError
 from stepwell.runtime.memory import Array
@@ -42,11 +43,11 @@ def type_proto(tensor: Tensor) -> onnx.TypeProto:
 
 def to_array(tensor: onnx.TensorProto, label: str) -> Array:
     to_dtype(tensor.data_type, label)
-    if onnx.external_data_helper.uses_external_data(tensor):
-        raise ModelError(f"{label} is stored in a file beside the model. Pass the model's path.")
     try:
         if any(extent < 0 for extent in tensor.dims):
             raise ValueError("an extent is negative")
+        if onnx.external_data_helper.uses_external_data(tensor):
+            return read_external(tensor, label)
         return onnx.numpy_helper.to_array(tensor)
     except ValueError as error:
         raise ModelError(

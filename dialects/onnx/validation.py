@@ -75,7 +75,7 @@ def default_opset(model: onnx.ModelProto) -> int:
     if not versions:
         raise ModelError("the model names no ONNX opset, and may be truncated. Export it again.")
     newest = onnx.defs.onnx_opset_version()
-    if not OLDEST_OPSET <= versions[0] <= newest:
+    if not 1 <= versions[0] <= newest:
         raise UnsupportedError(
             f"the model has opset {versions[0]}, but Stepwell reads {OLDEST_OPSET} to {newest}. "
             "Export it with one of those, or convert it with onnx.version_converter."
@@ -98,6 +98,8 @@ def check_node(node: Node) -> None:
     schema, domain = schema_of(node), domain_of(node.proto)
     if node.scope.library.local_function(node.proto) or (domain and schema is None):
         return
+    if schema and not domain and node.opset < OLDEST_OPSET:
+        _require_unchanged(node, schema)
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {domain: version_of(node)}
     try:
@@ -108,15 +110,26 @@ def check_node(node: Node) -> None:
         _check_types(node, schema)
 
 
+def _require_unchanged(node: Node, schema: onnx.defs.OpSchema) -> None:
+    """A node of an older opset is read only where its operator has not changed since."""
+    known = find_schema(node.proto, OLDEST_OPSET)
+    if known is None or known.since_version != schema.since_version:
+        node.unsupported(
+            f"its form in opset {node.opset}",
+            f"Convert the model to opset {OLDEST_OPSET} or later with onnx.version_converter",
+        )
+
+
 def _alone(proto: onnx.NodeProto) -> onnx.NodeProto:
-    """The node without the content of its subgraphs, whose nodes are checked in their turn."""
-    if proto.domain == domain_of(proto) and not any(subgraphs(proto)):
-        return proto
+    """The node without its subgraphs' nodes and its tensors' data, which are checked when read."""
     copy = onnx.NodeProto()
     copy.CopyFrom(proto)
     copy.domain = domain_of(proto)
-    for graph in subgraphs(copy):
-        graph.CopyFrom(onnx.GraphProto(name="subgraph"))
+    for each in copy.attribute:
+        if each.HasField("g"):
+            each.g.CopyFrom(onnx.GraphProto(name="graph"))
+        if each.HasField("t"):
+            each.t.CopyFrom(onnx.TensorProto(data_type=onnx.TensorProto.FLOAT, dims=[0]))
     return copy
 
 

@@ -123,7 +123,8 @@ class Evaluator:
 
     def _load(self, access: Access, gathered: list[ir.Value], lanes: Lanes) -> ir.Value:
         builder, memory = self.builder, self.memory(access.buffer)
-        if lanes.width > 1 and access.stride(lanes.loop) is None:
+        # A subscript that is a reduction's result varies along the lanes, though it names no loop.
+        if lanes.width > 1 and (access.stride(lanes.loop) is None or any(map(is_vector, gathered))):
             offsets = builder.broadcast(self._index(access.offset, lanes), lanes.width)
             for extra in gathered:
                 scale = builder.constant(Const(access.scale, INT64), lanes.width)

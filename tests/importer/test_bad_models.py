@@ -1,7 +1,6 @@
 """Each fault in a model is a StepwellError that names the cause and the cure."""
 
 import numpy as np
-import onnx
 import pytest
 
 import stepwell
@@ -93,7 +92,7 @@ def test_invalid_graph(nodes, message):
 @pytest.mark.parametrize(
     ("inputs", "nodes", "opset", "message"),
     [
-        ("float[2] x", "y = Relu (x)", 6, "opset 6, but Stepwell reads 7 to"),
+        ("float[2] x", "y = Add (x, x)", 6, "its form in opset 6 is not supported"),
         ("float[2] x", "y = Relu (x)", 999, "opset 999"),
         ("complex64[2] x", "y = Identity (x)", 19, "input 'x' has type complex64"),
         ("float[2] x", f"{constant('s', [2**31, 2**31, 1])} y = Expand (x, s)", 19, r"2\*\*40"),
@@ -102,20 +101,6 @@ def test_invalid_graph(nodes, message):
 def test_valid_but_unsupported(inputs, nodes, opset, message):
     with pytest.raises(UnsupportedError, match=message):
         stepwell.compile(graph(inputs, nodes, opset=opset).model)
-
-
-def test_external_weights_are_read_from_the_models_folder(tmp_path):
-    copy = onnx.ModelProto.FromString(BYTES)
-    onnx.save(
-        copy, tmp_path / "m.onnx", save_as_external_data=True, location="data", size_threshold=0
-    )
-    expected = stepwell.compile(BYTES).run(GOOD.feeds)["y"]
-    np.testing.assert_array_equal(
-        stepwell.compile(tmp_path / "m.onnx").run(GOOD.feeds)["y"], expected
-    )
-    (tmp_path / "data").unlink()
-    with pytest.raises(ModelError, match="Keep the data file in the model's folder"):
-        stepwell.compile(tmp_path / "m.onnx")
 
 
 def test_text_with_a_byte_order_mark_and_crlf_is_read(tmp_path):

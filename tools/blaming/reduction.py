@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import onnx
 from onnx import helper, numpy_helper
 
+from stepwell.dialects.onnx.external import embed_external_data
 from stepwell.dialects.onnx.validation import node_name
 from stepwell.runtime.memory import Array
 
@@ -46,7 +47,11 @@ class Cutter:
         for number, node in zip(kept, part.node, strict=True):
             node.name = node_name(node, number)
         imports, version = self._model.opset_import, max(4, self._model.ir_version)
-        return helper.make_model(part, opset_imports=imports, ir_version=version), feeds
+        model = helper.make_model(
+            part, opset_imports=imports, ir_version=version, functions=self._model.functions
+        )
+        embed_external_data(model)
+        return model, feeds
 
     def _constant(self, name: str) -> onnx.TensorProto:
         known = self._initializers.get(name)
