@@ -6,24 +6,24 @@ first ruled out in one pass.
 """
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from stepwell.dialects.affine import Affine
-from stepwell.dialects.builtin import FLOAT32, INT32, INT64
+from stepwell.dialects.builtin import INT32, INT64
+from stepwell.dialects.formats import working_dtype
 from stepwell.dialects.linalg import Point, Reduction, compute, reduce
 from stepwell.dialects.scalar import (
-    Apply,
     Expr,
     Index,
-    Operand,
     at_least,
     at_most,
+    bitcast,
     cast,
     compare,
     select,
 )
+from stepwell.dialects.subscripts import clamped, last_where
 from stepwell.dialects.tensor import Pad, Tensor, empty, reshape
 from stepwell.dialects.window import ceil_div
 
@@ -49,28 +49,16 @@ def sorted_positions(source: Tensor, count: int | None = None, descending: bool 
     return reshape(compute(first.shape, lambda at: cast(first[at], INT64)), shape)
 
 
-def last_where(holds: Callable[[Expr], Expr], low: Expr, high: Operand, reach: int) -> Expr:
-    """By binary search, the last integer from `low` to `high` up to which `holds` is true.
-
-    It is taken to hold at `low`, and is asked only about the range. `reach` bounds `high - low`.
-    """
-    for bit in reversed(range(reach.bit_length())):
-        further = at_most(low + (1 << bit), high)
-        low = select(holds(further), further, low)
-    return low
-
-
 def _key(x: Expr) -> Expr:
     """An int32 or an int64 that orders as `x` does."""
-    if x.dtype.kind in "iub":
-        if x.dtype.itemsize < 4:
-            return cast(x, INT32)
-        signed = cast(x, np.dtype(f"i{x.dtype.itemsize}"))
-        return signed if x.dtype.kind == "i" else signed ^ np.iinfo(signed.dtype).min
-    wide = x if x.dtype.itemsize >= 4 else cast(x, FLOAT32)
-    bits = Apply("arith.bitcast", (wide,), np.dtype(f"i{wide.dtype.itemsize}"))
+    x = cast(x, working_dtype(x.dtype))
+    if x.dtype.itemsize < 4:
+        return cast(x, INT32)
+    bits = bitcast(x, np.dtype(f"i{x.dtype.itemsize}"))
+    if x.dtype.kind != "f":
+        return bits if x.dtype.kind == "i" else bits ^ np.iinfo(bits.dtype).min
     largest = np.iinfo(bits.dtype).max
-    return select(compare("ne", wide, wide), largest, select(bits < 0, -(bits & largest), bits))
+    return select(compare("ne", x, x), largest, select(bits < 0, -(bits & largest), bits))
 
 
 def _first(keys: Tensor, count: int) -> Tensor:
@@ -141,7 +129,7 @@ def _merge_pairs(keys: Tensor, order: Tensor, count: int) -> Tensor:
         row, pair, place = at[0], at[1], Index(at[2])
 
         def entry(side: int, number: Expr) -> Expr:
-            return order[row, pair * 2 + side, at_most(at_least(number, 0), size - 1)]
+            return order[row, pair * 2 + side, clamped(number, size)]
 
         def goes_first(left: Expr, right: Expr) -> Expr:
             return keys[row, entry(0, left)] <= keys[row, entry(1, right)]

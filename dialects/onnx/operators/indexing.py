@@ -14,14 +14,12 @@ from stepwell.dialects.scalar import (
     Const,
     Expr,
     Index,
-    arithmetic,
     arithmetic_op,
-    at_least,
-    at_most,
     cast,
     select,
 )
 from stepwell.dialects.scatter import Scatter
+from stepwell.dialects.subscripts import clamped, floor_mod
 from stepwell.dialects.tensor import Slice, Tensor, as_index, reshape
 
 
@@ -113,16 +111,6 @@ def reverse_sequence(node: Node) -> Tensor:
         return source[*at[:time], select(step < length, length - 1 - step, step), *at[time + 1 :]]
 
     return compute(source.shape, element)
-
-
-def clamped(index: Expr, extent: int) -> Expr:
-    """The nearest index from 0 to `extent` - 1."""
-    return at_most(at_least(index, 0), extent - 1)
-
-
-def floor_mod(index: Expr, period: int) -> Expr:
-    rest = arithmetic("rem", index, period)
-    return select(rest < 0, rest + period, rest)
 
 
 def checked_indices(node: Node, indices: Tensor, extent: int, from_end: bool = True) -> Tensor:

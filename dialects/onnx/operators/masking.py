@@ -2,11 +2,11 @@
 
 import math
 
-from stepwell.dialects.builtin import INT64, DType
+from stepwell.dialects.builtin import FLOAT32, INT64, DType
 from stepwell.dialects.linalg import Point, compute
 from stepwell.dialects.onnx.node import Node, converts
 from stepwell.dialects.onnx.types import to_dtype
-from stepwell.dialects.scalar import Const, Expr, Index, cast, compare, select
+from stepwell.dialects.scalar import Expr, Index, cast, compare, select
 from stepwell.dialects.tensor import Tensor
 
 
@@ -29,10 +29,12 @@ def eye_like(node: Node) -> Tensor:
     like, offset = node.input(), node.attribute("k", 0)
     if like.rank != 2:
         node.invalid(f"the input must be a matrix, not of shape {list(like.shape)}")
-    one = Const(1, declared_dtype(node, like.dtype))
-    return compute(
-        like.shape, lambda at: select(compare("eq", Index(at[1] - at[0]), offset), one, 0)
-    )
+    dtype = declared_dtype(node, like.dtype)
+
+    def element(at: Point) -> Expr:
+        return cast(cast(compare("eq", Index(at[1] - at[0]), offset), FLOAT32), dtype)
+
+    return compute(like.shape, element)
 
 
 @converts("OneHot")

@@ -7,7 +7,8 @@ import numpy as np
 
 from stepwell.dialects.linalg import Point, compute
 from stepwell.dialects.onnx.node import Node, converts
-from stepwell.dialects.scalar import Const, Expr, Index, at_least, at_most, select
+from stepwell.dialects.scalar import Const, Expr, Index, select
+from stepwell.dialects.subscripts import clamped
 from stepwell.dialects.tensor import Concat, Pad, Slice, Subscript, Tensor
 from stepwell.dialects.window import ceil_div
 
@@ -122,7 +123,7 @@ def _pad_from_itself(core: Tensor, low: Sequence[int], shape: Sequence[int], mod
         if mode == "wrap":
             return index % extent
         if mode == "edge":
-            return at_most(at_least(Index(index), 0), extent - 1)
+            return clamped(Index(index), extent)
         period = 2 * extent - 2
         phase = Index(index % period)
         return select(phase < extent, phase, period - phase)

@@ -7,6 +7,7 @@ import numpy as np
 
 from stepwell.dialects.affine import Affine, linearize
 from stepwell.dialects.builtin import FLOAT32, FLOAT64, INT32, INT64, DType, Shape
+from stepwell.dialects.formats import working_dtype
 from stepwell.dialects.layout import row_major_strides
 from stepwell.dialects.linalg import Point, compute
 from stepwell.dialects.onnx.node import Node, converts
@@ -14,7 +15,7 @@ from stepwell.dialects.onnx.operators.masking import declared_dtype
 from stepwell.dialects.onnx.operators.reduction import Axes
 from stepwell.dialects.prefix import running_total
 from stepwell.dialects.scalar import Const, Expr, Index, apply, cast
-from stepwell.dialects.sorting import last_where
+from stepwell.dialects.subscripts import last_where
 from stepwell.dialects.tensor import Tensor
 
 _UINT64 = np.dtype(np.uint64)
@@ -81,10 +82,10 @@ def uniform(node: Node, position: Affine, dtype: DType) -> Expr:
     """One number of the node's stream, in [0, 1): a float64 for a float64, or else a float32."""
     state = cast(Index(position), _UINT64) * _STEP + _stream(node)
     for shift, factor in _ROUNDS:
-        state = (state ^ apply("arith.shrui", state, shift)) * factor
+        state = (state ^ (state >> shift)) * factor
     working = FLOAT64 if dtype == FLOAT64 else FLOAT32
     digits = np.finfo(working).nmant + 1
-    leading = cast(apply("arith.shrui", state, 64 - digits), np.dtype(f"i{working.itemsize}"))
+    leading = cast(state >> (64 - digits), np.dtype(f"i{working.itemsize}"))
     return cast(leading, working) * 2.0**-digits
 
 
@@ -102,6 +103,6 @@ def _result_type(node: Node) -> tuple[Shape, DType]:
     like = node.optional(0)
     shape = like.shape if like else tuple(node.attribute("shape"))
     dtype = declared_dtype(node, like.dtype if like else FLOAT32)
-    if dtype.kind in "iub" or min(shape, default=0) < 0:
+    if working_dtype(dtype).kind != "f" or min(shape, default=0) < 0:
         node.invalid(f"cannot draw real numbers for a tensor of {dtype} and shape {list(shape)}")
     return shape, dtype

@@ -1,0 +1,111 @@
+"""Conv and MatMul of quantised tensors. Zero points are taken off first, and sums are int32."""
+
+from collections.abc import Sequence
+
+from stepwell.dialects.builtin import FLOAT32, INT32
+from stepwell.dialects.formats import integer_range, is_narrow
+from stepwell.dialects.narrow import narrow
+from stepwell.dialects.onnx.delegation import convert_as
+from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.onnx.widening import widened
+from stepwell.dialects.scalar import Expr, apply, at_least, at_most, cast
+from stepwell.dialects.tensor import Tensor, reshape
+
+
+@converts("ConvInteger")
+def conv_integer(node: Node) -> Tensor:
+    return _convolved(node, (0, 2, 1, 3))
+
+
+@converts("MatMulInteger")
+def matmul_integer(node: Node) -> Tensor:
+    return _multiplied(node, (0, 2, 1, 3))
+
+
+@converts("QLinearConv")
+def qlinear_conv(node: Node) -> Tensor:
+    sums = _convolved(node, (0, 2, 3, 5))
+    scale = _along(node, node.input(4), sums.shape[1:], axis=0)
+    return _requantized(node, sums, _single(node, node.input(1)), scale)
+
+
+@converts("QLinearMatMul")
+def qlinear_matmul(node: Node) -> Tensor:
+    left, right = node.input(0, least_rank=1), node.input(3, least_rank=1)
+    sums = _multiplied(node, (0, 2, 3, 5))
+    rows = _per_line(node, node.input(1), left, axis=-2)
+    columns = _per_line(node, node.input(4), right, axis=-1)
+    # The product with a vector lacks an axis, and so must the other operand's scales.
+    if right.rank == 1 and rows.rank:
+        rows = reshape(rows, rows.shape[:-1])
+    if left.rank == 1 and columns.rank > 1:
+        columns = reshape(columns, (*columns.shape[:-2], columns.shape[-1]))
+    return _requantized(node, sums, rows, columns)
+
+
+def _convolved(node: Node, positions: Sequence[int]) -> Tensor:
+    """`positions` are those of the image, its zero point, the filters and theirs."""
+    image, filters = (node.input(position, least_rank=3) for position in positions[::2])
+    image_zero, filter_zero = (node.optional(position) for position in positions[1::2])
+    image = _centred(node, image, image_zero and _single(node, image_zero))
+    filters = _centred(node, filters, filter_zero and _along(node, filter_zero, filters.shape, 0))
+    return convert_as(node, "Conv", image, filters, node.optional(8))
+
+
+def _multiplied(node: Node, positions: Sequence[int]) -> Tensor:
+    """`positions` are those of the left matrix, its zero point, the right matrix and its."""
+    operands = []
+    for data, zero_point, axis in (*positions[:2], -2), (*positions[2:], -1):
+        matrix, zero = node.input(data, least_rank=1), node.optional(zero_point)
+        operands.append(_centred(node, matrix, zero and _per_line(node, zero, matrix, axis)))
+    if operands[0].dtype != operands[1].dtype:  # one of them is float8
+        operands = [node.map(lambda x: cast(x, FLOAT32), each) for each in operands]
+    return convert_as(node, "MatMul", *operands)
+
+
+def _centred(node: Node, codes: Tensor, zero: Tensor | None) -> Tensor:
+    working = FLOAT32 if is_narrow(codes.dtype) else INT32
+    if zero is None:
+        return node.map(lambda x: cast(x, working), codes)
+    return node.map(lambda x, offset: cast(x, working) - cast(offset, working), codes, zero)
+
+
+def _requantized(node: Node, sums: Tensor, left_scale: Tensor, right_scale: Tensor) -> Tensor:
+    scale, zero = (_single(node, node.input(position)) for position in (6, 7))
+    scales = map(widened, (left_scale, right_scale, scale))
+    factors = node.map(lambda left, right, result: left * right / result, *scales)
+
+    def element(total: Expr, factor: Expr, offset: Expr) -> Expr:
+        scaled, offset = cast(total, FLOAT32) * factor, cast(offset, FLOAT32)
+        if is_narrow(zero.dtype):
+            return narrow(scaled + offset, zero.dtype, saturate=True)
+        least, greatest = integer_range(zero.dtype)
+        code = at_most(at_least(apply("math.roundeven", scaled) + offset, least), greatest)
+        return cast(code, zero.dtype)
+
+    return node.map(element, sums, factors, zero)
+
+
+def _single(node: Node, parameter: Tensor) -> Tensor:
+    if parameter.size != 1:
+        node.invalid(f"a scale or zero point of shape {list(parameter.shape)} must be one number")
+    return reshape(parameter, ())
+
+
+def _along(node: Node, parameter: Tensor, shape: Sequence[int], axis: int) -> Tensor:
+    """One number, or one for each place along an axis, shaped to broadcast against `shape`."""
+    if parameter.shape != (shape[axis],):
+        return _single(node, parameter)
+    return reshape(parameter, [parameter.size] + [1] * len(shape[axis:][1:]))
+
+
+def _per_line(node: Node, parameter: Tensor, matrices: Tensor, axis: int) -> Tensor:
+    """One number, or one for each row (axis -2) or each column (axis -1)."""
+    if parameter.size == 1 or matrices.rank == 1:
+        return _single(node, parameter)
+    if parameter.rank == 1:
+        return _along(node, parameter, matrices.shape, axis)
+    lines = list(matrices.shape)
+    lines[-3 - axis] = 1
+    node.require_broadcasts(parameter, tuple(lines))
+    return parameter

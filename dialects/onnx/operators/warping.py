@@ -1,0 +1,88 @@
+"""GridSample and DeformConv, which read an image where another tensor says."""
+
+import math
+from collections.abc import Sequence
+
+from stepwell.dialects.affine import delinearize
+from stepwell.dialects.builtin import FLOAT64
+from stepwell.dialects.linalg import Point, compute
+from stepwell.dialects.onnx import windows
+from stepwell.dialects.onnx.delegation import convert_as
+from stepwell.dialects.onnx.interpolation import Sampler
+from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.scalar import Expr, Index, cast
+from stepwell.dialects.tensor import Tensor, reshape
+from stepwell.dialects.window import WindowAxis
+
+
+@converts("GridSample")
+def grid_sample(node: Node) -> Tensor:
+    image, grid = node.input(0, least_rank=3), node.input(1, least_rank=3)
+    (batch, channels, *sizes), outputs = image.shape, grid.shape[1:-1]
+    if (grid.rank, grid.shape[0], grid.shape[-1]) != (image.rank, batch, len(sizes)) or 0 in sizes:
+        node.invalid(f"a grid of shape {list(grid.shape)} cannot sample {list(image.shape)}")
+    prefix = "bi" * (node.opset < 20)
+    mode = node.choice("mode", [f"{prefix}linear", "nearest", f"{prefix}cubic"]).removeprefix("bi")
+    corners = bool(node.attribute("align_corners"))
+    sampler = Sampler(mode, node.choice("padding_mode", ["zeros", "border", "reflection"]), corners)
+    points = reshape(grid, (batch, math.prod(outputs), len(sizes)))
+
+    def coordinates(at: Point) -> list[Expr]:
+        shifted = [points[*at, n] + 1 for n in reversed(range(len(sizes)))]
+        pairs = zip(shifted, sizes, strict=True)
+        return [x / 2 * (size - 1) if corners else (x * size - 1) / 2 for x, size in pairs]
+
+    exact = image.dtype.kind == "f" or mode == "nearest"
+    source = image if exact else node.map(lambda x: cast(x, FLOAT64), image)
+    sampled = sampler.sample(source, points.shape[1], coordinates)
+    result = sampled if exact else node.map(lambda x: cast(x, image.dtype), sampled)
+    return reshape(result, (batch, channels, *outputs))
+
+
+@converts("DeformConv")
+def deform_conv(node: Node) -> Tensor:
+    """The samples under each window become a column, and the filters multiply those columns."""
+    image, filters, bias = node.input(0, least_rank=3), node.input(1, 3), node.optional(3)
+    (batch, channels, *_), (features, group_channels, *kernel) = image.shape, filters.shape
+    groups = node.attribute("group", 1)
+    suits = groups > 0 and channels == groups * group_channels and features % groups == 0
+    if not suits or node.attribute("kernel_shape", kernel) != kernel:
+        node.invalid(f"filters {list(filters.shape)} do not suit the input, groups or kernel_shape")
+    if bias and bias.shape != (features,):
+        node.invalid(f"the bias has shape {list(bias.shape)}, but there are {features} filters")
+    axes = windows.sliding_axes(node, image, kernel)
+    outputs, depth = windows.output_sizes(axes), math.prod(filters.shape[1:])
+    columns = reshape(_deformed_windows(node, axes), (batch, groups, depth, math.prod(outputs)))
+    rows = reshape(filters, (groups, features // groups, depth))
+    result = reshape(convert_as(node, "MatMul", rows, columns), (batch, features, *outputs))
+    return compute(result.shape, lambda at: result[at] + bias[at[1]]) if bias else result
+
+
+def _deformed_windows(node: Node, axes: Sequence[WindowAxis]) -> Tensor:
+    """In the order of batch, channel, tap and output. Each offset group is an image of its own."""
+    image, offsets, mask = node.input(0), node.input(2), node.optional(4)
+    (batch, channels, *sizes), groups = image.shape, node.attribute("offset_group", 1)
+    kernel, outputs = [axis.taps for axis in axes], windows.output_sizes(axes)
+    taps, places = math.prod(kernel), math.prod(outputs)
+    if groups < 1 or channels % groups or 0 in sizes:
+        node.invalid(f"shape {list(image.shape)} cannot be sampled in {groups} offset group(s)")
+    for name, tensor, per_tap in ("offset", offsets, len(axes)), ("mask", mask, 1):
+        if tensor and tensor.shape != (wanted := (batch, groups * taps * per_tap, *outputs)):
+            node.invalid(f"{name} must have shape {list(wanted)}, not {list(tensor.shape)}")
+    images = reshape(image, (batch * groups, channels // groups, *sizes))
+    moves = reshape(offsets, (batch * groups, taps, len(axes), places))
+
+    def coordinates(at: Point) -> list[Expr]:
+        tap, place = delinearize(at[1], (taps, places))
+        regular = windows.positions(
+            axes, (*delinearize(place, outputs),), (*delinearize(tap, kernel),)
+        )
+        return [
+            cast(Index(position - axes[n].pad_before), moves.dtype) + moves[at[0], tap, n, place]
+            for n, position in enumerate(regular)
+        ]
+
+    sampled = Sampler().sample(images, taps * places, coordinates)
+    if mask is None:
+        return sampled
+    return node.map(Expr.__mul__, sampled, reshape(mask, (batch * groups, 1, taps * places)))
