@@ -1,0 +1,67 @@
+"""Packs the chosen elements of a tensor together. Their number is a shape, so it cuts the graph."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stepwell.dialects.builtin import INT32, INT64
+from stepwell.dialects.linalg import compute, reduce
+from stepwell.dialects.onnx.cuts import value_and_results
+from stepwell.dialects.onnx.node import Node
+from stepwell.dialects.prefix import running_total
+from stepwell.dialects.scalar import Const, Index, cast, select
+from stepwell.dialects.scatter import Scatter
+from stepwell.dialects.sorting import LONGEST_ROW, last_where
+from stepwell.dialects.tensor import Slice, Tensor, empty, filled, reshape
+
+_LONGEST_SEARCHED = 1 << 12
+
+
+@dataclass(frozen=True)
+class Compaction:
+    flags: Tensor
+    """Flat, and boolean."""
+    count: int
+    before: Tensor
+    """For each element, how many of those before it are chosen: its place, if it is too."""
+
+    def positions(self) -> Tensor:
+        """Of the chosen elements, in order, as int64."""
+        size = self.flags.size
+        if not self.count:
+            return empty((0,), INT64)
+        # A search is parallel, and folds where the flags are constant, but it gathers many times.
+        if size <= _LONGEST_SEARCHED or self.count * size.bit_length() <= size:
+            return self._searched()
+        return self._scattered()
+
+    def _searched(self) -> Tensor:
+        last, before = self.flags.size - 1, self.before
+        return compute(
+            [self.count],
+            lambda at: last_where(
+                lambda n: cast(before[n], INT64) <= Index(at[0]), Const(0, INT64), last, last
+            ),
+        )
+
+    def _scattered(self) -> Tensor:
+        """What is not chosen goes to a spare place at the end."""
+        flags, count = self.flags, self.count
+        places = compute(
+            flags.shape, lambda at: select(flags[at], cast(self.before[at], INT64), count)
+        )
+        numbers = compute(flags.shape, lambda at: Index(at[0]))
+        packed = Scatter(filled([count + 1], Const(0, INT64)), places, numbers, None).build()
+        return Slice(packed, (0,), (count,), (1,)).build()
+
+
+def compact(
+    node: Node, flags: Tensor, needed: Sequence[Tensor] = ()
+) -> tuple[Compaction, list[Tensor]]:
+    """Also gives stand-ins for the node's own tensors that are `needed` after the cut."""
+    if flags.size > LONGEST_ROW:
+        node.unsupported(f"a choice among {flags.size} elements", "Split the tensor")
+    flags = reshape(flags, [flags.size])
+    count = reduce("add", (), flags.shape, lambda _, at: cast(flags[at], INT32))
+    known, (flags, *kept) = value_and_results(node.main.folder, count, [flags, *needed], node.label)
+    ones = compute(flags.shape, lambda at: cast(flags[at], INT32))
+    return Compaction(flags, int(known), running_total("add", ones, 0, exclusive=True)), kept

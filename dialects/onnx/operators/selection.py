@@ -1,0 +1,126 @@
+"""Operators that keep as many elements as their data says: NonZero, Compress and Unique."""
+
+import math
+
+from stepwell.dialects.builtin import BOOL, INT64
+from stepwell.dialects.layout import row_major_strides
+from stepwell.dialects.linalg import Point, compute, transpose
+from stepwell.dialects.onnx.compaction import compact
+from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.scalar import Const, Expr, Index, arithmetic, at_most, cast, compare
+from stepwell.dialects.sorting import last_where, sorted_positions
+from stepwell.dialects.tensor import Concat, Slice, Tensor, empty, filled, reshape
+from stepwell.dialects.window import ceil_div
+
+
+@converts("NonZero")
+def non_zero(node: Node) -> Tensor:
+    source = node.input()
+    chosen, _ = compact(node, node.map(lambda x: cast(x, BOOL), source))
+    if not source.rank or not chosen.count:
+        return empty((source.rank, chosen.count), INT64)
+    return coordinates(chosen.positions(), source.shape)
+
+
+def coordinates(positions: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Of flat positions in a tensor of `shape`, with a row for each axis."""
+
+    def row(stride: int, extent: int) -> Tensor:
+        return compute(
+            (1, positions.size), lambda at: arithmetic("rem", positions[at[1]] / stride, extent)
+        )
+
+    return Concat(tuple(map(row, row_major_strides(shape), shape)), 0).build()
+
+
+@converts("Compress")
+def compress(node: Node) -> Tensor:
+    (source, axis), condition = _along_axis_or_flat(node), node.input(1)
+    if condition.rank != 1:
+        node.invalid(f"the condition must have one dimension, not shape {list(condition.shape)}")
+    length = min(condition.size, source.shape[axis])
+    chosen, _ = compact(node, Slice(condition, (0,), (length,), (1,)).build())
+    return _take(source, axis, chosen.positions())
+
+
+@converts("Unique")
+def unique(node: Node) -> list[Tensor]:
+    """A slice's rank is the place of its first occurrence once the slices are sorted."""
+    source, axis = _along_axis_or_flat(node)
+    length, is_sorted = source.shape[axis], node.attribute("sorted", 1)
+    if not length:
+        return [source, *[empty((0,), INT64)] * 3]
+    order, rank = _sorted_slices(source, axis)
+
+    def is_first(at: Point) -> Expr:
+        return compare("eq", rank[order[at]] if is_sorted else order[rank[at]], Index(at[0]))
+
+    chosen, (order, rank) = compact(node, compute([length], is_first), [order, rank])
+    kept = chosen.positions()
+    firsts = compute(kept.shape, lambda at: order[kept[at]]) if is_sorted else kept
+
+    def inverse(at: Point) -> Expr:
+        return cast(chosen.before[rank[at] if is_sorted else order[rank[at]]], INT64)
+
+    def occurrences(at: Point) -> Expr:
+        own = rank[firsts[at]]
+        return last_where(lambda n: rank[order[n]] <= own, own, length - 1, length - 1) - own + 1
+
+    values = _take(source, axis, firsts)
+    return [values, firsts, compute([length], inverse), compute(kept.shape, occurrences)]
+
+
+def _sorted_slices(source: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """The lexicographic order of the slices along `axis`, and how many precede each one.
+
+    Each element of a slice is ranked by itself. Then pairs of ranks are ranked, until one is left.
+    """
+    length, others = source.shape[axis], [n for n in range(source.rank) if n != axis]
+    width = math.prod(source.shape[n] for n in others)
+    keys = reshape(transpose(source, [*others, axis]), (width, length))
+    order, ranks = _ranked(keys if width else filled((1, length), Const(0, INT64)))
+    while ranks.shape[0] > 1:
+        order, ranks = _ranked(_paired(ranks))
+    return reshape(order, [length]), reshape(ranks, [length])
+
+
+def _ranked(keys: Tensor) -> tuple[Tensor, Tensor]:
+    """The order of each row, and how many of the row's elements are less than each."""
+    order, last = sorted_positions(keys), keys.shape[1] - 1
+    ascending = compute(keys.shape, lambda at: keys[at[0], order[at]])
+
+    def rank(at: Point) -> Expr:
+        def follows_lesser(place: Expr) -> Expr:
+            return _is_less(ascending[at[0], place - 1], keys[at])
+
+        return last_where(follows_lesser, Const(0, INT64), last, last)
+
+    return order, compute(keys.shape, rank)
+
+
+def _is_less(left: Expr, right: Expr) -> Expr:
+    """As the sort has it: every NaN is one value, and the largest."""
+    return (left < right) | (compare("eq", left, left) & compare("ne", right, right))
+
+
+def _paired(ranks: Tensor) -> Tensor:
+    """One key for each two rows. A last row with no partner is paired with itself."""
+    rows, length = ranks.shape
+
+    def key(at: Point) -> Expr:
+        partner = at_most(Index(at[0] * 2 + 1), rows - 1)
+        return ranks[at[0] * 2, at[1]] * length + ranks[partner, at[1]]
+
+    return compute((ceil_div(rows, 2), length), key)
+
+
+def _along_axis_or_flat(node: Node) -> tuple[Tensor, int]:
+    source, axis = node.input(), node.attribute("axis")
+    if axis is None:
+        return reshape(source, [source.size]), 0
+    return source, node.axis(axis, source.rank)
+
+
+def _take(source: Tensor, axis: int, positions: Tensor) -> Tensor:
+    shape = (*source.shape[:axis], positions.size, *source.shape[axis + 1 :])
+    return compute(shape, lambda at: source[*at[:axis], positions[at[axis]], *at[axis + 1 :]])
