@@ -57,6 +57,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("backend", "converters"):
+        return importlib.import_module(f"stepwell.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'stepwell' has no attribute {name!r}")
     return getattr(importlib.import_module(f"stepwell.{_HOMES[name]}"), name)

@@ -60,7 +60,7 @@ def _loop_order(nest: Nest, tile: RegisterTile) -> tuple[tuple[int, ...], ...]:
 def _streamed_weights(nest: Nest, tile: RegisterTile) -> Access | None:
     """In a matrix product, the operand that has the columns and is the same for every row."""
     with_columns = [access for access in nest.term_accesses if tile.column_loop in access.loops]
-    if not nest.product or len(with_columns) != 1:
+    if not nest.product or len(with_columns) != 1 or len(nest.term_accesses) != 2:
         return None
     return None if with_columns[0].loops.intersection(tile.row_loops) else with_columns[0]
 

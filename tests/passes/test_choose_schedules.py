@@ -7,7 +7,7 @@ from stepwell.passes.cpu.choose_schedules import ChooseSchedules
 from stepwell.passes.cpu.default_schedule import default_schedule
 from support.models import graph
 from support.passes import STANDARD, checked_kernels, outputs_after
-from support.referee import assert_agree, expected_outputs
+from support.referee import assert_agree, check, expected_outputs
 
 PRODUCT = graph("float[168,96] x, float[96,192] w_", "y = MatMul (x, w_)")
 
@@ -55,3 +55,8 @@ def test_another_chooser_can_take_the_defaults_place():
     pipeline = replace(STANDARD, plan=(*STANDARD.plan, ChooseSchedules(one_row)))
     assert_agree(outputs_after(PRODUCT, rest=pipeline), expected_outputs(PRODUCT))
     assert any(nest.term for kernel in asked for nest in kernel)
+
+
+def test_a_sum_of_squares_has_no_weights_to_stream():
+    nodes = "s = Mul (x, x)  y = ReduceMean <axes = [1]> (s)"
+    check(graph("float[300,384] x", nodes, opset=11), [3])
