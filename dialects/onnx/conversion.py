@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import onnx
 from mlir import ir
@@ -47,6 +48,17 @@ def inline(node: Node, graph: onnx.GraphProto, arguments: Sequence[Tensor]) -> l
         scope.define(value.name, tensor)
     convert_nodes(graph, node.name, node.opset, scope, node.main)
     return [scope.get(value.name, f"a graph of {node.label}") for value in graph.output]
+
+
+def call(
+    node: Node, operator: str, *operands: Tensor | None, outputs: int = 1, **attributes: Any
+) -> list[Tensor]:
+    """The results of one of ONNX's operators, in the newest opset, as a part of `node`."""
+    names = [f"input {n}" if tensor else "" for n, tensor in enumerate(operands)]
+    results = [f"output {n}" for n in range(outputs)]
+    proto = onnx.helper.make_node(operator, names, results, **attributes)
+    name, opset = f"{node.name}/{operator}", onnx.defs.onnx_opset_version()
+    return list(_convert(Node(proto, name, opset, operands, node.main, node.scope)))[:outputs]
 
 
 def expand(node: Node) -> list[Tensor]:
@@ -102,12 +114,11 @@ def _convert(node: Node) -> Sequence[Tensor]:
     if not node.proto.domain and node.scope.library.local_function(node.proto):
         converter = None
     try:
-        converted = in_working_types(converter, node) if converter else expand(node)
+        results = in_working_types(converter, node) if converter else expand(node)
     except StepwellError:
         raise
     except Exception as error:
         raise CompilerError(f"importing {node.label} failed: {error!r}") from error
-    results = [converted] if isinstance(converted, Tensor) else converted
     for position in range(len(results), len(node.proto.output)):
         if node.wants_output(position):
             node.unsupported(f"output {position}", "Export the model for inference")

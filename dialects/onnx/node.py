@@ -15,7 +15,7 @@ from stepwell.dialects.onnx.cuts import value_of
 from stepwell.dialects.onnx.scope import Scope
 from stepwell.dialects.scalar import Const, Expr, select
 from stepwell.dialects.tensor import Tensor
-from stepwell.runtime.errors import ModelError, UnsupportedError
+from stepwell.runtime.errors import ModelError, UnsupportedError, UsageError
 from stepwell.runtime.memory import Array
 
 Converter: TypeAlias = Callable[["Node"], Tensor | Sequence[Tensor]]
@@ -25,6 +25,8 @@ CONVERTERS: dict[str, Converter] = {}
 
 def converts(*op_types: str) -> Callable[[Converter], Converter]:
     """Register the decorated function for operators, named "Op" or "some.domain.Op"."""
+    if not op_types or not all(isinstance(name, str) for name in op_types):
+        raise UsageError('converts needs the name of an operator, as in @converts("my.domain.Op").')
 
     def register(converter: Converter) -> Converter:
         CONVERTERS.update(dict.fromkeys(op_types, converter))

@@ -43,7 +43,7 @@ def require_supported_operators(
         raise UnsupportedError(
             "the model uses operators that Stepwell does not support:\n"
             + "\n".join(lines)
-            + "\nExport it without them; docs/operators.md lists what is supported."
+            + "\nExport it without them, or register converters: docs/operators.md says how."
         )
 
 

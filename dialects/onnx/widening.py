@@ -36,23 +36,33 @@ def widened(tensor: Tensor) -> Tensor:
     return as_type(tensor, working_dtype(tensor.dtype))
 
 
-def in_working_types(converter: Converter, node: Node) -> Tensor | Sequence[Tensor]:
+def in_working_types(converter: Converter, node: Node) -> Sequence[Tensor]:
     """What `converter` makes of the node, with each result rounded once to its own type."""
     narrow = [tensor.dtype for tensor in node.inputs if is_narrow(tensor.dtype)]
     if not narrow or (not node.proto.domain and node.op_type in _AS_STORED):
-        return converter(node)
+        return _results(converter, node)
     schema = schema_of(node)
     bound = _bound_types(node, schema) if schema else {}
     if schema and any(_is_chosen_otherwise(each, bound) for each in schema.outputs):
-        return converter(node)
-    made = converter(replace(node, operands=[each and widened(each) for each in node.operands]))
+        return _results(converter, node)
+    made = _results(
+        converter, replace(node, operands=[each and widened(each) for each in node.operands])
+    )
     results = []
-    for position, tensor in enumerate([made] if isinstance(made, Tensor) else made):
+    for position, tensor in enumerate(made):
         if schema:
             dtype = bound.get(formal_at(schema.outputs, position).type_str, tensor.dtype)
         else:
             dtype = next((d for d in narrow if working_dtype(d) == tensor.dtype), tensor.dtype)
         results.append(as_type(tensor, dtype))
+    return results
+
+
+def _results(converter: Converter, node: Node) -> Sequence[Tensor]:
+    made = converter(node)
+    results = made if isinstance(made, Sequence) else [made]
+    if not all(isinstance(each, Tensor) for each in results):
+        raise TypeError("a converter must return a Tensor, or a list of them")
     return results
 
 

@@ -1,0 +1,40 @@
+"""What a converter for a custom operator is written with. docs/operators.md has an example."""
+
+import stepwell.dialects.onnx.operators  # noqa: F401  (first, so that a user's converter wins)
+from stepwell.dialects.linalg import Point, compute, reduce, transpose
+from stepwell.dialects.onnx.conversion import call, expand
+from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.scalar import (
+    Const,
+    Expr,
+    Index,
+    apply,
+    cast,
+    compare,
+    maximum,
+    minimum,
+    select,
+)
+from stepwell.dialects.tensor import Tensor, reshape
+
+__all__ = [
+    "Const",
+    "Expr",
+    "Index",
+    "Node",
+    "Point",
+    "Tensor",
+    "apply",
+    "call",
+    "cast",
+    "compare",
+    "compute",
+    "converts",
+    "expand",
+    "maximum",
+    "minimum",
+    "reduce",
+    "reshape",
+    "select",
+    "transpose",
+]
