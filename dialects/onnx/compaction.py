@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stepwell.dialects.builtin import INT32, INT64
+from stepwell.dialects.builtin import INT32, INT64, Shape
+from stepwell.dialects.layout import row_major_strides
 from stepwell.dialects.linalg import compute, reduce
 from stepwell.dialects.onnx.cuts import value_and_results
 from stepwell.dialects.onnx.node import Node
 from stepwell.dialects.prefix import running_total
-from stepwell.dialects.scalar import Const, Index, cast, select
+from stepwell.dialects.scalar import Const, Index, arithmetic, cast, select
 from stepwell.dialects.scatter import Scatter
-from stepwell.dialects.sorting import LONGEST_ROW, last_where
-from stepwell.dialects.tensor import Slice, Tensor, empty, filled, reshape
+from stepwell.dialects.sorting import LONGEST_ROW
+from stepwell.dialects.subscripts import last_where
+from stepwell.dialects.tensor import Concat, Slice, Tensor, empty, filled, reshape
 
 _LONGEST_SEARCHED = 1 << 12
 
@@ -65,3 +67,16 @@ def compact(
     known, (flags, *kept) = value_and_results(node.main.folder, count, [flags, *needed], node.label)
     ones = compute(flags.shape, lambda at: cast(flags[at], INT32))
     return Compaction(flags, int(known), running_total("add", ones, 0, exclusive=True)), kept
+
+
+def coordinates(positions: Tensor, shape: Shape) -> Tensor:
+    """Of flat positions in a tensor of `shape`, with a row for each axis."""
+    if not shape or not positions.size:
+        return empty((len(shape), positions.size), INT64)
+
+    def row(stride: int, extent: int) -> Tensor:
+        return compute(
+            (1, positions.size), lambda at: arithmetic("rem", positions[at[1]] / stride, extent)
+        )
+
+    return Concat(tuple(map(row, row_major_strides(shape), shape)), 0).build()

@@ -3,13 +3,13 @@
 import math
 
 from stepwell.dialects.builtin import BOOL, INT64
-from stepwell.dialects.layout import row_major_strides
 from stepwell.dialects.linalg import Point, compute, transpose
-from stepwell.dialects.onnx.compaction import compact
+from stepwell.dialects.onnx.compaction import compact, coordinates
 from stepwell.dialects.onnx.node import Node, converts
-from stepwell.dialects.scalar import Const, Expr, Index, arithmetic, at_most, cast, compare
-from stepwell.dialects.sorting import last_where, sorted_positions
-from stepwell.dialects.tensor import Concat, Slice, Tensor, empty, filled, reshape
+from stepwell.dialects.scalar import Const, Expr, Index, at_most, cast, compare
+from stepwell.dialects.sorting import sorted_positions
+from stepwell.dialects.subscripts import last_where
+from stepwell.dialects.tensor import Slice, Tensor, empty, filled, reshape
 from stepwell.dialects.window import ceil_div
 
 
@@ -17,20 +17,7 @@ from stepwell.dialects.window import ceil_div
 def non_zero(node: Node) -> Tensor:
     source = node.input()
     chosen, _ = compact(node, node.map(lambda x: cast(x, BOOL), source))
-    if not source.rank or not chosen.count:
-        return empty((source.rank, chosen.count), INT64)
     return coordinates(chosen.positions(), source.shape)
-
-
-def coordinates(positions: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Of flat positions in a tensor of `shape`, with a row for each axis."""
-
-    def row(stride: int, extent: int) -> Tensor:
-        return compute(
-            (1, positions.size), lambda at: arithmetic("rem", positions[at[1]] / stride, extent)
-        )
-
-    return Concat(tuple(map(row, row_major_strides(shape), shape)), 0).build()
 
 
 @converts("Compress")
