@@ -17,7 +17,20 @@ if TYPE_CHECKING:
     from stepwell.passes.base import Pass, Upstream
     from stepwell.pipelines.compiler import compile, emit, standard_pipeline
     from stepwell.pipelines.instruments import DumpIR, Instrument, PrintIR, Step, TimePasses
+    from stepwell.pipelines.open_model import RecompilationWarning
     from stepwell.pipelines.pipeline import Pipeline
+    from stepwell.pipelines.session import InferenceSession, ModelMetadata, NodeArg
+    from stepwell.pipelines.session_options import (
+        ExecutionMode,
+        ExecutionOrder,
+        GraphOptimizationLevel,
+        RunOptions,
+        SessionOptions,
+        get_all_providers,
+        get_available_providers,
+        get_device,
+        set_default_logger_severity,
+    )
     from stepwell.runtime.loading import load
     from stepwell.runtime.model import Model
 
@@ -26,13 +39,22 @@ __all__ = [
     "CompilerError",
     "DeviceError",
     "DumpIR",
+    "ExecutionMode",
+    "ExecutionOrder",
+    "GraphOptimizationLevel",
+    "InferenceSession",
     "InputError",
     "Instrument",
     "Model",
     "ModelError",
+    "ModelMetadata",
+    "NodeArg",
     "Pass",
     "Pipeline",
     "PrintIR",
+    "RecompilationWarning",
+    "RunOptions",
+    "SessionOptions",
     "Step",
     "StepwellError",
     "TimePasses",
@@ -41,15 +63,37 @@ __all__ = [
     "UsageError",
     "compile",
     "emit",
+    "get_all_providers",
+    "get_available_providers",
+    "get_device",
     "load",
+    "set_default_logger_severity",
     "standard_pipeline",
 ]
 
 # Importing MLIR takes half a second, so each name is loaded when it is first used.
 _HOMES = {
+    **dict.fromkeys(["InferenceSession", "ModelMetadata", "NodeArg"], "pipelines.session"),
+    **dict.fromkeys(
+        [
+            "ExecutionMode",
+            "ExecutionOrder",
+            "GraphOptimizationLevel",
+            "RunOptions",
+            "SessionOptions",
+            "get_all_providers",
+            "get_available_providers",
+            "get_device",
+            "set_default_logger_severity",
+        ],
+        "pipelines.session_options",
+    ),
+    "RecompilationWarning": "pipelines.open_model",
     **dict.fromkeys(["Pass", "Upstream"], "passes.base"),
     **dict.fromkeys(["compile", "emit", "standard_pipeline"], "pipelines.compiler"),
-    **dict.fromkeys(["DumpIR", "Instrument", "PrintIR", "Step", "TimePasses"], "pipelines.instruments"),
+    **dict.fromkeys(
+        ["DumpIR", "Instrument", "PrintIR", "Step", "TimePasses"], "pipelines.instruments"
+    ),
     "Pipeline": "pipelines.pipeline",
     "load": "runtime.loading",
     "Model": "runtime.model",
