@@ -1,5 +1,7 @@
 """Compiles the segments of a model as calls need them, and keeps the latest."""
 
+import functools
+import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Mapping
@@ -18,8 +20,10 @@ from stepwell.runtime.memory import Array
 from stepwell.runtime.model import Model
 from stepwell.runtime.program import TensorSpec
 
-MOST_KEPT = 16
-"""Programs for each segment of a run."""
+# How many programs are kept for each segment of a run. Small ones get more places: what follows a
+# detector's suppression has a program for each number of boxes.
+ALWAYS_KEPT, MOST_KEPT = 16, 256
+_BYTES_FOR_MORE = 64 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +37,12 @@ class Segment:
     model: Model
     shared: Mapping[str, Array]
     """The weights that the model takes as inputs."""
+
+    @functools.cached_property
+    def size(self) -> int:
+        """Bytes of scratch and weights, shared ones included."""
+        manifest, shared = self.model._manifest, sum(a.nbytes for a in self.shared.values())
+        return manifest.scratch.total(self.model.threads) + manifest.weights_size + shared
 
     def suits(self, start: Boundary, arrays: Mapping[str, Any]) -> bool:
         return start.key == self.start.key and all(
@@ -69,7 +79,7 @@ class Specializer:
                 return found, False
             segment = self._compile(start, arrays)
             with self._kept_lock:
-                self._kept[number] = [segment, *self._kept[number]][:MOST_KEPT]
+                self._kept[number] = _trimmed([segment, *self._kept[number]])
         return segment, True
 
     def _find(self, number: int, start: Boundary, arrays: Mapping[str, Any]) -> Segment | None:
@@ -101,3 +111,9 @@ class Specializer:
         if isinstance(self.target, Gpu):  # whose inputs would be uploaded in every run
             return compilation.build(), {}
         return self._weights.build(compilation)
+
+
+def _trimmed(latest_first: list[Segment]) -> list[Segment]:
+    totals = itertools.accumulate(segment.size for segment in latest_first)
+    fitting = sum(total <= _BYTES_FOR_MORE for total in totals)
+    return latest_first[: min(max(ALWAYS_KEPT, fitting), MOST_KEPT)]

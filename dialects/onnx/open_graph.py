@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import onnx
 
 from stepwell.dialects.onnx.library import Library, subgraphs
+from stepwell.dialects.onnx.shape_arithmetic import ShapeArithmetic
 from stepwell.dialects.onnx.types import to_array
 from stepwell.dialects.onnx.validation import node_name
 from stepwell.runtime.errors import ModelError
@@ -35,6 +36,7 @@ class OpenGraph:
             for tensor in graph.initializer
             if tensor.name in self._last_use
         }
+        self.arithmetic = ShapeArithmetic()
         _require_single_definitions(graph)
 
     def is_read_from(self, position: int, name: str) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import onnx
 from mlir import ir
 
 from stepwell.dialects.onnx import validation
@@ -64,6 +65,7 @@ class _SegmentScope(Scope):
         self.main, self._graph, self._start = main, graph, start
         self._specs = {spec.name: spec for spec in start.inputs}
         self.answers = Answers(self._specs, arrays, self._add_input)
+        self._constants = dict(start.constants)
         self._outside: dict[str, Tensor] = {}
         self._computed: dict[str, Tensor] = {}
 
@@ -75,8 +77,8 @@ class _SegmentScope(Scope):
         if name in self._specs:
             return self.answers.input(name)
         if name not in self._outside:
-            if name in self._start.constants:
-                self._outside[name] = self.main.add_table(name, self._start.constants[name])
+            if name in self._constants:
+                self._outside[name] = self.main.add_table(name, self._constants[name])
             elif name in self._graph.initializers:
                 array = self._graph.initializers[name]
                 self._outside[name] = self.main.add_initializer(name, array)
@@ -88,13 +90,35 @@ class _SegmentScope(Scope):
         """Where the segment ends, and its outputs."""
         graph, nodes = self._graph, self._graph.graph.node
         for position in range(self._start.position, len(nodes)):
-            name = validation.node_name(nodes[position], position)
             try:
-                with self.answers.for_node(position, self.main.folder):
-                    convert_node(nodes[position], name, graph.opset, self, self.main)
+                self._convert(nodes[position], position)
             except CutError as cut:
                 return self._end(position, cut)
         return None, [(name, self.get(name, "the graph's output")) for name in graph.output_names]
+
+    def _convert(self, node: onnx.NodeProto, position: int) -> None:
+        name, arithmetic = validation.node_name(node, position), self._graph.arithmetic
+        key = arithmetic.key(
+            node, position, self._constant, lambda used: self.get(used, f"node {name!r}").shape
+        )
+        if key is not None and (result := arithmetic.recall(key)) is not None:
+            self._constants[node.output[0]] = result
+            return
+        with self.answers.for_node(position, self.main.folder):
+            convert_node(node, name, self._graph.opset, self, self.main)
+        tensor = None if key is None else self._computed.get(node.output[0])
+        if tensor is None or not arithmetic.is_worth_folding(node, tensor.size):
+            return
+        if (result := self.main.folder.fold(tensor)) is not None:
+            # A constant here too, so that the IR does not depend on what was remembered.
+            arithmetic.remember(key, result)
+            self._constants[node.output[0]] = result
+            del self._computed[node.output[0]]
+
+    def _constant(self, name: str) -> Array | None:
+        if name in self._specs:
+            return None
+        return self._constants.get(name, self._graph.initializers.get(name))
 
     def _add_input(self, spec: TensorSpec) -> Tensor:
         require_addressable(spec.shape, f"input {spec.name!r}")
@@ -102,7 +126,7 @@ class _SegmentScope(Scope):
 
     def _end(self, position: int, cut: CutError) -> tuple[Boundary, list[tuple[str, Tensor]]]:
         is_live = functools.partial(self._graph.is_read_from, position)
-        constants = {name: a for name, a in self._start.constants.items() if is_live(name)}
+        constants = {name: a for name, a in self._constants.items() if is_live(name)}
         outputs: dict[str, Tensor] = {}
         for name, tensor in (self.answers.inputs | self._computed).items():
             if is_live(name) and (array := self.main.folder.fold(tensor)) is not None:

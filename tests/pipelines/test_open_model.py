@@ -9,6 +9,7 @@ import onnx
 import pytest
 
 import stepwell
+from stepwell.dialects.onnx import segments
 from stepwell.pipelines import open_model, specializer
 from support.models import Case, constant, graph, graph_text
 from support.referee import assert_agree, expected_outputs
@@ -98,6 +99,22 @@ def test_shapes_share_their_weights_raw_and_prepared():
         model.run({"ids": np.full(12, 200)})
 
 
+def test_shape_arithmetic_is_converted_once(monkeypatch):
+    nodes = f"""{constant("first", [0])}  {constant("rest", [-1])}  s = Shape (x)
+        n = Gather (s, first)  to = Concat <axis = 0> (n, rest)  y = Reshape (x, to)"""
+    model, _ = compiled("float[N,M,2] x", nodes, "y, to")
+    converted, convert = [], segments.convert_node
+    monkeypatch.setattr(
+        segments, "convert_node", lambda node, *rest: converted.append(node) or convert(node, *rest)
+    )
+    for shape in (4, 5, 2), (3, 5, 2), (3, 1, 2):
+        converted.clear()
+        outputs = model.run({"x": (x := floats(*shape))})
+        assert np.array_equal(outputs["y"], x.reshape(shape[0], -1))
+        assert outputs["to"].tolist() == [shape[0], -1]
+    assert [node.op_type for node in converted] == ["Shape", "Gather", "Reshape"]
+
+
 def test_the_source_may_change_after_compile():
     case = graph("float[N,2] x, float[2] w_b", "y = Add (x, w_b)")
     model, x = stepwell.compile(case.model), floats(3, 2)
@@ -106,8 +123,10 @@ def test_the_source_may_change_after_compile():
     assert np.array_equal(model.run({"x": x})["y"], x + case.weights["w_b"])
 
 
-def test_the_cache_is_bounded_and_warns_once(monkeypatch):
-    monkeypatch.setattr(specializer, "MOST_KEPT", 2)
+@pytest.mark.parametrize("limits", [{"MOST_KEPT": 2}, {"ALWAYS_KEPT": 2, "_BYTES_FOR_MORE": -1}])
+def test_the_cache_is_bounded_and_warns_once(limits, monkeypatch):
+    for name, limit in limits.items():
+        monkeypatch.setattr(specializer, name, limit)
     monkeypatch.setattr(open_model, "COMPILATIONS_BEFORE_WARNING", 3)
     model, counter = compiled("float[N] x", "y = Neg (x)", opt_level=0)
     with warnings.catch_warnings(record=True, action="always") as caught:
