@@ -8,6 +8,7 @@ from typing import Any
 
 from mlir import ir
 
+from stepwell.dialects import control
 from stepwell.dialects.builtin import (
     body,
     create,
@@ -74,8 +75,14 @@ class Function:
         return operations(self.block)[:-1]
 
     @property
+    def graph_operations(self) -> list[ir.Operation]:
+        """Like `operations`, with the bodies of control flow."""
+        return control.graph_operations(self.block)
+
+    @property
     def calls(self) -> list[ir.Operation]:
-        return [op for op in self.operations if op.name == "func.call"]
+        """Those inside control flow too."""
+        return [op for op in self.graph_operations if op.name == "func.call"]
 
     @property
     def is_emitted(self) -> bool:
@@ -84,7 +91,7 @@ class Function:
 
     @property
     def terminator(self) -> ir.Operation:
-        return self.block.operations[len(self.block.operations) - 1].operation
+        return control.terminator(self.block)
 
     @property
     def results(self) -> list[ir.Value]:

@@ -64,12 +64,6 @@ def view(block: ir.Value, byte_offset: int, result: ir.Type) -> ir.Value:
     return create("memref.view", [block, index_constant(byte_offset)], [result]).result
 
 
-def read_view(value: ir.Value) -> tuple[ir.Value, int]:
-    """The array of bytes and the offset that `view` was given."""
-    block, offset = value.owner.operands
-    return block, offset.owner.attributes["value"].value
-
-
 def with_strides(flat: ir.Value, layout: Strided, offset: int = 0) -> ir.Value:
     shape, strides = list(layout.shape), list(layout.strides)
     plain = layout.is_contiguous and not offset

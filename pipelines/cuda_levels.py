@@ -9,6 +9,7 @@ from stepwell.passes.cuda.pack_operands import PackOperands
 from stepwell.passes.cuda.split_reductions import SplitReductions
 from stepwell.passes.graph.fuse_kernels import FuseKernels
 from stepwell.passes.graph.plan_memory import PlanMemory
+from stepwell.passes.graph.predicate import Predicate
 from stepwell.pipelines.levels import graph_passes, require_level
 from stepwell.pipelines.pipeline import Pipeline
 from stepwell.runtime.cuda.program import BUFFER_ALIGNMENT
@@ -35,7 +36,7 @@ def cuda_pipeline(level: int) -> Pipeline:
     packing = (PackOperands(), NarrowOperands(), SplitReductions())
     choosing = (ChooseGpuSchedules(),) if level >= 2 else ()
     return Pipeline(
-        optimize=graph_passes(level, *packing),
+        optimize=(Predicate(), *graph_passes(level, *packing)),
         outline=(FuseKernels(whole_winograd=False) if level else FuseKernels(most_ops=1),),
         plan=(PlanMemory(_LINE_BYTES, BUFFER_ALIGNMENT, fold_halos=level >= 1),),
         schedule=(*choosing, EmitGpuKernels(fast_math=level >= 4)),

@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from stepwell.dialects import func
 from stepwell.dialects.device import Gpu
 from stepwell.dialects.machine import Machine
 from stepwell.passes.cpu.lower_entry_points import LowerEntryPoints
 from stepwell.pipelines.compilation import Compilation
-from stepwell.pipelines.objects import build_program
+from stepwell.pipelines.ptx import launched_calls
 from stepwell.pipelines.survey import Call, ScheduleLog, survey
 from stepwell.pipelines.targets import require_runnable
-from stepwell.runtime.cpu.model import CpuModel
 from stepwell.runtime.cuda.model import CudaModel
-from stepwell.runtime.memory import Array
+from stepwell.runtime.memory import Array, allocate_array
 from stepwell.runtime.model import Model
 from stepwell.runtime.program import TensorSpec
 
@@ -27,11 +27,12 @@ _FEWEST_RUNS = 3
 class Profiler:
     model: Model
     calls: list[Call]
+    """On a CPU, their `runs` are those of the last run that was measured."""
     log: ScheduleLog
     measure_once: Callable[[Mapping[str, Array]], list[float]]
 
     def measure(self, feeds: Mapping[str, Array], seconds: float) -> list[float]:
-        """The median time of each call, over runs that last `seconds` in all."""
+        """The median time of each call, all its iterations together, over `seconds` of runs."""
         self.measure_once(feeds)
         runs, deadline = list[list[float]](), time.perf_counter() + seconds
         while len(runs) < _FEWEST_RUNS or time.perf_counter() < deadline:
@@ -45,27 +46,38 @@ def build_profiler(compilation: Compilation) -> Profiler:
     compilation.pipeline = compilation.pipeline.instrumented(log)
     if not Gpu.is_attached_to(compilation.module):
         return _with_clock(compilation, calls, log)
+    main = func.functions(compilation.module)[func.MAIN]
+    numbers = {op: number for number, op in enumerate(main.calls)}
+    launched = np.array([numbers[op] for op, _ in launched_calls(main)], np.int64)
     model = compilation.build()
     assert isinstance(model, CudaModel)
-    return Profiler(model, calls, log, model.time_launches)
+
+    def measure_once(feeds: Mapping[str, Array]) -> list[float]:
+        return list(map(float, np.bincount(launched, model.time_launches(feeds), len(calls))))
+
+    return Profiler(model, calls, log, measure_once)
 
 
 def _with_clock(compilation: Compilation, calls: list[Call], log: ScheduleLog) -> Profiler:
-    """@main reads the clock between its kernels, into one more output."""
-    require_runnable(machine := Machine.of(compilation.module))
-    pipeline = compilation.pipeline.replace("lower-entry-points", LowerEntryPoints(timed=True))
-    program = build_program(compilation.module, pipeline)
-    name = (
-        "".join(spec.name for spec in program.manifest.outputs) + " clock"
-    )  # unlike any of theirs
-    clock = TensorSpec(name, np.dtype(np.int64), (len(calls) + 1, 2))
+    """@main reads the clock between its kernels, and sums the times in one more output."""
+    require_runnable(Machine.of(compilation.module))
+    timed = LowerEntryPoints(timed=True)
+    compilation.pipeline = compilation.pipeline.replace("lower-entry-points", timed)
+    program = compilation.cpu_program()
+    names = [spec.name for spec in program.manifest.outputs]
+    clock = TensorSpec(f"{''.join(names)} clock", np.dtype(np.int64), (len(calls), 2))  # a new name
     manifest = replace(program.manifest, outputs=(*program.manifest.outputs, clock))
-    threads = machine.threads if program.is_parallel else 1
-    model = CpuModel(replace(program, manifest=manifest), compilation.weights(), threads)
-    outputs: dict[str, Array] = {}
+    model = compilation.cpu_model(replace(program, manifest=manifest))
+    outputs = {
+        spec.name: allocate_array(spec.shape, spec.dtype, "outputs") for spec in model.outputs
+    }
 
     def measure_once(feeds: Mapping[str, Array]) -> list[float]:
-        outputs.update(model.run(feeds, outputs or None))
-        return list(map(float, np.diff(outputs[name], axis=0) @ (1, 1e-9)))
+        outputs[clock.name][:] = 0
+        nanoseconds, runs = model.run(feeds, outputs)[clock.name].T.tolist()
+        calls[:] = (
+            c if c.runs == n else replace(c, runs=n) for c, n in zip(calls, runs, strict=True)
+        )
+        return [each * 1e-9 for each in nanoseconds]
 
     return Profiler(model, calls, log, measure_once)

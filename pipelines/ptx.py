@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from mlir import ir
 from mlir.dialects import gpu
 
-from stepwell.dialects import func, memref
-from stepwell.dialects.builtin import body, nested_operations, operations
+from stepwell.dialects import control, func
+from stepwell.dialects.builtin import body, nested_operations, node_names, operations
 from stepwell.dialects.device import Gpu
 from stepwell.dialects.func import Function
 from stepwell.dialects.gpu import Grid
@@ -22,9 +22,10 @@ from stepwell.pipelines.saved_ir import saved_program
 from stepwell.pipelines.units import kernel_module, unit_text
 from stepwell.runtime.cuda.bundle import program_from
 from stepwell.runtime.cuda.program import CudaProgram, Kernel, Launch
-from stepwell.runtime.errors import CompilerError, UsageError
+from stepwell.runtime.errors import CompilerError, UnsupportedError, UsageError
 
 _TO_PTX = Upstream("gpu-module-to-binary{format=isa}")
+_MOST_LAUNCHES = 100_000
 
 
 def build_cuda_program(module: ir.Module, pipeline: Pipeline) -> CudaProgram:
@@ -72,7 +73,7 @@ def to_ptx(lowered: ir.Module) -> str:
 def _program(module: ir.Module, kernels: Mapping[str, Kernel]) -> CudaProgram:
     target, functions = Gpu.of(module), func.functions(module)
     main, prepare = functions[func.MAIN], functions.get(func.PREPARE)
-    status = memref.read_view(main.results[0].owner.operands[0])[1] if main.results else None
+    cell = main.results[0].owner.operands[0] if main.results else None
     return CudaProgram(
         manifest=read_manifest(module),
         architecture=target.architecture,
@@ -82,7 +83,7 @@ def _program(module: ir.Module, kernels: Mapping[str, Kernel]) -> CudaProgram:
         kernels=dict(kernels),
         prepare=_launches(prepare) if prepare else (),
         main=_launches(main),
-        status_offset=status,
+        status_offset=None if cell is None else control.read_view(cell)[1].constant,
     )
 
 
@@ -104,9 +105,31 @@ def _launch_fields(kernel: Function) -> dict[str, Any]:
     return {**dataclasses.asdict(Grid.of(kernel.op)), "tensor_maps": maps}
 
 
-def _launches(entry: Function) -> tuple[Launch, ...]:
-    def place(view: ir.Value) -> tuple[int, int]:
-        block, offset = memref.read_view(view)
-        return block.arg_number, offset
+def launched_calls(entry: Function) -> list[tuple[ir.Operation, control.Counters]]:
+    """The call behind each launch. A for loop is laid out as its iterations."""
+    if sum(map(control.static_runs, calls := entry.calls)) > _MOST_LAUNCHES:
+        busiest = max(calls, key=control.static_runs)
+        loop = next(iter(control.loops_around(busiest)), busiest)
+        _refuse(loop, f"a run would take over {_MOST_LAUNCHES} launches", "shorten the loop")
+    cure = "give each loop with a condition a constant trip count of at most 1000"
+    return list(
+        control.executed_calls(
+            entry.block, lambda op, _: _refuse(op, "its launches depend on data", cure)
+        )
+    )
 
-    return tuple(Launch(func.callee(op), tuple(map(place, op.operands))) for op in entry.calls)
+
+def _refuse(op: ir.Operation, why: str, cure: str) -> NoReturn:
+    nodes = ", ".join(map(repr, node_names(op.location))) or op.name
+    raise UnsupportedError(f"node {nodes} cannot run on a GPU: {why}. Use the CPU, or {cure}.")
+
+
+def _launches(entry: Function) -> tuple[Launch, ...]:
+    views = {op: list(map(control.read_view, op.operands)) for op in entry.calls}
+    return tuple(
+        Launch(
+            func.callee(op),
+            tuple((block.arg_number, control.value_at(at, counters)) for block, at in views[op]),
+        )
+        for op, counters in launched_calls(entry)
+    )

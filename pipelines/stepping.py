@@ -1,20 +1,24 @@
 """Runs a planned module one kernel at a time, on memory that Python can look at in between."""
 
 import ctypes
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from ctypes import c_void_p
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
 from mlir import ir
 
-from stepwell.dialects import func
+from stepwell.dialects import control, func
 from stepwell.dialects.device import Gpu
+from stepwell.dialects.func import Function
 from stepwell.pipelines.objects import build_program
 from stepwell.pipelines.pipeline import Pipeline
 from stepwell.pipelines.ptx import build_cuda_program
 from stepwell.pipelines.survey import Call, survey
 from stepwell.runtime.cpu.linker import LinkedCode
+from stepwell.runtime.cpu.pool import shared_pool
 from stepwell.runtime.cuda.device import Memory, open_device
 from stepwell.runtime.cuda.driver import call as call_driver
 from stepwell.runtime.cuda.launching import Launcher
@@ -35,8 +39,8 @@ class Kernels(Protocol):
 def compile_kernels(module: ir.Module, pipeline: Pipeline, device: int = 0) -> Kernels:
     """The module is left as it is."""
     if Gpu.is_attached_to(module):
-        return _GpuKernels(build_cuda_program(module, pipeline), device)
-    return _CpuKernels(build_program(module, pipeline))
+        return GpuKernels(build_cuda_program(module, pipeline), device)
+    return CpuKernels(build_program(module, pipeline))
 
 
 def calls_with_memory(
@@ -54,34 +58,56 @@ def calls_with_memory(
                 block[:] = _bytes_of(feeds[role[func.INPUT]])
             elif func.WEIGHT in role:
                 block[:] = _bytes_of(weights[role[func.WEIGHT]])
-        for call in survey(module, entry.name):
+        for call in _executed(module, entry, blocks):
             yield call, blocks
 
 
-class _CpuKernels:
-    def __init__(self, program: Program) -> None:
+def _executed(module: ir.Module, entry: Function, blocks: Blocks) -> Iterator[Call]:
+    """Each call as often as it runs, with that time's offsets. Conditions are read in `blocks`."""
+
+    def offset(view: ir.Value, counters: control.Counters) -> int:
+        return control.value_at(control.read_view(view)[1], counters)
+
+    def holds(op: ir.Operation, counters: control.Counters) -> bool:
+        flag = control.flag_of(op)
+        return bool(blocks[control.read_view(flag)[0].arg_number][offset(flag, counters)])
+
+    calls = dict(zip(entry.calls, survey(module, entry.name), strict=True))
+    for op, counters in control.executed_calls(entry.block, holds):
+        pairs = zip(calls[op].operands, op.operands, strict=True)
+        moved = (replace(operand, offset=offset(view, counters)) for operand, view in pairs)
+        yield replace(calls[op], operands=tuple(moved))
+
+
+class CpuKernels:
+    def __init__(self, program: Program, threads: int = 1) -> None:
         self._code = LinkedCode([*program.objects, program.pool_object])
         sizes = filter(None, [program.manifest.scratch, program.manifest.prepare_scratch])
-        self._workspace = _zeros(max(each.serial_workspace for each in sizes))
+        self._workspace = _zeros(max(each.total(threads) - each.arena for each in sizes))
+        self._pool = shared_pool(threads, program.pool_object)
 
     def run(self, call: Call, blocks: Blocks) -> None:
-        addresses = [address_of(blocks[each.block]) + each.offset for each in call.operands]
+        self.bound(call, [address_of(blocks[each.block]) + each.offset for each in call.operands])()
+
+    def bound(self, call: Call, addresses: Sequence[int]) -> Callable[[], None]:
+        """The kernel on operands at those addresses, with nothing left to look up."""
+        launcher = _Launcher(self._code.address(call.kernel))
         buffers = (c_void_p * len(addresses))(*addresses)
-        _Launcher(self._code.address(call.kernel))(buffers, address_of(self._workspace), None)
+        return functools.partial(launcher, buffers, address_of(self._workspace), self._pool)
 
 
-class _GpuKernels:
+class GpuKernels:
     """Copies a call's operands to the device and back, keeping their places in their blocks."""
 
     def __init__(self, program: CudaProgram, device: int) -> None:
-        self._device = open_device(device)
-        with self._device.current():
-            self._launcher = Launcher(self._device, program)
+        self.device = open_device(device)
+        with self.device.current():
+            self.launcher = Launcher(self.device, program)
 
     def run(self, call: Call, blocks: Blocks) -> None:
-        stream = self._launcher.stream
-        with self._device.current():
-            mirrors = [Memory(self._device, block.size, "a kernel's operands") for block in blocks]
+        stream = self.launcher.stream
+        with self.device.current():
+            mirrors = [Memory(self.device, block.size, "a kernel's operands") for block in blocks]
             spans = [
                 (
                     blocks[each.block][each.offset :][: each.size],
@@ -92,7 +118,7 @@ class _GpuKernels:
             for host, address in spans:
                 upload(address, host, stream)
             launch = Launch(call.kernel, tuple((each.block, each.offset) for each in call.operands))
-            self._launcher.launch([launch], [mirror.address for mirror in mirrors])
+            self.launcher.launch([launch], [mirror.address for mirror in mirrors])
             for host, address in spans:
                 download(host, address, stream)
             call_driver("cuStreamSynchronize", stream)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from mlir import ir
 
-from stepwell.dialects import func, memref, winograd
+from stepwell.dialects import control, func, memref, winograd
 from stepwell.dialects.builtin import DType, dtype_of, get_attribute, node_names, operations, users
 from stepwell.dialects.func import Function
 from stepwell.dialects.layout import Strided
@@ -25,6 +25,7 @@ class Operand:
     allocation: int
     """The same for operands that are parts of one tensor."""
     offset: int
+    """In a loop, that of the first iteration."""
     size: int
     """In bytes, from its first element to its last."""
     dtype: DType
@@ -60,6 +61,8 @@ class Call:
     flops: int
     """Those that are really made: fewer, for a Winograd layer, than the direct algorithm's."""
     declined: tuple[str, ...]
+    runs: int = 1
+    """How often a run of the model makes the call. `flops` and `moved_bytes` are for one time."""
 
     @property
     def moved_bytes(self) -> int:
@@ -67,7 +70,10 @@ class Call:
 
 
 def survey(module: ir.Module, entry: str = func.MAIN) -> list[Call]:
-    """The calls of an entry point, in order. Kernels must not be scheduled yet."""
+    """The calls of an entry point, in order. Kernels must not be scheduled yet.
+
+    A call in a loop is listed once, and conditions are taken to let it run once.
+    """
     functions = func.functions(module)
     if entry not in functions:
         return []
@@ -85,6 +91,7 @@ def survey(module: ir.Module, entry: str = func.MAIN) -> list[Call]:
             ),
             flops=flops[name],
             declined=get_attribute(op, func.DECLINED, ()),
+            runs=control.static_runs(op),
         )
         for op in functions[entry].calls
     ]
@@ -110,7 +117,7 @@ class ScheduleLog(Instrument):
 
 
 def _operand(view: ir.Value, argument: ir.Value, homes: list[str]) -> Operand:
-    (block, offset), dtype = memref.read_view(view), dtype_of(view.type.element_type)
+    (block, offset), dtype = control.read_view(view), dtype_of(view.type.element_type)
     casts = [op for op in users(argument) if op.name == "memref.reinterpret_cast"]
     pieces = [found[1:] for op in casts if (found := memref.read_strides(op.result))]
     readers = {user.name for op in casts for user in users(op.result)}
@@ -118,7 +125,7 @@ def _operand(view: ir.Value, argument: ir.Value, homes: list[str]) -> Operand:
         block=block.arg_number,
         home=homes[block.arg_number],
         allocation=get_attribute(view.owner, func.ALLOCATION, -1),
-        offset=offset,
+        offset=control.value_at(offset, ()),
         size=view.type.shape[0] * dtype.itemsize,
         dtype=dtype,
         pieces=tuple(pieces),

@@ -1,7 +1,8 @@
 """Builds @main: its arguments, its run-time checks and its results."""
 
+import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 from mlir import ir
 
@@ -10,6 +11,7 @@ from stepwell.dialects.builtin import erase_unused
 from stepwell.dialects.func import Function, Roles
 from stepwell.dialects.linalg import compute
 from stepwell.dialects.onnx.folding import Folder
+from stepwell.dialects.onnx.sequence import require_tensor
 from stepwell.dialects.scalar import maximum
 from stepwell.dialects.tensor import Tensor, tensor_type
 from stepwell.runtime.memory import Array
@@ -23,8 +25,11 @@ class MainBuilder:
         self.folder = Folder()
         self._roles: list[Roles] = []
         self._weights: dict[str, Array] = {}
+        self._tables: dict[str, list[tuple[Array, Tensor]]] = {}
         self._checks: list[Tensor] = []
         self._faults: list[str] = []
+        self.iterations: list[Tensor] = []
+        """For each loop around the node at hand, a scalar with the number of its iteration."""
 
     def add_input(self, spec: TensorSpec) -> Tensor:
         return self._add_argument(spec, {func.INPUT: spec.name, func.DTYPE: spec.dtype.name})
@@ -35,9 +40,15 @@ class MainBuilder:
 
     def add_table(self, name: str, array: Array) -> Tensor:
         """An argument for a derived constant. A name that is taken gets a suffix."""
+        namesakes = self._tables.setdefault(name, [])
+        # The body of an unrolled loop brings the same constants in every iteration.
+        for earlier, tensor in namesakes:
+            if _are_identical(earlier, array):
+                return tensor
         while name in self._weights or name in self._initializers:
             name = f"{name}.{len(self._weights)}"
-        return self._add_weight(name, array)
+        namesakes.append((array, self._add_weight(name, array)))
+        return namesakes[-1][1]
 
     def _add_weight(self, name: str, array: Array) -> Tensor:
         self._weights[name] = array
@@ -51,16 +62,39 @@ class MainBuilder:
 
     def add_check(self, status: Tensor, fault: str) -> None:
         """`status` is a scalar: 0, or `next_status` where `fault` has happened."""
-        self._checks.append(status)
+        self.add_status(status)
         self._faults.append(fault)
+
+    def add_status(self, status: Tensor) -> None:
+        """A scalar: 0, or the status of a check that was added before."""
+        self._checks.append(status)
+
+    @contextlib.contextmanager
+    def checks_into(self, checks: list[Tensor]) -> Iterator[None]:
+        """Set aside the statuses of a branch or a loop's body, which count only where it runs."""
+        outer, self._checks = self._checks, checks
+        try:
+            yield
+        finally:
+            self._checks = outer
+
+    @contextlib.contextmanager
+    def in_iteration(self, number: Tensor) -> Iterator[None]:
+        self.iterations.append(number)
+        try:
+            yield
+        finally:
+            self.iterations.pop()
 
     def finish(self, outputs: list[tuple[str, Tensor]]) -> Weights:
         """Return from @main and drop what the outputs do not need. Gives the weights that stay."""
+        for name, tensor in outputs:
+            require_tensor(tensor, name)
         results = [tensor.value for _, tensor in outputs]
         roles: list[Roles] = [{func.OUTPUT: n, func.DTYPE: t.dtype.name} for n, t in outputs]
         if self._checks:
             with ir.InsertionPoint(self.function.block):
-                results.append(functools.reduce(_later_status, self._checks).value)
+                results.append(latest_status(self._checks).value)
             roles.append({func.FAULTS: self._faults})
         read = {name: tensor.value for name, tensor in self._initializers.items() if tensor}
         fixed = {n: fingerprint(self._weights[n]) for n in read if read[n] in self.folder.consulted}
@@ -80,5 +114,14 @@ class MainBuilder:
         return Tensor(value, spec.shape, spec.dtype)
 
 
+def latest_status(statuses: Sequence[Tensor]) -> Tensor:
+    return functools.reduce(_later_status, statuses)
+
+
 def _later_status(first: Tensor, second: Tensor) -> Tensor:
     return compute((), lambda at: maximum(first[at], second[at]))
+
+
+def _are_identical(first: Array, second: Array) -> bool:
+    is_alike = (first.dtype, first.shape) == (second.dtype, second.shape)
+    return is_alike and first.tobytes() == second.tobytes()

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from stepwell.dialects import func, memref
+from stepwell.dialects import control, func
+from stepwell.dialects.affine import Affine, Atom
 from stepwell.dialects.builtin import operations
 from stepwell.dialects.func import Function
 from stepwell.passes.base import Pass
 from stepwell.runtime.program import PREPARE_SYMBOL, RUN_SYMBOL
 
 _PTR = "!llvm.ptr"
-_TIMESPEC_BYTES = 16
+_WORD_BYTES = 8
 _SYMBOLS = {func.MAIN: RUN_SYMBOL, func.PREPARE: PREPARE_SYMBOL}
 _PARAMETERS = ("weights", "inputs", "outputs", "scratch", "pool")
 
@@ -26,7 +27,7 @@ class LowerEntryPoints(Pass):
 
     name = "lower-entry-points"
     timed: bool = False
-    """Whether @main has one more output, to which it writes a timespec around each kernel."""
+    """Whether @main has one more output, to which each call adds its nanoseconds, and 1."""
 
     def apply(self, module: ir.Module) -> None:
         func.require_planned(module)
@@ -47,16 +48,13 @@ class _EntryWriter:
         self.lines = [f"llvm.func @{_SYMBOLS[function.name]}({parameters}) -> i32 {{"]
         self._blocks = self._load_arguments(function)
         calls = function.calls
-        most = self._define(
-            f"llvm.mlir.constant({max([1, *(len(c.operands) for c in calls)])}) : i64"
-        )
+        most = self._integer(max([1, *(len(call.operands) for call in calls)]))
         self._buffers = self._define(f"llvm.alloca {most} x {_PTR} : (i64) -> {_PTR}")
         self._workspace = self._offset("%scratch", function.arguments[-1].type.shape[0])
-        clock = self._clock(function) if timed else None
-        for number, call in enumerate(calls):
-            self._read_time(clock, number)
-            self._launch(call)
-        self._read_time(clock, len(calls))
+        self._clock = self._start_clock(function) if timed else None
+        self._numbers = {call: number for number, call in enumerate(calls)}
+        self._indices: list[str] = []  # of the for loops around the op that is being written
+        self._write_block(function.block)
         self.lines += [f"llvm.return {self._status(function)} : i32", "}"]
 
     def _load_arguments(self, function: Function) -> dict[ir.Value, str]:
@@ -70,15 +68,83 @@ class _EntryWriter:
             counts[table] += 1
         return blocks
 
-    def _clock(self, function: Function) -> str:
+    def _write_block(self, block: ir.Block) -> None:
+        for op in operations(block):
+            if op.name == "func.call":
+                self._launch(op)
+                self._charge_time(op)
+            elif op.name == control.IF:
+                self._write_if(op)
+            elif op.name == control.FOR:
+                self._write_for(op)
+            elif op.name == control.WHILE:
+                self._write_while(op)
+
+    # Control flow
+
+    def _write_if(self, op: ir.Operation) -> None:
+        *labels, end = self._labels("then", "else", "end")
+        self.lines.append(f"llvm.cond_br {self._condition(op)}, {', '.join(labels)}")
+        for label, branch in zip(labels, control.bodies(op), strict=True):
+            self.lines.append(f"{label}:")
+            self._write_block(branch)
+            self.lines.append(f"llvm.br {end}")
+        self.lines.append(f"{end}:")
+
+    def _write_for(self, op: ir.Operation) -> None:
+        test, body, end = self._labels("test", "body", "end")
+        index = f"%index{len(self.lines)}"
+        self.lines += [f"llvm.br {test}({self._integer(0)} : i64)", f"{test}({index}: i64):"]
+        count = self._integer(control.trip_count(op))
+        goes_on = self._define(f'llvm.icmp "slt" {index}, {count} : i64')
+        self.lines += [f"llvm.cond_br {goes_on}, {body}, {end}", f"{body}:"]
+        self._indices.append(index)
+        self._write_block(control.bodies(op)[0])
+        following = self._arithmetic("add", self._indices.pop(), self._integer(1))
+        self.lines += [f"llvm.br {test}({following} : i64)", f"{end}:"]
+
+    def _write_while(self, op: ir.Operation) -> None:
+        test, body, end = self._labels("test", "body", "end")
+        self.lines += [f"llvm.br {test}", f"{test}:"]
+        self.lines += [f"llvm.cond_br {self._condition(op)}, {body}, {end}", f"{body}:"]
+        self._write_block(control.bodies(op)[0])
+        self.lines += [f"llvm.br {test}", f"{end}:"]
+
+    def _labels(self, *names: str) -> list[str]:
+        return [f"^{name}{len(self.lines)}" for name in names]
+
+    def _condition(self, op: ir.Operation) -> str:
+        flag = self._define(f"llvm.load {self._address(control.flag_of(op))} : {_PTR} -> i8")
+        zero = self._define("llvm.mlir.constant(0 : i8) : i8")
+        return self._define(f'llvm.icmp "ne" {flag}, {zero} : i8')
+
+    # Timing
+
+    def _start_clock(self, function: Function) -> str:
+        """Gives the output that the times go to."""
+        self._timespec = self._define(f"llvm.alloca {self._integer(2)} x i64 : (i64) -> {_PTR}")
+        self._earlier = self._define(f"llvm.alloca {self._integer(1)} x i64 : (i64) -> {_PTR}")
+        self._store(self._now(), self._earlier)
         outputs = sum(func.OUTPUT in role for role in function.argument_roles)
         return self._define(f"llvm.load {self._slot('%outputs', outputs)} : {_PTR} -> {_PTR}")
 
-    def _read_time(self, clock: str | None, number: int) -> None:
-        if clock:
-            kind = self._define(f"llvm.mlir.constant({time.CLOCK_MONOTONIC} : i32) : i32")
-            place = self._offset(clock, number * _TIMESPEC_BYTES)
-            self._define(f"llvm.call @clock_gettime({kind}, {place}) : (i32, {_PTR}) -> i32")
+    def _charge_time(self, call: ir.Operation) -> None:
+        if not self._clock:
+            return
+        now = self._now()
+        elapsed = self._arithmetic("sub", now, self._load(self._earlier))
+        self._store(now, self._earlier)
+        for word, amount in enumerate((elapsed, self._integer(1)), 2 * self._numbers[call]):
+            total = self._offset(self._clock, word * _WORD_BYTES)
+            self._store(self._arithmetic("add", self._load(total), amount), total)
+
+    def _now(self) -> str:
+        kind = self._define(f"llvm.mlir.constant({time.CLOCK_MONOTONIC} : i32) : i32")
+        self._define(f"llvm.call @clock_gettime({kind}, {self._timespec}) : (i32, {_PTR}) -> i32")
+        seconds, rest = (self._load(self._offset(self._timespec, n)) for n in (0, _WORD_BYTES))
+        return self._arithmetic("add", self._arithmetic("mul", seconds, self._integer(10**9)), rest)
+
+    # Calls and addresses
 
     def _launch(self, call: ir.Operation) -> None:
         for position, operand in enumerate(call.operands):
@@ -96,12 +162,38 @@ class _EntryWriter:
         return self._define(f"llvm.load {cell} : {_PTR} -> i32")
 
     def _address(self, view: ir.Value) -> str:
-        block, offset = memref.read_view(view)
+        block, offset = control.read_view(view)
         return self._offset(self._blocks[block], offset)
 
-    def _offset(self, pointer: str, size: int) -> str:
-        amount = self._define(f"llvm.mlir.constant({size}) : i64")
+    def _offset(self, pointer: str, size: Affine | int) -> str:
+        amount = self._formula(Affine.of(size))
         return self._define(f"llvm.getelementptr {pointer}[{amount}] : ({_PTR}, i64) -> {_PTR}, i8")
+
+    def _formula(self, formula: Affine) -> str:
+        total = self._integer(formula.constant)
+        for atom, factor in formula.terms:
+            term = self._arithmetic("mul", self._atom(atom), self._integer(factor))
+            total = self._arithmetic("add", total, term)
+        return total
+
+    def _atom(self, atom: Atom) -> str:
+        """No planned offset divides a negative number."""
+        if isinstance(atom, int):
+            return self._indices[atom]
+        op = "urem" if atom.kind == "mod" else "udiv"
+        return self._arithmetic(op, self._formula(atom.numerator), self._integer(atom.divisor))
+
+    def _integer(self, value: int) -> str:
+        return self._define(f"llvm.mlir.constant({value}) : i64")
+
+    def _arithmetic(self, op: str, left: str, right: str) -> str:
+        return self._define(f"llvm.{op} {left}, {right} : i64")
+
+    def _load(self, address: str) -> str:
+        return self._define(f"llvm.load {address} : {_PTR} -> i64")
+
+    def _store(self, value: str, address: str) -> None:
+        self.lines.append(f"llvm.store {value}, {address} : i64, {_PTR}")
 
     def _slot(self, table: str, position: int) -> str:
         return self._define(f"llvm.getelementptr {table}[{position}] : ({_PTR}) -> {_PTR}, {_PTR}")

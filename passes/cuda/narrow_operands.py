@@ -36,7 +36,7 @@ class NarrowOperands(Pass):
         constants = constant_values(main)
         generics = {
             op: generic
-            for op in main.operations
+            for op in main.graph_operations
             if (generic := Generic.of(op)) and op.result not in constants
         }
         products = {op for op, generic in generics.items() if _is_matrix_product(generic)}

@@ -12,13 +12,14 @@ from dataclasses import dataclass, replace
 
 from mlir import ir
 
-from stepwell.dialects import affine
+from stepwell.dialects import affine, control
 from stepwell.dialects.builtin import (
     FLOAT32,
     before,
     erase_unused,
     free_values,
     nested_operations,
+    operations,
 )
 from stepwell.dialects.contraction import Contraction, Convolution
 from stepwell.dialects.device import PIECE_BYTES, Gpu
@@ -80,11 +81,7 @@ class AssignLayouts(Pass):
     def apply(self, module: ir.Module) -> None:
         main, on_gpu = main_function(module), Gpu.is_attached_to(module)
         few = PIECE_BYTES // FLOAT32.itemsize if on_gpu else Machine.of(module).lanes(FLOAT32) // 2
-        assignment = _Assignment(main, few, self.order_for)
-        for op in [*main.operations, main.terminator]:
-            if not is_repeatable(op):
-                with before(op):
-                    assignment.visit(op)
+        _Assignment(main, few, self.order_for).visit_block(main.block)
         erase_unused(main.block)
 
 
@@ -105,13 +102,23 @@ class _Assignment:
         self._stored: dict[Tensor, _Stored] = {}
         self._versions: dict[tuple[Tensor, Order], Tensor] = {}
 
-    def visit(self, op: ir.Operation) -> None:
+    def visit_block(self, block: ir.Block) -> None:
+        outside = dict(self._versions)  # what is converted in a body is not there after it
+        for op in operations(block):
+            if not is_repeatable(op):
+                with before(op):
+                    self._visit(op)
+        self._versions = outside
+
+    def _visit(self, op: ir.Operation) -> None:
         if generic := Generic.of(op):
             stored = self._transposed(generic) or self._rebuilt(op, generic)
         elif movement := read_movement(op) or Spread.of(op):
             stored = self._moved(movement)
         else:
             self._restore_operands(op)
+            for body in control.bodies(op):
+                self.visit_block(body)
             return
         self._stored[Tensor.of(op.result)] = stored
 
@@ -136,10 +143,15 @@ class _Assignment:
         return transpose(stored.tensor, permuted(inverse(stored.order), order))
 
     def _restore_operands(self, op: ir.Operation) -> None:
-        """An op with no rule, and the return, get their tensors in the original order."""
-        tensors = [Tensor.of(v) for v in free_values(op) if isinstance(v.type, ir.RankedTensorType)]
+        """An op with no rule, and the return, get their tensors in the original order.
+
+        The ops in a body of control flow see to what they capture themselves.
+        """
+        is_control = control.is_marked(op)
+        taken = op.operands if is_control else free_values(op)
+        tensors = [Tensor.of(v) for v in taken if isinstance(v.type, ir.RankedTensorType)]
         restored = {t.value: self._in_order(t, tuple(range(t.rank))).value for t in tensors}
-        for inner in nested_operations(op):
+        for inner in [op] if is_control else nested_operations(op):
             for position, operand in enumerate(inner.operands):
                 inner.operands[position] = restored.get(operand, operand)
 

@@ -11,7 +11,7 @@ from stepwell.dialects.func import Function
 from stepwell.dialects.linalg import compute
 from stepwell.dialects.tensor import Pad, Tensor, fill_op
 from stepwell.passes.graph.outlining import KernelTable, kind_of
-from stepwell.passes.graph.placement import Place, Step
+from stepwell.passes.graph.steps import Place, Step
 
 
 class BufferKernels:
@@ -34,7 +34,7 @@ class BufferKernels:
         return self._names[key]
 
     def _alignment(self, place: Place) -> int:
-        return math.gcd(place.byte_offset, self._promised_alignment)
+        return math.gcd(place.byte_offset.common_factor, self._promised_alignment)
 
     def _build(self, step: Step, callee: Function | None) -> Function:
         types = [memref.flat_type(place.layout.span, place.dtype) for place in step.places]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from mlir import ir
 
-from stepwell.dialects import func, winograd
+from stepwell.dialects import control, func, winograd
 from stepwell.dialects.builtin import FLOAT16, erase_unused, users
 from stepwell.dialects.contraction import Contraction
 from stepwell.dialects.func import Function
@@ -13,12 +13,12 @@ from stepwell.dialects.linalg import Generic
 from stepwell.dialects.scalar import Apply
 from stepwell.dialects.tensor import Load, Tensor, read_movement
 from stepwell.passes.base import Pass
-from stepwell.passes.graph.outlining import KernelTable, is_repeatable
+from stepwell.passes.graph.outlining import KernelTable, is_repeatable, is_stored_constant
 
 
 @dataclass(frozen=True)
 class FuseKernels(Pass):
-    """Outline each group as a function. Only calls, and ops that become addresses, stay behind."""
+    """Outline each group as a function. Calls, control flow and ops that become addresses stay."""
 
     name = "fuse-kernels"
     most_ops: int = 24
@@ -29,7 +29,9 @@ class FuseKernels(Pass):
     def apply(self, module: ir.Module) -> None:
         kernels = KernelTable(module)
         for function in func.entry_points(module):
-            for group in reversed(_Grouping(function, self).groups):
+            groups = reversed(_Grouping(function, self).groups)
+            # Constants go last, so that each kernel that starts from one still gets its own copy.
+            for group in sorted(groups, key=lambda each: is_repeatable(each.ops[0])):
                 ops = group.ops[::-1]
                 kernels.outline(ops, list(ops[-1].results), group.kind)
             erase_unused(function.block)
@@ -72,7 +74,7 @@ class _Grouping:
         self._options = options
         self.groups: list[_Group] = []
         self._members: dict[ir.Operation, _Member] = {}
-        for op in reversed(function.operations):
+        for op in reversed(function.graph_operations):
             if generic := Generic.of(op):
                 self._add(op, self._joining(op, generic) or self._starting(generic))
             elif _needs_a_kernel(op):
@@ -117,13 +119,9 @@ class _Grouping:
 
 
 def _needs_a_kernel(op: ir.Operation) -> bool:
-    if op.name == "func.call" or read_movement(op):
+    if op.name == "func.call" or read_movement(op) or control.is_marked(op):
         return False
-    if not is_repeatable(op):
-        return True
-    # A constant is copied into each kernel that reads it, but a view needs it in memory.
-    viewed = any(user.name == "func.return" or read_movement(user) for user in users(op.result))
-    return viewed and op.name != "tensor.empty" and isinstance(op.result.type, ir.RankedTensorType)
+    return not is_repeatable(op) or is_stored_constant(op)
 
 
 def _continues_winograd(generic: Generic, reader: Generic) -> bool:

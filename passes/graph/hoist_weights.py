@@ -4,8 +4,15 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from stepwell.dialects import func
-from stepwell.dialects.builtin import erase_unused, users
+from stepwell.dialects import control, func
+from stepwell.dialects.builtin import (
+    erase_unused,
+    free_values,
+    nested_operations,
+    operations,
+    producer,
+    users,
+)
 from stepwell.dialects.func import Function
 from stepwell.passes.base import Pass
 from stepwell.passes.graph.outlining import Copier, is_repeatable
@@ -14,20 +21,26 @@ from stepwell.passes.graph.rewriting import constant_values, main_function
 
 @dataclass(frozen=True)
 class HoistWeights(Pass):
-    """Make @prepare, which runs once, and pass its results to @main as further arguments."""
+    """Make @prepare, which runs once, and pass its results to @main as further arguments.
+
+    What is the same in every iteration of a loop is first moved out of that loop.
+    """
 
     name = "hoist-weights"
 
     def apply(self, module: ir.Module) -> None:
         main = main_function(module)
         constants = constant_values(main)
+        _lift_invariants(main.block, constants)
         hoisted = [
             op
             for op in main.operations
             if len(op.results) and op.results[0] in constants and not is_repeatable(op)
         ]
-        inside = set(hoisted)
-        needed = [r for op in hoisted for r in op.results if not inside.issuperset(users(r))]
+        # A condition is no tensor, so each function reads it from its tensor for itself.
+        tensors = [op for op in hoisted if isinstance(op.results[0].type, ir.RankedTensorType)]
+        inside = set(tensors)
+        needed = [r for op in tensors for r in op.results if not inside.issuperset(users(r))]
         if not needed or func.PREPARE in func.functions(module):
             return
         _build_prepare(module, main, hoisted, needed)
@@ -39,6 +52,27 @@ class HoistWeights(Pass):
         main.erase_unused_arguments(lambda role: func.WEIGHT in role)
 
 
+def _lift_invariants(block: ir.Block, constants: set[ir.Value]) -> None:
+    """No op can fail, so running one that its branch or loop would have skipped does no harm."""
+    for holder in operations(block):
+        for body in control.bodies(holder):
+            _lift_invariants(body, constants)
+            for op in operations(body)[:-1]:
+                needs = free_values(op)
+                is_wanted = holder.name != control.IF or constants.issuperset(needs)
+                if is_wanted and not any(_is_from(v, body) for v in needs) and _always_ends(op):
+                    op.move_before(holder)
+
+
+def _is_from(value: ir.Value, block: ir.Block) -> bool:
+    op = producer(value)
+    return bool(block == (value.owner if op is None else op.block))
+
+
+def _always_ends(op: ir.Operation) -> bool:
+    return not control.is_marked(op) or all(o.name != control.WHILE for o in nested_operations(op))
+
+
 def _build_prepare(
     module: ir.Module, main: Function, ops: list[ir.Operation], results: list[ir.Value]
 ) -> None:
@@ -47,4 +81,5 @@ def _build_prepare(
         copier.copy(op)
     roles = dict(zip(main.arguments, main.argument_roles, strict=True))
     copier.target.finish(list(map(copier.value, results)), [roles[v] for v in copier.sources])
+    erase_unused(copier.target.block)
     copier.target.op.move_before(main.op)

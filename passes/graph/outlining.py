@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from mlir import ir
 
-from stepwell.dialects import func
+from stepwell.dialects import control, func
 from stepwell.dialects.builtin import (
     clone,
     free_values,
@@ -15,6 +15,7 @@ from stepwell.dialects.builtin import (
     set_attribute,
 )
 from stepwell.dialects.func import Function
+from stepwell.dialects.tensor import read_movement
 
 _CHEAP_TO_REPEAT = ("arith.constant", "tensor.empty", "linalg.fill")
 
@@ -26,6 +27,14 @@ def is_repeatable(op: ir.Operation | None) -> bool:
         and op.name in _CHEAP_TO_REPEAT
         and all(is_repeatable(producer(operand)) for operand in op.operands)
     )
+
+
+def is_stored_constant(op: ir.Operation) -> bool:
+    """Whether a repeatable op must also be in memory, as a view or control flow takes it."""
+    if op.name == "tensor.empty" or not isinstance(op.result.type, ir.RankedTensorType):
+        return False
+    takers = (use.owner.operation for use in op.result.uses)
+    return control.is_handed_on(op.result) or any(map(read_movement, takers))
 
 
 class Copier:
@@ -102,8 +111,7 @@ class KernelTable:
             old.replace_all_uses_with(new)
 
     def erase_uncalled(self) -> None:
-        ops = (op for entry in func.entry_points(self._module) for op in entry.operations)
-        called = {func.callee(op) for op in ops if op.name == "func.call"}
+        called = {func.callee(op) for f in func.entry_points(self._module) for op in f.calls}
         for name in [name for name in self.by_name if name not in called]:
             self.by_name.pop(name).op.erase()
 

@@ -1,90 +1,43 @@
 """Decides where each tensor of a function lives, and which copies and fills that leaves.
 
 Reshapes and slices are views. A kernel whose result is padded, concatenated or returned writes
-it straight to its final place, so those ops usually move nothing either.
+it straight to its final place, so those ops usually move nothing either. The same goes for what
+a branch or an iteration yields.
 """
 
-from __future__ import annotations
-
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from mlir import ir
 
-from stepwell.dialects.builtin import DType, Shape
+from stepwell.dialects import control
+from stepwell.dialects.builtin import Shape, operations
+from stepwell.dialects.control import Row
 from stepwell.dialects.func import Function
 from stepwell.dialects.layout import Strided
 from stepwell.dialects.tensor import Concat, Pad, Reshape, Slice, Tensor, read_movement
-from stepwell.passes.arena import Allocation
 from stepwell.passes.graph.outlining import is_repeatable
+from stepwell.passes.graph.steps import Control, Place, Step, Steps
+from stepwell.runtime.memory import ALIGNMENT, round_up
 
 
-@dataclass(frozen=True)
-class Place:
-    """Strided elements inside an allocation, from the element numbered `start` on."""
-
-    allocation: Allocation
-    start: int
-    layout: Strided
-    dtype: DType
-
-    @staticmethod
-    def fresh(tensor: Tensor) -> Place:
-        allocation = Allocation(tensor.size * tensor.dtype.itemsize)
-        return Place(allocation, 0, Strided.contiguous(tensor.shape), tensor.dtype)
-
-    @property
-    def byte_offset(self) -> int:
-        return self.allocation.offset + self.start * self.dtype.itemsize
-
-    def part(self, starts: Sequence[int], shape: Shape, steps: Shape | None = None) -> Place:
-        scales = steps or (1,) * len(shape)
-        strides = tuple(map(math.prod, zip(self.layout.strides, scales, strict=True)))
-        start = self.start + self.layout.offset(starts)
-        return replace(self, start=start, layout=Strided(shape, strides))
-
-    def reshaped(self, shape: Shape) -> Place | None:
-        layout = self.layout.reshaped(shape)
-        return replace(self, layout=layout) if layout else None
+def place_function(
+    function: Function, arguments: Sequence[Place], results: Sequence[Place]
+) -> Steps:
+    places = dict(zip(function.arguments, arguments, strict=True))
+    return _Placement(function.block, places, results).steps
 
 
-@dataclass(frozen=True)
-class Step:
-    """A kernel's call, or a copy for any other op; and the pads whose borders it fills."""
+class _Placement:
+    """Of one block, which leaves what it returns or yields in `results`."""
 
-    op: ir.Operation
-    reads: tuple[Place, ...]
-    writes: tuple[Place, ...]
-    halos: tuple[tuple[Pad, Place], ...] = ()
-
-    @property
-    def places(self) -> tuple[Place, ...]:
-        return (*self.reads, *self.writes, *(place for _, place in self.halos))
-
-
-def with_halos_folded(steps: Sequence[Step]) -> list[Step]:
-    """Each border is filled by the last step that wrote to its allocation, if there is one."""
-    folded: list[Step] = []
-    last_writer: dict[Allocation, int] = {}
-    for step in steps:
-        writer = last_writer.get(step.halos[0][1].allocation) if step.halos else None
-        if writer is None:
-            last_writer |= {place.allocation: len(folded) for place in step.writes}
-            folded.append(step)
-        else:
-            folded[writer] = replace(folded[writer], halos=folded[writer].halos + step.halos)
-    return folded
-
-
-class Placement:
     def __init__(
-        self, function: Function, arguments: Sequence[Place], results: Sequence[Place]
+        self, block: ir.Block, places: dict[ir.Value, Place], results: Sequence[Place]
     ) -> None:
-        self.steps: list[Step] = []
-        self._places = dict(zip(function.arguments, arguments, strict=True))
-        returned = list(zip(map(Tensor.of, function.results), results, strict=True))
-        ops = function.operations
+        self.steps: list[Step | Control] = []
+        self._block, self._places = block, places
+        *ops, terminator = operations(block)
+        returned = list(zip(map(Tensor.of, terminator.operands), results, strict=True))
         for tensor, place in returned:
             self._claim(tensor, place)
         for op in reversed(ops):
@@ -93,7 +46,7 @@ class Placement:
         for op in ops:
             self._visit(op)
         for tensor, place in returned:
-            self._deliver(function.terminator, tensor, place)
+            self._deliver(terminator, tensor, place)
 
     def _place(self, value: ir.Value) -> Place:
         if value not in self._places:
@@ -101,8 +54,10 @@ class Placement:
         return self._places[value]
 
     def _parts(self, op: ir.Operation) -> Iterator[tuple[Tensor, Place]]:
-        """Where a pad or a concat wants each of its sources."""
-        if pad := Pad.of(op):
+        """Where a pad, a concat or the write of a row wants each of its sources."""
+        if row := Row.written_by(op):
+            yield Tensor.of(op.operands[0]), self._place(row.sequence.value).row(row)
+        elif pad := Pad.of(op):
             yield pad.source, self._place(op.result).part(pad.low, pad.source.shape)
         elif concat := Concat.of(op):
             starts = [0] * len(concat.shape)
@@ -112,7 +67,10 @@ class Placement:
 
     def _claim(self, tensor: Tensor, place: Place) -> None:
         """Have `tensor` written to `place`, if it is written at all and has no place yet."""
-        movement = read_movement(tensor.producer)
+        op = tensor.producer
+        if op is None or op.block != self._block or _has_its_own_place(tensor.value):
+            return
+        movement = read_movement(op)
         if isinstance(movement, Reshape):
             if unshaped := place.reshaped(movement.source.shape):
                 self._claim(movement.source, unshaped)
@@ -133,6 +91,8 @@ class Placement:
             case None if op.name == "func.call":
                 reads, writes = (tuple(map(self._place, vs)) for vs in (op.operands, op.results))
                 self.steps.append(Step(op, reads, writes))
+            case None if control.is_marked(op):
+                self._visit_control_flow(op)
             case None if not is_repeatable(op):
                 raise ValueError(f"{op.name} is outside every kernel: outline it first")
 
@@ -147,3 +107,60 @@ class Placement:
         current = self._place(tensor.value)
         if current != place and tensor.size:
             self.steps.append(Step(op, (current,), (place,)))
+
+    # Control flow
+
+    def _visit_control_flow(self, op: ir.Operation) -> None:
+        if row := Row.read_by(op):
+            self._places[op.result] = self._place(row.sequence.value).row(row)
+        elif row := Row.written_by(op):
+            self._places[op.result] = self._place(row.sequence.value)
+            self._deliver(op, *next(self._parts(op)))
+        elif op.name == control.IF:
+            results = list(map(self._place, op.results))
+            branches = (_Placement(b, self._places, results).steps for b in control.bodies(op))
+            self.steps.append(Control(op, self._place(control.flag_of(op)), tuple(branches)))
+        elif op.name == control.FOR:
+            self._visit_for(op)
+        elif op.name == control.WHILE:
+            self._visit_while(op)
+
+    def _visit_for(self, op: ir.Operation) -> None:
+        """A state has two slots. Iterations read one and write the other, by turns."""
+        (body,), yielded = control.bodies(op), []
+        index, *states = body.arguments
+        turn = control.read_index(index)
+        for initial, state, result in zip(list(op.operands)[3:], states, op.results, strict=True):
+            if not _has_its_own_place(result):
+                yielded.append(self._places.setdefault(state, self._place(result)))
+                continue
+            first = Place.fresh(Tensor.of(state))
+            slot = round_up(first.allocation.size, ALIGNMENT) // first.dtype.itemsize
+            first.allocation.size += slot * first.dtype.itemsize
+            self._deliver(op, Tensor.of(initial), first)
+            self._places[state] = first.shifted(turn % 2 * slot)
+            self._places[result] = replace(first, start=control.trip_count(op) % 2 * slot)
+            yielded.append(first.shifted((turn + 1) % 2 * slot))
+        self.steps.append(Control(op, None, (_Placement(body, self._places, yielded).steps,)))
+
+    def _visit_while(self, op: ir.Operation) -> None:
+        """Any iteration may be the last, so each ends by copying its results to the states."""
+        (body,) = control.bodies(op)
+        states, yielded = ([Place.fresh(Tensor.of(v)) for v in op.results] for _ in range(2))
+        for values in op.regions[0].blocks[0].arguments, body.arguments, op.results:
+            self._places.update(zip(values, states, strict=True))
+        for initial, state in zip(op.operands, states, strict=True):
+            self._deliver(op, Tensor.of(initial), state)
+        steps = _Placement(body, self._places, yielded).steps
+        pairs = zip(yielded, states, strict=True)
+        steps += [Step(op, (new,), (state,)) for new, state in pairs if state.layout.span]
+        self.steps.append(Control(op, self._place(control.flag_of(op)), (steps,)))
+
+
+def _has_its_own_place(value: ir.Value) -> bool:
+    """Whether an op's result is a row, or a loop's last state, which cannot be put elsewhere."""
+    op = value.owner.operation
+    if op.name == control.FOR:
+        yielded = control.terminator(control.bodies(op)[0]).operands[value.result_number]
+        return Row.written_by(Tensor.of(yielded).producer) is None
+    return op.name == control.WHILE or Row.read_by(op) is not None

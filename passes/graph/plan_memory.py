@@ -1,11 +1,11 @@
 """Takes @main and @prepare from tensors to addresses."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mlir import ir
 
-from stepwell.dialects import func, memref
+from stepwell.dialects import control, func, memref
 from stepwell.dialects.builtin import create, set_attribute, users
 from stepwell.dialects.device import Gpu
 from stepwell.dialects.func import Function, Roles
@@ -15,7 +15,15 @@ from stepwell.passes.base import Pass
 from stepwell.passes.graph.buffer_kernels import BufferKernels
 from stepwell.passes.graph.fuse_kernels import FuseKernels
 from stepwell.passes.graph.outlining import KernelTable
-from stepwell.passes.graph.placement import Place, Placement, Step, with_halos_folded
+from stepwell.passes.graph.placement import place_function
+from stepwell.passes.graph.steps import (
+    Control,
+    Place,
+    Step,
+    Steps,
+    note_lifetimes,
+    with_halos_folded,
+)
 from stepwell.runtime.memory import ALIGNMENT, round_up
 
 
@@ -24,7 +32,7 @@ class PlanMemory(Pass):
     """Give every activation an offset in one arena, by liveness, and every weight one in a blob.
 
     Each entry point becomes `(weights, inputs..., outputs..., scratch)` on arrays of bytes, and
-    does nothing but call kernels on views of those.
+    does nothing but call kernels on views of those, in loops and branches where the model has them.
     """
 
     name = "plan-memory"
@@ -84,7 +92,7 @@ class _EntryPoint:
         arguments = list(map(self._argument, function.arguments, function.argument_roles))
         returned = zip(function.results, function.result_roles, strict=True)
         results = [self._result(n, value, role) for n, (value, role) in enumerate(returned)]
-        steps = Placement(function, arguments, results).steps
+        steps = place_function(function, arguments, results)
         self._steps = with_halos_folded(steps) if fold_halos else steps
 
     def _argument(self, value: ir.Value, role: Roles) -> Place:
@@ -114,46 +122,69 @@ class _EntryPoint:
         blocks |= dict.fromkeys(in_blob, weights) | dict.fromkeys(in_arena, scratch)
         for number, allocation in enumerate(blocks):
             allocation.number = number
-        for step in self._steps:
-            name = kernels.for_step(step)
-            with ir.InsertionPoint(planned.block), step.op.location:
-                _launch(name, step, blocks)
+        writer = _Writer(kernels, blocks)
+        writer.write(self._steps, planned.block)
         roles = [{func.COPIED: self._blob.copied}, *self._callers.values(), {}]
-        self._finish(planned, roles, blocks)
+        self._finish(planned, roles, writer)
         return planned
 
     def _arena_allocations(self, elsewhere: set[Allocation]) -> list[Allocation]:
-        uses = [step.places for step in self._steps] + [self._status[:1] if self._status else ()]
-        for time, places in enumerate(uses):
-            for place in places:
-                place.allocation.use_at(time)
-        used = dict.fromkeys(place.allocation for places in uses for place in places)
+        used = note_lifetimes(self._steps, self._status[:1] if self._status else ())
         return [allocation for allocation in used if allocation not in elsewhere]
 
-    def _finish(
-        self, planned: Function, roles: Sequence[Roles], blocks: Mapping[Allocation, ir.Value]
-    ) -> None:
+    def _finish(self, planned: Function, roles: Sequence[Roles], writer: "_Writer") -> None:
         if self._status is None:
             planned.finish([], roles)
             return
         place, role = self._status
         with ir.InsertionPoint(planned.block):
-            cell = _view(place, blocks)
+            cell = writer.view(place)
             status = create(
                 "memref.load", [cell, memref.index_constant(0)], [cell.type.element_type]
             )
         planned.finish([status.result], roles, [role])
 
 
-def _view(place: Place, blocks: Mapping[Allocation, ir.Value]) -> ir.Value:
-    flat = memref.flat_type(place.layout.span, place.dtype)
-    view = memref.view(blocks[place.allocation], place.byte_offset, flat)
-    set_attribute(view.owner, func.ALLOCATION, place.allocation.number)
-    return view
+@dataclass(frozen=True)
+class _Writer:
+    """Builds the ops of a planned entry point."""
 
+    kernels: BufferKernels
+    arrays: Mapping[Allocation, ir.Value]
+    indices: tuple[ir.Value, ...] = ()
+    """Of the for loops around the block that is being written."""
 
-def _launch(name: str, step: Step, blocks: Mapping[Allocation, ir.Value]) -> None:
-    call = func.call(name, [_view(place, blocks) for place in step.places])
-    for note in func.NODES, func.DECLINED:
-        if note in step.op.attributes:
-            call.attributes[note] = step.op.attributes[note]
+    def write(self, steps: Steps, block: ir.Block) -> None:
+        for step in steps:
+            if isinstance(step, Step):
+                self._call(step, block)
+            else:
+                with ir.InsertionPoint(block), step.op.location:
+                    self._control_flow(step)
+
+    def view(self, place: Place) -> ir.Value:
+        flat = memref.flat_type(place.layout.span, place.dtype)
+        offset = control.index_of(place.byte_offset, self.indices)
+        view = create("memref.view", [self.arrays[place.allocation], offset], [flat])
+        set_attribute(view, func.ALLOCATION, place.allocation.number)
+        return view.result
+
+    def _call(self, step: Step, block: ir.Block) -> None:
+        name = self.kernels.for_step(step)
+        with ir.InsertionPoint(block), step.op.location:
+            call = func.call(name, list(map(self.view, step.places)))
+        for note in func.NODES, func.DECLINED:
+            if note in step.op.attributes:
+                call.attributes[note] = step.op.attributes[note]
+
+    def _control_flow(self, step: Control) -> None:
+        if (flag := step.flag) is None:
+            op = control.for_op(control.trip_count(step.op))
+            blocks = [op.regions[0].blocks.append(ir.IndexType.get())]
+        elif step.op.name == control.IF:
+            blocks = [region.blocks.append() for region in control.if_op(self.view(flag)).regions]
+        else:
+            blocks = [control.while_op(lambda _: self.view(flag)).regions[1].blocks.append()]
+        for steps, block in zip(step.bodies, blocks, strict=True):
+            replace(self, indices=(*self.indices, *block.arguments)).write(steps, block)
+            control.close(block)

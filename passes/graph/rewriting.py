@@ -27,7 +27,7 @@ def main_function(module: ir.Module) -> Function:
 def rewrite_generics(module: ir.Module, rule: Callable[[Generic], Generic | None]) -> None:
     """Replace each generic of @main by what `rule` makes of it, unless that is None."""
     main = main_function(module)
-    for op in main.operations:
+    for op in main.graph_operations:
         if (generic := Generic.of(op)) and (new := rule(generic)):
             with before(op):
                 replace_result(op, new.build())
@@ -36,7 +36,7 @@ def rewrite_generics(module: ir.Module, rule: Callable[[Generic], Generic | None
 
 def reductions(function: Function) -> Iterator[tuple[ir.Operation, Generic]]:
     """Each generic that reduces, read only when its turn comes."""
-    for op in function.operations:
+    for op in function.graph_operations:
         reduces = op.name == "linalg.generic" and "reduction" in str(
             op.attributes["iterator_types"]
         )
@@ -55,10 +55,10 @@ def decline(op: ir.Operation, why: str) -> None:
 
 
 def constant_values(function: Function) -> set[ir.Value]:
-    """The values that depend on no input of the model."""
+    """The values that depend on no input of the model, and on no loop's state or index."""
     arguments = zip(function.arguments, function.argument_roles, strict=True)
     constants = {value for value, role in arguments if func.INPUT not in role}
-    for op in function.operations:
+    for op in function.graph_operations:
         if constants.issuperset(free_values(op)):
             constants.update(op.results)
     return constants

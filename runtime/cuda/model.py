@@ -41,8 +41,12 @@ class CudaModel(Model):
     def precision(self) -> str:
         return self.program.precision
 
-    def save(self, folder: str | os.PathLike[str], weights: bool = True) -> None:
-        write_cuda_bundle(Path(folder), self.program, self._weights, with_weights=weights)
+    def save(
+        self, folder: str | os.PathLike[str], weights: bool = True, name: str | None = None
+    ) -> None:
+        write_cuda_bundle(
+            Path(folder), self.program, self._weights, weights, self.origin.named(name)
+        )
 
     def run(
         self, feeds: Mapping[str, Any], out: Mapping[str, Any] | None = None, stream: Any = None

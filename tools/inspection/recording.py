@@ -1,5 +1,6 @@
 """Compiles a model, and keeps everything that the page shows."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -86,11 +87,19 @@ def record(path: Path, settings: Settings) -> Recording:
 def _nodes(source: onnx.ModelProto | Path, module: ir.Module) -> dict[str, str]:
     """The operator of each, by name. Saved IR knows only the names."""
     if isinstance(source, onnx.ModelProto):
-        return {node_name(node, n): node.op_type for n, node in enumerate(source.graph.node)}
+        return dict(_operators(source.graph))
     located = (
         name for op in nested_operations(module.operation) for name in node_names(op.location)
     )
     return dict.fromkeys(located, "")
+
+
+def _operators(graph: onnx.GraphProto, prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Each node is followed by those of its subgraphs, which are named after it."""
+    for position, node in enumerate(graph.node):
+        yield (name := prefix + node_name(node, position)), node.op_type
+        for attribute in node.attribute:
+            yield from _operators(attribute.g, f"{name}/")
 
 
 def _lower_kernels(compilation: Compilation, recorder: _Recorder, listings: Listings) -> None:
