@@ -110,11 +110,14 @@ def _convert_here(
 
 def _convert(node: Node) -> Sequence[Tensor]:
     validation.check_node(node)
-    converter = CONVERTERS.get(operator_name(node.proto))
-    if not node.proto.domain and node.scope.library.local_function(node.proto):
-        converter = None
+    converter = CONVERTERS.get(operator_name(node.proto), expand)
+    # A model's own function gives way only to a converter for its custom domain.
+    is_overridden = converter is not expand and bool(node.proto.domain)
     try:
-        results = in_working_types(converter, node) if converter else expand(node)
+        if node.scope.library.local_function(node.proto) and not is_overridden:
+            results: Sequence[Tensor] = expand(node)
+        else:
+            results = in_working_types(converter, node)
     except StepwellError:
         raise
     except Exception as error:

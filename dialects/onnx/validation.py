@@ -14,7 +14,7 @@ from stepwell.dialects.onnx.library import (
     subgraphs,
 )
 from stepwell.dialects.onnx.node import CONVERTERS, Node
-from stepwell.dialects.onnx.types import schema_type
+from stepwell.dialects.onnx.sequence import TensorSequence, spelled_type
 from stepwell.runtime.errors import ModelError, UnsupportedError
 
 OLDEST_OPSET = 7
@@ -146,8 +146,9 @@ def _check_types(node: Node, schema: onnx.defs.OpSchema) -> None:
         if tensor is None:
             continue
         formal = formal_at(schema.inputs, position)
-        if schema_type(tensor.dtype) not in formal.types:
-            node.invalid(f"input {formal.name} cannot be {tensor.dtype} in opset {node.opset}")
+        if spelled_type(tensor) not in formal.types:
+            kind = spelled_type(tensor) if isinstance(tensor, TensorSequence) else tensor.dtype
+            node.invalid(f"input {formal.name} cannot be {kind} in opset {node.opset}")
         first = bound.setdefault(formal.type_str, tensor.dtype)
         if first != tensor.dtype and formal.is_homogeneous:
             node.invalid(f"inputs that must share a type are {first} and {tensor.dtype}")

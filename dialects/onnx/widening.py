@@ -18,7 +18,8 @@ _AS_STORED = {
     *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Shape", "Size"),
     *("Concat", "Split", "Slice", "Expand", "Tile", "DepthToSpace", "SpaceToDepth"),
     *("Gather", "GatherElements", "GatherND", "Where", "If", "Loop", "Scan"),
-    *("CastLike", "QuantizeLinear", "QLinearMatMul"),
+    *("SequenceConstruct", "SequenceInsert", "SplitToSequence", "SequenceMap"),
+    *("OptionalGetElement", "CastLike", "QuantizeLinear", "QLinearMatMul"),
 }
 
 

@@ -32,7 +32,7 @@ def _elu(x: Expr, alpha: float, width: float = 1) -> Expr:
 def _gelu(x: Expr, approximate: str) -> Expr:
     if approximate == "tanh":
         inner = math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))
-        return 0.5 * x * (1 + apply("math.tanh", inner))
+        return x * _sigmoid(2 * inner)  # 1 + tanh would cancel where x is negative
     return 0.5 * x * (1 + apply("math.erf", x * math.sqrt(0.5)))
 
 
