@@ -14,7 +14,8 @@ from stepwell.dialects.onnx.open_graph import OpenGraph
 from stepwell.dialects.onnx.segments import Boundary
 from stepwell.dialects.onnx.signature import Signature
 from stepwell.pipelines.compilation import Settings
-from stepwell.pipelines.specializer import Segment, Specializer
+from stepwell.pipelines.segment_cache import Segment
+from stepwell.pipelines.specializer import Specializer
 from stepwell.runtime.cuda.device import open_device
 from stepwell.runtime.errors import InputError, ModelError, UsageError
 from stepwell.runtime.memory import allocate_array
@@ -70,8 +71,8 @@ class OpenModel(Model):
         specs, arrays = self.signature.read(feeds)
         start = Boundary(0, tuple(s for s in specs if self._graph.is_read_from(0, s.name)))
         has_compiled = False
-        for number in itertools.count():
-            segment, is_new = self._segment(number, start, arrays)
+        for place in itertools.count():
+            segment, is_new = self._segment(place, start, arrays)
             if is_new and not has_compiled:
                 has_compiled = True
                 self._count_compilation(start)
@@ -88,10 +89,10 @@ class OpenModel(Model):
         raise UsageError(f"this model cannot be saved as a bundle: {self._unsaveable}")
 
     def _segment(
-        self, number: int, start: Boundary, arrays: Mapping[str, Any]
+        self, place: int, start: Boundary, arrays: Mapping[str, Any]
     ) -> tuple[Segment, bool]:
         try:
-            return self._specializer.segment(number, start, arrays)
+            return self._specializer.segment(place, start, arrays)
         except ModelError as error:
             raise UnfitInputError(str(error)) from None
 

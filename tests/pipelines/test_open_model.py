@@ -10,7 +10,7 @@ import pytest
 
 import stepwell
 from stepwell.dialects.onnx import segments
-from stepwell.pipelines import open_model, specializer
+from stepwell.pipelines import open_model, segment_cache
 from support.models import Case, constant, graph, graph_text
 from support.referee import assert_agree, expected_outputs
 
@@ -28,6 +28,10 @@ def compiled(inputs, nodes, outputs="y", **options):
     source = onnx.parser.parse_model(graph_text(inputs, nodes, outputs))
     counter = Compilations()
     return stepwell.compile(source, instruments=[counter], **options), counter
+
+
+def kept(model):
+    return list(model._specializer._cache._segments.values())
 
 
 def floats(*shape):
@@ -92,7 +96,7 @@ def test_shapes_share_their_weights_raw_and_prepared():
     model = stepwell.compile(source)
     for length in 12, 24:
         check_against_referee(model, source, ids=np.arange(length))
-    first, second = (list(each.shared.values()) for each in model._specializer._kept[0])
+    first, second = (list(each.shared.values()) for each in kept(model))
     assert len(first) == 3
     assert all(a is b for a, b in zip(first, second, strict=True))
     with pytest.raises(stepwell.InputError, match=r"Gather.*an index is outside"):
@@ -123,15 +127,15 @@ def test_the_source_may_change_after_compile():
     assert np.array_equal(model.run({"x": x})["y"], x + case.weights["w_b"])
 
 
-@pytest.mark.parametrize("limits", [{"MOST_KEPT": 2}, {"ALWAYS_KEPT": 2, "_BYTES_FOR_MORE": -1}])
+@pytest.mark.parametrize("limits", [{"MOST_KEPT": 2}, {"ALWAYS_KEPT": 2, "MOST_BYTES": 2 << 20}])
 def test_the_cache_is_bounded_and_warns_once(limits, monkeypatch):
     for name, limit in limits.items():
-        monkeypatch.setattr(specializer, name, limit)
+        monkeypatch.setattr(segment_cache, name, limit)
     monkeypatch.setattr(open_model, "COMPILATIONS_BEFORE_WARNING", 3)
     model, counter = compiled("float[N] x", "y = Neg (x)", opt_level=0)
     with warnings.catch_warnings(record=True, action="always") as caught:
         model.run({"x": floats(2)})
-        evicted = weakref.ref(model._specializer._kept[0][0].model)
+        evicted = weakref.ref(kept(model)[0].model)
         for length in 1, 3, 1, 4, 1:
             model.run({"x": floats(length)})
         assert counter.count == 4
