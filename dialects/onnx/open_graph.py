@@ -29,7 +29,7 @@ class OpenGraph:
         )
         """Without the initializers."""
         self.output_names = tuple(dict.fromkeys(value.name for value in graph.output))
-        self._last_use = {name: n for n, node in enumerate(graph.node) for name in _reads(node)}
+        self._last_use = {name: n for n, node in enumerate(graph.node) for name in names_read(node)}
         self._last_use |= dict.fromkeys(self.output_names, len(graph.node))
         self.initializers: dict[str, Array] = {
             tensor.name: to_array(tensor, f"initializer {tensor.name!r}")
@@ -44,11 +44,11 @@ class OpenGraph:
         return self._last_use.get(name, -1) >= position
 
 
-def _reads(node: onnx.NodeProto) -> Iterator[str]:
+def names_read(node: onnx.NodeProto) -> Iterator[str]:
     """With every name in the node's subgraphs, since those may be captured."""
     yield from node.input
     for graph in subgraphs(node):
-        yield from (name for inner in graph.node for name in _reads(inner))
+        yield from (name for inner in graph.node for name in names_read(inner))
         yield from (value.name for value in graph.output)
 
 
