@@ -8,7 +8,7 @@ demo: .venv/has-check
 	$(BIN)/stepwell run build/resnet18.onnx --check
 	$(BIN)/stepwell bench build/resnet18.onnx
 
-test: .venv/has-dev .venv/has-examples
+test: .venv/has-dev .venv/has-examples .venv/has-tune .venv/has-cluster
 	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4
 
 lint: .venv/has-dev

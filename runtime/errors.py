@@ -25,5 +25,9 @@ class DeviceError(StepwellError):
     """There is no usable GPU or driver, or the driver reported a failure."""
 
 
+class TuningWarning(UserWarning):
+    """Part of a tuning log was skipped or refused. The rest is used."""
+
+
 class CompilerError(StepwellError):
     """A pass, an emitter or LLVM failed. That is a bug in the compiler, not in the model."""

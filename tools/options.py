@@ -24,6 +24,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--weights", type=Path, metavar="FILE.npz", help="of a .mlir (default: MODEL.weights.npz)"
     )
+    parser.add_argument(
+        "--records", type=Path, metavar="FILE.jsonl", help="a tuning log, from `stepwell tune`"
+    )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     add_target_arguments(parser)
     add_pipeline_arguments(parser)
@@ -67,7 +70,9 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="[NAME=]FILE",
         help="a .npy or .npz file; may be repeated. Inputs that are not given are random",
     )
-    parser.add_argument("--seed", type=_seed, default=0, help="for random inputs (default: 0)")
+    parser.add_argument(
+        "--seed", type=whole_number, default=0, help="for random inputs (default: 0)"
+    )
 
 
 def given_shapes(options: argparse.Namespace) -> dict[str, tuple[int, ...]]:
@@ -92,7 +97,7 @@ def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
     return name, tuple(map(int, extents))
 
 
-def _seed(text: str) -> int:
+def whole_number(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"must be a whole number from 0 up, not {text!r}")
     return int(text)

@@ -28,7 +28,7 @@ _CODE_BUDGET = 400  # vector ops that the formulas of one tile may come to
 
 def choose_tile(nest: Nest, machine: Machine, repackable: Collection[Buffer] = ()) -> RegisterTile:
     """`repackable` buffers will be laid out to suit the tile, so their strides do not count."""
-    model = _Model(nest, machine, repackable)
+    model = TileModel(nest, machine, repackable)
     return min(model.candidates(), key=model.cycles)
 
 
@@ -48,13 +48,22 @@ class _Rows:
     most: int
 
 
-class _Model:
-    def __init__(self, nest: Nest, machine: Machine, repackable: Collection[Buffer]) -> None:
+class TileModel:
+    """The tiles that fit the registers, and their costs. `every_tile` adds the unlikely ones."""
+
+    def __init__(
+        self,
+        nest: Nest,
+        machine: Machine,
+        repackable: Collection[Buffer] = (),
+        every_tile: bool = False,
+    ) -> None:
+        self._every_tile = every_tile
         self._nest, self._machine, self._repackable = nest, machine, repackable
         self._lanes = machine.lanes((nest.term or nest.result).dtype)
         self._term_ops = 1 if nest.product else 1 + formula_size(nest.term)
         self._result_ops = formula_size(nest.result)
-        most_slots = machine.vector_registers if nest.product else machine.vector_registers // 4
+        most_slots = machine.vector_registers // (1 if nest.product else 2 if every_tile else 4)
         ops = self._result_ops + (4 * self._term_ops if nest.term else 2)
         self._most_slots = max(1, min(most_slots, _CODE_BUDGET // ops))
 
@@ -109,7 +118,7 @@ class _Model:
             n for n in nest.parallel if n != column_loop and not any(n in p.loops for p in panels)
         ]
         if nest.term is None or not others:
-            return [_Rows((), 1)]
+            return [_Rows((), 1), *(_Rows((n,), _MOST_ROWS) for n in others if self._every_tile)]
         choices = [_Rows((loop,), _MOST_ROWS) for loop in reversed(others)]
         with_columns = [access for access in nest.term_accesses if column_loop in access.loops]
         free = tuple(loop for loop in others if not any(loop in a.loops for a in with_columns))
@@ -120,21 +129,18 @@ class _Model:
 
     def _row_counts(self, rows: _Rows, vectors: int) -> range:
         most = min(rows.most, self._most_slots // vectors, self._nest.count(rows.loops))
-        return range(most, most // 3, -1)
-
-    def _vectors(self, tile: RegisterTile) -> int:
-        return ceil_div(tile.columns, tile.width if tile.vector_loop == tile.column_loop else 1)
+        return range(most, 0 if self._every_tile else most // 3, -1)
 
     def _loads(self, access: Access, tile: RegisterTile) -> int:
         """How many different registers of `access` one step of the tile reads."""
         rows = tile.rows if access.loops.intersection(tile.row_loops) else 1
-        return rows * (self._vectors(tile) if tile.column_loop in access.loops else 1)
+        return rows * (tile.vectors if tile.column_loop in access.loops else 1)
 
     def _registers(self, tile: RegisterTile) -> int:
         """The totals, a register for passing values, and the operand that every row reuses."""
         reused = [a for a in self._nest.term_accesses if not a.loops.intersection(tile.row_loops)]
         held = sum(self._loads(access, tile) for access in reused) if tile.rows > 1 else 1
-        return tile.rows * self._vectors(tile) + held + 1
+        return tile.slots + held + 1
 
     def _access_cycles(self, access: Access, loop: int, width: int) -> float:
         stride = access.stride(loop)
@@ -145,7 +151,7 @@ class _Model:
         return width * _SCATTERED_CYCLES
 
     def cycles(self, tile: RegisterTile) -> float:
-        nest, slots = self._nest, tile.rows * self._vectors(tile)
+        nest, slots = self._nest, tile.slots
         tiled = [*tile.row_loops, tile.column_loop]
         tiles = nest.count([loop for loop in nest.parallel if loop not in tiled])
         tiles *= ceil_div(nest.count(tile.row_loops), tile.rows)
@@ -163,9 +169,9 @@ class _Model:
             self._loads(access, tile) * self._access_cycles(access, tile.vector_loop, tile.width)
             for access in self._nest.term_accesses
         )
-        computing = tile.rows * self._vectors(tile) * self._term_ops / _FMAS_PER_CYCLE
+        computing = tile.slots * self._term_ops / _FMAS_PER_CYCLE
         # The two overlap, but never perfectly; and vectors, unlike broadcasts, come from L2.
-        streaming = self._vectors(tile) * tile.width / self._lanes
+        streaming = tile.vectors * tile.width / self._lanes
         return max(computing, loading, _FMA_LATENCY) + 0.1 * loading + 0.1 * streaming
 
     def _finish_cycles(self, tile: RegisterTile) -> float:

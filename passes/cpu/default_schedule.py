@@ -20,16 +20,18 @@ _UNROLLED_STEPS = 48  # vector steps in the body of an innermost loop
 
 def default_schedule(kernel: Kernel, machine: Machine) -> Schedule:
     if isinstance(kernel, WinogradKernel):
-        return _winograd_schedule(kernel.layer, machine)
-    return tuple(_tile_schedule(nest, machine, alone=len(kernel) == 1) for nest in kernel)
+        return winograd_schedule(kernel.layer, machine)
+    alone = len(kernel) == 1
+    return tuple(schedule_around(n, choose_tile(n, machine), machine, alone) for n in kernel)
 
 
-def _tile_schedule(nest: Nest, machine: Machine, alone: bool) -> TileSchedule:
-    tile = choose_tile(nest, machine)
+def schedule_around(
+    nest: Nest, tile: RegisterTile, machine: Machine, alone: bool = True
+) -> TileSchedule:
+    """Only a nest that is `alone` in its kernel can be shared among threads."""
     outer, sweep, inner = _loop_order(nest, tile)
     shared = alone and machine.threads > 1 and math.prod(nest.extents) >= _LEAST_SHARED_WORK
     block = _row_block(nest, tile, sweep, inner, machine)
-    weights = _streamed_weights(nest, tile)
     return TileSchedule(
         tile=tile,
         outer_loops=outer,
@@ -37,7 +39,7 @@ def _tile_schedule(nest: Nest, machine: Machine, alone: bool) -> TileSchedule:
         row_block=block or 1,
         inner_loops=inner,
         unroll=_unroll(nest, tile, machine),
-        prefetch_weights=bool(block and weights and _is_packed(weights, nest, tile)),
+        prefetch_weights=bool(block) and can_prefetch_weights(nest, tile),
         prefetch_results=bool(block),
         items=machine.threads * _ITEMS_PER_THREAD if shared else 1,
     )
@@ -65,8 +67,10 @@ def _streamed_weights(nest: Nest, tile: RegisterTile) -> Access | None:
     return None if with_columns[0].loops.intersection(tile.row_loops) else with_columns[0]
 
 
-def _is_packed(weights: Access, nest: Nest, tile: RegisterTile) -> bool:
+def can_prefetch_weights(nest: Nest, tile: RegisterTile) -> bool:
     """Whether a tile reads one unbroken run of the weights."""
+    if (weights := _streamed_weights(nest, tile)) is None:
+        return False
     stride = tile.columns
     for loop in reversed(nest.reduced):
         if weights.stride(loop) != stride:
@@ -100,8 +104,7 @@ def _row_block(
 def _unroll(nest: Nest, tile: RegisterTile, machine: Machine) -> tuple[int, ...]:
     if not nest.reduced:
         return ()
-    lanes_reduce = tile.vector_loop in nest.reduced
-    slots = tile.rows * ceil_div(tile.columns, 1 if lanes_reduce else tile.width)
+    lanes_reduce, slots = tile.is_dot_product, tile.slots
     *outer, last = nest.reduced
     steps = nest.extents[last] // (tile.width if lanes_reduce else 1)
     most = max(1, min(_UNROLLED_STEPS // slots, 8 if nest.product else 4))
@@ -112,7 +115,7 @@ def _unroll(nest: Nest, tile: RegisterTile, machine: Machine) -> tuple[int, ...]
     return *(1 for _ in outer), factor
 
 
-def _winograd_schedule(layer: WinogradLayer, machine: Machine) -> WinogradSchedule:
+def winograd_schedule(layer: WinogradLayer, machine: Machine) -> WinogradSchedule:
     tiles, points, size = math.prod(layer.grid), layer.span**2, FLOAT32.itemsize
     vectors = layer.panel // machine.lanes(FLOAT32)
     # Three quarters of the registers hold totals. More would spill.

@@ -1,5 +1,6 @@
 """Stores the constant operand of each contraction in the order in which its kernel reads it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mlir import ir
@@ -11,7 +12,7 @@ from stepwell.dialects.linalg import Generic
 from stepwell.dialects.machine import Machine
 from stepwell.dialects.scalar import Expr
 from stepwell.dialects.tensor import Load
-from stepwell.dialects.window import ceil_div
+from stepwell.passes.algorithm import Algorithm, without_algorithm
 from stepwell.passes.base import Pass
 from stepwell.passes.cpu.choose_tile import choose_tile
 from stepwell.passes.graph.rewriting import (
@@ -39,23 +40,53 @@ class PackWeights(Pass):
             contraction = Contraction.of(generic)
             if contraction is None or winograd.NOTE in generic.notes:
                 continue
-            operands = contraction.operands
-            fixed = [load for load in operands if load.tensor.value in constants]
-            if len(fixed) == 1:
-                with before(op):
-                    packed = _packed(generic, fixed[0], machine)
-                    pair = [packed if load == fixed[0] else load for load in operands]
-                    replace_result(op, contraction.with_operands(*pair).build())
+            with before(op):
+                replace_result(op, _with_packed_weights(contraction, constants, machine).build())
         erase_unused(main.block)
+
+
+@dataclass(frozen=True)
+class Panel:
+    """`width` of the `extent` steps of `loop`."""
+
+    loop: int
+    extent: int
+    width: int
+
+
+def constant_operand(contraction: Contraction, constants: set[ir.Value]) -> Load | None:
+    fixed = [load for load in contraction.operands if load.tensor.value in constants]
+    return fixed[0] if len(fixed) == 1 else None
+
+
+def default_panel(generic: Generic, weights: Load, machine: Machine) -> Panel | None:
+    """None where vectors will not run across the weights' features."""
+    space, nest = planned_nest(generic)
+    tile = choose_tile(nest, machine, repackable=[contiguous_buffer(weights.tensor)])
+    if tile.vector_loop not in loops_among(weights, space, nest.parallel):
+        return None
+    width = _rounded(tile.vectors * tile.width, machine.lanes(weights.dtype))
+    return Panel(tile.vector_loop, nest.extents[tile.vector_loop], width)
+
+
+def _with_packed_weights(
+    contraction: Contraction, constants: set[ir.Value], machine: Machine
+) -> Generic:
+    operands: Sequence[Expr] = contraction.operands
+    if weights := constant_operand(contraction, constants):
+        packed = _packed(contraction.generic, weights, machine)
+        operands = [packed if load == weights else load for load in operands]
+    return without_algorithm(contraction.with_operands(*operands))
 
 
 def _packed(generic: Generic, weights: Load, machine: Machine) -> Expr:
     space, nest = planned_nest(generic)
-    tile = choose_tile(nest, machine, repackable=[contiguous_buffer(weights.tensor)])
     order = loops_among(weights, space, (*nest.parallel, *space.reduced))
-    if tile.vector_loop in order and tile.vector_loop in nest.parallel:
-        whole_vectors = ceil_div(tile.columns, tile.width) * tile.width
-        space = space.split(tile.vector_loop, _rounded(whole_vectors, machine.lanes(weights.dtype)))
+    if panel := default_panel(generic, weights, machine):
+        chosen = Algorithm.of(generic) or Algorithm()
+        space = space.split(
+            panel.loop, chosen.panel if chosen.panel and not chosen.tile else panel.width
+        )
         order.append(len(space.extents) - 1)
     return repacked(weights, generic, space, order)
 

@@ -22,6 +22,19 @@ class RegisterTile:
     """Counted through as one loop, so a tile may run on from one image row into the next."""
     rows: int
 
+    @property
+    def is_dot_product(self) -> bool:
+        return self.vector_loop != self.column_loop
+
+    @property
+    def vectors(self) -> int:
+        """The registers that one row takes."""
+        return self.columns if self.is_dot_product else -(-self.columns // self.width)
+
+    @property
+    def slots(self) -> int:
+        return self.rows * self.vectors
+
 
 @dataclass(frozen=True)
 class TileSchedule:

@@ -19,14 +19,15 @@ _REQUIRED_GAIN = 1.1  # Winograd rounds more, so a tie goes to the direct algori
 def choose_algorithm(shape: ConvolutionShape, module: ir.Module) -> WinogradLayer | None:
     """The best Winograd layer, or None for the direct algorithm. Threads play no part."""
     machine = Machine.of(module)
-    layers = [layer_with_tile(shape, tile, machine) for tile in TILES]
+    layers = [layer_with_tile(shape, tile, module) for tile in TILES]
     best = min(layers, key=lambda layer: _winograd_cycles(layer, machine))
     wins = _winograd_cycles(best, machine) * _REQUIRED_GAIN < _direct_cycles(shape, machine)
     return best if wins else None
 
 
-def layer_with_tile(shape: ConvolutionShape, tile: int, machine: Machine) -> WinogradLayer:
+def layer_with_tile(shape: ConvolutionShape, tile: int, module: ir.Module) -> WinogradLayer:
     """The widest panel that wastes no vector, and chunks that are all of one size."""
+    machine = Machine.of(module)
     lanes = machine.lanes(FLOAT32)
     vectors = ceil_div(shape.features, lanes)
     panel = lanes * max(n for n in range(1, machine.vector_registers // 8 + 1) if vectors % n == 0)

@@ -12,7 +12,7 @@ from stepwell.passes.cuda.schedule import Engine, GemmSchedule
 from stepwell.passes.cuda.tensor_view import LONGEST_BOX, Span, tensor_views
 
 _FEWEST_STAGES, _MOST_STAGES = 3, 6
-_RESERVED_BYTES = 2048  # the driver's share of each block's shared memory, and the mbarriers
+RESERVED_BYTES = 2048  # the driver's share of each block's shared memory, and the mbarriers
 _LARGEST_UNALIGNED_TILE = 64 * 64  # copying by element needs registers that a larger one has taken
 
 
@@ -48,7 +48,7 @@ def _priced(
     """Stages leave room for a second block, whose work hides this one's start and end."""
     count = gemm.nest.count
     blocks = count(gemm.batch) * row_tiles * ceil_div(count(gemm.columns), tile[1])
-    fitting = (gpu.shared_bytes // 2 - _RESERVED_BYTES) // (sum(tile) * ROW_BYTES)
+    fitting = (gpu.shared_bytes // 2 - RESERVED_BYTES) // (sum(tile) * ROW_BYTES)
     most = _MOST_STAGES if blocks <= 2 * gpu.multiprocessors else _FEWEST_STAGES + 1
     stages = min(steps, max(_FEWEST_STAGES, min(fitting, most)))
     return tiled_cycles(engine, tile, blocks, steps, gpu), GemmSchedule(engine, *tile, stages, box)

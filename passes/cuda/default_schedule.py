@@ -7,10 +7,10 @@ from stepwell.passes.cuda.gemm import ROW_BYTES, Gemm
 from stepwell.passes.cuda.kernel import Kernel
 from stepwell.passes.cuda.results import result_width
 from stepwell.passes.cuda.schedule import Schedule, TeamSchedule, ThreadSchedule
-from stepwell.passes.nests.nest import Access, Nest, formula_size
+from stepwell.passes.nests.nest import Nest, formula_size
 
 _BUSY_THREADS = 1024  # on each multiprocessor, to hide the latency of memory
-_LARGEST_TEAM = 512
+LARGEST_TEAM = 512
 _LONG_REDUCTION = 128
 _MOST_ROWS = 4
 _SECTOR_BYTES = 32  # the least that memory delivers
@@ -24,7 +24,7 @@ def default_schedule(kernel: Kernel, gpu: Gpu) -> Schedule:
         return ThreadSchedule()
     if (gemm := Gemm.of(nest)) and gemm.is_worth_tiling:
         return gemm_schedule(gemm, gpu)
-    return _team_schedule(nest, gpu) or _thread_schedule(nest, gpu)
+    return _team_schedule(nest, gpu) or thread_schedule(nest, gpu)
 
 
 def _team_schedule(nest: Nest, gpu: Gpu) -> TeamSchedule | None:
@@ -32,39 +32,44 @@ def _team_schedule(nest: Nest, gpu: Gpu) -> TeamSchedule | None:
     terms, results = nest.count(nest.reduced), nest.count(nest.parallel)
     if not nest.reduced or terms < WARP:
         return None
-    last, wanted = nest.reduced[-1], gpu.multiprocessors * _BUSY_THREADS // results
-    largest = max(nest.term_accesses, key=lambda each: each.buffer.layout.span, default=None)
-    if largest and largest.stride(last) == 1 and nest.extents[last] >= WARP // 4:
-        width = _widest_load(largest, last, nest.extents[last])
-    elif terms >= _LONG_REDUCTION and wanted >= WARP:
-        width = 1
-    else:
+    wanted, widest = gpu.multiprocessors * _BUSY_THREADS // results, widest_term(nest)
+    if widest is None and (terms < _LONG_REDUCTION or wanted < WARP):
         return None
+    width = widest or 1
     vectors = terms // width
-    most = min(_LARGEST_TEAM, max(WARP, min(wanted, vectors // 4)), vectors)
+    most = min(LARGEST_TEAM, max(WARP, min(wanted, vectors // 4)), vectors)
     team = 1 << (most.bit_length() - 1)
     return TeamSchedule(team, width, unroll=_divisor_up_to(4, vectors // team))
 
 
-def _widest_load(access: Access, loop: int, extent: int) -> int:
+def widest_term(nest: Nest) -> int | None:
+    """The widest aligned load of the largest operand, if the reduction runs along its memory."""
+    loop, extent = nest.reduced[-1], nest.extents[nest.reduced[-1]]
+    access = max(nest.term_accesses, key=lambda each: each.buffer.layout.span, default=None)
+    if access is None or access.stride(loop) != 1 or extent < WARP // 4:
+        return None
     width = PIECE_BYTES // access.dtype.itemsize
     while width > 1 and (extent % width or not access.is_aligned(loop, width)):
         width //= 2
     return width
 
 
-def _thread_schedule(nest: Nest, gpu: Gpu) -> ThreadSchedule:
+def thread_schedule(nest: Nest, gpu: Gpu) -> ThreadSchedule:
     results, busy = nest.count(nest.parallel), gpu.multiprocessors * _BUSY_THREADS
     width = result_width(nest, vector_loop(nest))
     while width > 1 and nest.count(nest.reduced) >= WARP and results // width < busy // 8:
         width //= 2  # more threads, each with the same long loop
-    ops = width * (1 + formula_size(nest.result) + formula_size(nest.term))
     row_loop, rows = _rows(nest)
-    while rows > 1 and (rows * ops > _CODE_BUDGET or results // (width * rows) < busy):
+    while rows > 1 and (rows > most_rows(nest, width) or results // (width * rows) < busy):
         rows //= 2
     return ThreadSchedule(
-        width=width, rows=rows, row_loop=row_loop, unroll=_unroll(nest, rows * width)
+        width=width, rows=rows, row_loop=row_loop, unroll=unrolling(nest, rows * width)
     )
+
+
+def most_rows(nest: Nest, width: int) -> int:
+    ops = width * (1 + formula_size(nest.result) + formula_size(nest.term))
+    return max(1, min(_SECTOR_BYTES, _CODE_BUDGET // ops))
 
 
 def _rows(nest: Nest) -> tuple[int, int]:
@@ -79,7 +84,7 @@ def _rows(nest: Nest) -> tuple[int, int]:
     return (apart[-1], min(_MOST_ROWS, nest.extents[apart[-1]])) if apart else (-1, 1)
 
 
-def _unroll(nest: Nest, elements: int) -> tuple[int, ...]:
+def unrolling(nest: Nest, elements: int) -> tuple[int, ...]:
     """Inner loops are unrolled whole while they fit, so that neighbouring rows share loads."""
     room = max(1, _TERMS_IN_FLIGHT // (elements * (formula_size(nest.term) // 4 + 1)))
     factors: list[int] = []

@@ -35,7 +35,7 @@ class GemmEmitter:
         self._views = tensor_views(gemm) if schedule.engine == "wgmma" else None
         groups = [span.loops for span in self._views[0].spans] if self._views else [gemm.rows]
         self._tiling = Tiling(gemm, groups, schedule.box or [schedule.rows], schedule.columns)
-        threads = ENGINES[schedule.engine].threads(schedule.rows, schedule.columns)
+        threads = ENGINES[schedule.engine].threads(schedule)
         # Operands in registers, beside 128x128 totals, need more than two such blocks would leave.
         resident = (
             1 if schedule.engine != "wgmma" and schedule.rows == schedule.columns == 128 else 2

@@ -50,7 +50,7 @@ class EmitGpuKernels(Pass):
 
     def _emit(self, function: Function, gpu: Gpu) -> None:
         kernel, old = read_kernel(function), function.operations
-        emitter = _emitter(kernel, read_schedule(function) or ThreadSchedule())
+        emitter = emitter_for(kernel, read_schedule(function) or ThreadSchedule())
         function.terminator.erase()
         with ir.InsertionPoint(function.block):
             builder = DeviceBuilder(function, emitter.grid, kernel.needs_wide_indices)
@@ -66,7 +66,7 @@ class EmitGpuKernels(Pass):
             op.erase()
 
 
-def _emitter(kernel: Kernel, schedule: Schedule) -> _Emitter:
+def emitter_for(kernel: Kernel, schedule: Schedule) -> _Emitter:
     match kernel.main, schedule:
         case Nest() as nest, ThreadSchedule() as threads:
             return ThreadEmitter(nest, threads)

@@ -33,7 +33,7 @@ class Engine(ABC):
 
     @staticmethod
     @abstractmethod
-    def threads(rows: int, columns: int) -> int: ...
+    def threads(schedule: GemmSchedule) -> int: ...
 
     @abstractmethod
     def zeros(self) -> Values: ...
@@ -51,7 +51,7 @@ class FmaEngine(Engine):
     _SIDE = 16
 
     @staticmethod
-    def threads(rows: int, columns: int) -> int:
+    def threads(schedule: GemmSchedule) -> int:
         return FmaEngine._SIDE**2
 
     def zeros(self) -> Values:
@@ -101,13 +101,14 @@ class MmaEngine(Engine):
     """Each warp takes a part of the tile, as 16x8 products over 32 bytes of depth."""
 
     @staticmethod
-    def warps(rows: int, columns: int) -> tuple[int, int]:
+    def warps(schedule: GemmSchedule) -> tuple[int, ...]:
         """Down and across."""
-        return (2, 4) if rows * columns > 128 * 64 else (4, 1) if columns < 32 else (2, 2)
+        area, columns = schedule.rows * schedule.columns, schedule.columns
+        return schedule.warps or ((2, 4) if area > 128 * 64 else (4, 1) if columns < 32 else (2, 2))
 
     @staticmethod
-    def threads(rows: int, columns: int) -> int:
-        down, across = MmaEngine.warps(rows, columns)
+    def threads(schedule: GemmSchedule) -> int:
+        down, across = MmaEngine.warps(schedule)
         return down * across * WARP
 
     def zeros(self) -> Values:
@@ -138,7 +139,7 @@ class MmaEngine(Engine):
 
     def _corners(self) -> tuple[list[Affine], list[Affine]]:
         """The first row and the first column of each of this warp's products."""
-        down, across = self.warps(self._schedule.rows, self._schedule.columns)
+        down, across = self.warps(self._schedule)
         height, width = self._schedule.rows // down, self._schedule.columns // across
         top, left = self._warp // across * height, self._warp % across * width
         return [top + n for n in range(0, height, 16)], [left + n for n in range(0, width, 8)]
@@ -162,8 +163,8 @@ class WgmmaEngine(Engine):
     _ADDRESS_MASK = (1 << 14) - 1
 
     @staticmethod
-    def threads(rows: int, columns: int) -> int:
-        return rows // WgmmaEngine._GROUP_ROWS * WgmmaEngine._GROUP_THREADS
+    def threads(schedule: GemmSchedule) -> int:
+        return schedule.rows // WgmmaEngine._GROUP_ROWS * WgmmaEngine._GROUP_THREADS
 
     def zeros(self) -> Values:
         fields = ", ".join(["f32"] * (self._schedule.columns // 2))

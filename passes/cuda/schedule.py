@@ -43,6 +43,8 @@ class GemmSchedule:
     stages: int
     box: tuple[int, ...] = ()
     """For wgmma: how far the tile's rows reach along each axis of the operand's tensor map."""
+    warps: tuple[int, ...] = ()
+    """For mma: how many warps share the tile, down and across. None means the usual number."""
 
 
 Schedule = ThreadSchedule | TeamSchedule | GemmSchedule
@@ -53,9 +55,12 @@ _KINDS: dict[str, type[Schedule]] = {
 }
 
 
+def kind_of(schedule: Schedule) -> str:
+    return next(name for name, known in _KINDS.items() if isinstance(schedule, known))
+
+
 def write_schedule(kernel: Function, schedule: Schedule) -> None:
-    kind = next(name for name, known in _KINDS.items() if isinstance(schedule, known))
-    set_attribute(kernel.op, SCHEDULE, {"kind": kind, **dataclasses.asdict(schedule)})
+    set_attribute(kernel.op, SCHEDULE, {"kind": kind_of(schedule), **dataclasses.asdict(schedule)})
 
 
 def read_schedule(kernel: Function) -> Schedule | None:

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 
 from mlir import ir
 
-from stepwell.dialects import affine
+from stepwell.dialects import affine, winograd
 from stepwell.dialects.builtin import FLOAT32, Shape, before, erase_unused
 from stepwell.dialects.contraction import Contraction
 from stepwell.dialects.device import Gpu
 from stepwell.dialects.linalg import Generic, reduce
 from stepwell.dialects.tensor import Tensor
 from stepwell.dialects.window import ceil_div
+from stepwell.passes.algorithm import Algorithm, without_algorithm
 from stepwell.passes.base import Pass
 from stepwell.passes.cuda.gemm import Gemm
 from stepwell.passes.cuda.gemm_cost import GemmSize, best_cycles, streaming_cycles
@@ -36,20 +37,33 @@ class SplitReductions(Pass):
         main, gpu = main_function(module), Gpu.of(module)
         constants = constant_values(main)
         for op, generic in reductions(main):
-            plain = Contraction.of(generic) and not generic.notes.keys() - {"declined"}
-            gemm = Gemm.planned_for(generic) if plain and op.result not in constants else None
-            if gemm is None or not gemm.is_worth_tiling or gemm.limits:
-                continue
-            parts = min(
-                _splits(generic.window, gemm.step_length), key=lambda p: _cycles(gemm, p, gpu)
-            )
-            if math.prod(parts) > 1:
+            chosen, layer = Algorithm.of(generic), without_algorithm(generic)
+            gemm = None if op.result in constants else splittable(layer)
+            parts = _best_split(layer, gemm, gpu, chosen.split if chosen else 0) if gemm else ()
+            if math.prod(parts) > 1 or chosen:
                 with before(op):
-                    replace_result(op, _split(generic, parts))
+                    replace_result(
+                        op, _split(layer, parts) if math.prod(parts) > 1 else layer.build()
+                    )
         erase_unused(main.block)
 
 
-def _splits(window: Shape, step_length: int) -> Iterator[Shape]:
+def splittable(generic: Generic) -> Gemm | None:
+    plain = Contraction.of(generic) and winograd.NOTE not in generic.notes
+    gemm = Gemm.planned_for(generic) if plain else None
+    return gemm if gemm and gemm.is_worth_tiling and not gemm.limits else None
+
+
+def _best_split(generic: Generic, gemm: Gemm, gpu: Gpu, wanted: int) -> Shape:
+    """Into `wanted` parts or as near as can be, unless that is 0."""
+
+    def cost(parts: Shape) -> tuple[int, float]:
+        return abs(math.prod(parts) - wanted) if wanted else 0, _cycles(gemm, parts, gpu)
+
+    return min(splits(generic.window, gemm.step_length), key=cost)
+
+
+def splits(window: Shape, step_length: int) -> Iterator[Shape]:
     """Parts for each loop: outer loops go whole, and the last keeps whole steps."""
     *outer, last = window
     for whole in range(len(outer) + 1):

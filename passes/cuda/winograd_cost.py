@@ -15,20 +15,22 @@ _TILES = (2, 4)  # a thread holds a whole tile in registers
 _REQUIRED_GAIN = 1.3  # the estimates are rough, and Winograd rounds more
 
 
-def choose_algorithm(shape: ConvolutionShape, module: ir.Module) -> WinogradLayer | None:
+def tiles_for(shape: ConvolutionShape, gpu: Gpu) -> tuple[int, ...]:
     """Only for fp32: tensor cores leave little to gain, and their operands too few bits to lose."""
+    return _TILES if gpu.precision == "fp32" and shape.channels % 4 == 0 else ()
+
+
+def choose_algorithm(shape: ConvolutionShape, module: ir.Module) -> WinogradLayer | None:
     gpu = Gpu.of(module)
-    if gpu.precision != "fp32" or shape.channels % 4:
+    if not (layers := [layer_with_tile(shape, tile, module) for tile in tiles_for(shape, gpu)]):
         return None
-    best = min(
-        (layer_with_tile(shape, tile) for tile in _TILES), key=lambda each: _cycles(each, gpu)
-    )
+    best = min(layers, key=lambda each: _cycles(each, gpu))
     pixels = shape.batch * shape.height * shape.width
     direct = best_cycles(GemmSize(1, pixels, shape.features, _steps(9 * shape.channels)), gpu)
     return best if _cycles(best, gpu) * _REQUIRED_GAIN < direct else None
 
 
-def layer_with_tile(shape: ConvolutionShape, tile: int) -> WinogradLayer:
+def layer_with_tile(shape: ConvolutionShape, tile: int, module: ir.Module) -> WinogradLayer:
     """Panels of one feature put the channels last, as a matrix product wants them."""
     return WinogradLayer(tile, **vars(shape), chunk=shape.features, panel=1)
 

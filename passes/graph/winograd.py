@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from mlir import ir
@@ -13,10 +13,10 @@ from stepwell.dialects.builtin import FLOAT32, before, erase_unused
 from stepwell.dialects.contraction import Convolution
 from stepwell.dialects.device import Gpu
 from stepwell.dialects.linalg import Point, compute, reduce
-from stepwell.dialects.machine import Machine
 from stepwell.dialects.scalar import Const, Expr
 from stepwell.dialects.tensor import Pad, Tensor, dense
 from stepwell.dialects.winograd import TILES, ConvolutionShape, WinogradLayer, transforms
+from stepwell.passes.algorithm import Algorithm
 from stepwell.passes.base import Pass
 from stepwell.passes.cpu import winograd_cost as cpu_cost
 from stepwell.passes.cuda import winograd_cost as gpu_cost
@@ -56,21 +56,29 @@ class Winograd(Pass):
                 continue
             if obstacle := _obstacle(convolution, constants):
                 decline(op, f"no Winograd: {obstacle}")
-            elif layer := self._layer_for(_shape_of(convolution), module):
+            elif layer := self._layer_for(_shape_of(convolution), Algorithm.of(generic), module):
                 with before(op):
                     replace_result(op, _rewrite(convolution, layer))
             else:
-                decline(op, "no Winograd: the direct algorithm is estimated to be faster")
+                how = "was measured" if Algorithm.of(generic) else "is estimated"
+                decline(op, f"no Winograd: the direct algorithm {how} to be faster")
         erase_unused(main.block)
 
-    def _layer_for(self, shape: ConvolutionShape, module: ir.Module) -> WinogradLayer | None:
-        if Gpu.is_attached_to(module):
-            forced = gpu_cost.layer_with_tile(shape, self.tile) if self.tile else None
-            return forced or (self.choose or gpu_cost.choose_algorithm)(shape, module)
-        forced = (
-            cpu_cost.layer_with_tile(shape, self.tile, Machine.of(module)) if self.tile else None
-        )
-        return forced or (self.choose or cpu_cost.choose_algorithm)(shape, module)
+    def _layer_for(
+        self, shape: ConvolutionShape, noted: Algorithm | None, module: ir.Module
+    ) -> WinogradLayer | None:
+        costs = gpu_cost if Gpu.is_attached_to(module) else cpu_cost
+        if (chosen := Algorithm(self.tile) if self.tile else noted) is None:
+            return (self.choose or costs.choose_algorithm)(shape, module)
+        if not chosen.tile:
+            return None
+        usual: WinogradLayer = costs.layer_with_tile(shape, chosen.tile, module)
+        return replace(usual, chunk=chosen.chunk or usual.chunk, panel=chosen.panel or usual.panel)
+
+
+def winograd_shape(convolution: Convolution, constants: set[ir.Value]) -> ConvolutionShape | None:
+    """None for a layer that Winograd cannot take."""
+    return None if _obstacle(convolution, constants) else _shape_of(convolution)
 
 
 def _obstacle(convolution: Convolution, constants: set[ir.Value]) -> str | None:

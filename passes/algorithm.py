@@ -1,0 +1,49 @@
+"""An algorithm that was chosen for a layer, as a note for the passes that carry it out."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, replace
+
+from mlir import ir
+
+from stepwell.dialects.builtin import set_attribute
+from stepwell.dialects.linalg import Generic
+
+NOTE = "algorithm"
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    """A field of 0 leaves that choice to its pass, but for `tile`."""
+
+    tile: int = 0
+    """Winograd's, or 0 for the direct algorithm."""
+    panel: int = 0
+    """On a CPU, the features whose weights are packed for one register tile."""
+    chunk: int = 0
+    """On a CPU, the features whose Winograd filters lie together."""
+    split: int = 0
+    """On a GPU, the parts of the reduction."""
+
+    @staticmethod
+    def of(generic: Generic) -> Algorithm | None:
+        return Algorithm(**generic.notes[NOTE]) if NOTE in generic.notes else None
+
+    def attach_to(self, op: ir.Operation) -> None:
+        set_attribute(op, f"stepwell.{NOTE}", vars(self))
+
+
+def without_algorithm(generic: Generic) -> Generic:
+    """Once the choice is carried out, the note would only make equal kernels differ."""
+    return replace(generic, notes={k: v for k, v in generic.notes.items() if k != NOTE})
+
+
+def layer_key(generic: Generic, constants: set[ir.Value]) -> str:
+    """The same for contractions with the same loops and operands, wherever they stand."""
+    operands = [
+        (load.tensor.shape, load.dtype.name, load.map, load.tensor.value in constants)
+        for load in generic.loads
+    ]
+    text = repr((generic.shape, generic.window, operands))
+    return f"layer_{hashlib.sha256(text.encode()).hexdigest()[:12]}"

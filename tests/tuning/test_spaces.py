@@ -1,0 +1,103 @@
+"""Every point of every space is legal, and computes the right values."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+import stepwell
+from simulator.installing import simulated_gpu
+from stepwell.dialects.builtin import new_context
+from stepwell.passes.graph.choose_algorithms import ChooseAlgorithms
+from stepwell.passes.preset_schedules import PresetSchedules, schedule_space
+from stepwell.passes.space import even_shares
+from stepwell.pipelines.compilation import import_for, standard_for
+from stepwell.pipelines.targets import describe_target
+from stepwell.pipelines.tuning.applying import first_algorithm_pass
+from stepwell.pipelines.tuning.tasks import kernel_tasks
+from support.models import CASES, graph, load_case
+from support.referee import NARROW_TOLERANCES, assert_agree, expected_outputs
+from support.sweeps import seeds
+
+FOUNDING = sorted(CASES.glob("founding/*.onnxtxt"))
+CASE = graph(
+    "float[2,12,11,13] x, float[40,12,3,3] w_a, float[40] w_b, float[40,1,3,3] w_c, "
+    "float[24,40,1,1] w_d, float[24,5,2,2] w_e, float[143,50] w_f",
+    """a = Conv <pads = [1,1,1,1]> (x, w_a, w_b)  r = Relu (a)
+    c = Conv <group = 40, pads = [1,1,1,1], strides = [2,1]> (r, w_c)
+    d = Conv (c, w_d)  up = ConvTranspose <strides = [2,2]> (d, w_e)
+    pooled = MaxPool <kernel_shape = [2,3]> (d)
+    rows = Flatten <axis = 2> (r)  product = MatMul (rows, w_f)  soft = Softmax (x)""",
+    "up, pooled, product, soft",
+)
+LAYER = graph(
+    "float[1,64,9,11] x, float[72,64,3,3] w_a, float[1,72,9,11] skip",
+    "c = Conv <pads = [1,1,1,1]> (x, w_a)  s = Add (c, skip)  y = Relu (s)",
+)
+
+
+def at_random(seed):
+    """A pipeline edit that gives each layer and each kernel any point of its space."""
+    source = random.Random(seed)
+
+    def drawn(space):
+        choice, point = space.traced(lambda knob, options, usual: source.choice(options))
+        assert space.checked(point) == choice
+        return choice
+
+    def schedule(kernel, module):
+        space = schedule_space(kernel, module)
+        return space and drawn(space)
+
+    def edit(pipeline):
+        layers = ChooseAlgorithms(lambda layer: drawn(layer.space))
+        pipeline = pipeline.insert_before(first_algorithm_pass(pipeline), layers)
+        return replace(pipeline, plan=(*pipeline.plan, PresetSchedules(schedule)))
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    ("target", "threads", "precision"),
+    [
+        ("cpu:x86-64-v3", 1, "fp32"),
+        ("cpu:x86-64-v4", 6, "fp32"),
+        ("cpu:aarch64", 2, "fp32"),
+        ("cuda:sm_80", None, "fp32"),
+        ("cuda:sm_90", None, "fp16"),
+    ],
+)
+def test_the_default_is_where_each_space_begins(target, threads, precision):
+    described, tuned = describe_target(target, threads, precision), 0
+    for case in (
+        CASE,
+        *(load_case(path, shrink=False) for path in FOUNDING if "16" not in path.stem),
+    ):
+        with new_context():
+            module, _ = import_for(described, case.model)
+            for task in kernel_tasks(module, standard_for(described, 3)):
+                tuned += bool(task.space)
+                assert not task.space or task.space.near({})[1] == task.default
+    assert tuned > 15
+
+
+@seeds(6)
+def test_any_point_is_right_on_the_cpu(seed):
+    model = stepwell.compile(CASE.model, threads=1 + seed % 3, pipeline=at_random(seed))
+    assert_agree(model.run(CASE.feeds), expected_outputs(CASE))
+
+
+@seeds(12)
+def test_any_point_assembles_and_is_right_in_simulation(seed):
+    """The simulated driver assembles each kernel that it loads."""
+    architecture, precision = [(80, "fp32"), (80, "tf32"), (86, "fp16"), (90, "fp16")][seed % 4]
+    case = CASE if seed % 3 == 0 else LAYER
+    with simulated_gpu(architecture):
+        model = stepwell.compile(case.model, "cuda", precision=precision, pipeline=at_random(seed))
+        outputs = model.run(case.feeds)
+    assert_agree(outputs, expected_outputs(case), share=NARROW_TOLERANCES.get(precision))
+
+
+@pytest.mark.parametrize("count", [1, 2, 15, 16, 17, 523])
+def test_even_shares_has_each_number_of_blocks(count):
+    assert set(even_shares(count)) >= {-(-count // blocks) for blocks in range(1, count + 1)}
