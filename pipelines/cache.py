@@ -23,6 +23,12 @@ class CompiledObject:
     code: bytes
     launch: dict[str, Any]
     """What a caller must know, as JSON holds it."""
+    is_emitted: bool = True
+    """False for a kernel that was lowered as plain loops."""
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("STEPWELL_CACHE_DIR") or platformdirs.user_cache_dir("stepwell"))
 
 
 def cache_key(*parts: object) -> str:
@@ -34,8 +40,7 @@ class ObjectCache:
     """Each file is a SHA-256 of the key and the rest, then a line of JSON, then the code."""
 
     def __init__(self) -> None:
-        root = os.environ.get("STEPWELL_CACHE_DIR") or platformdirs.user_cache_dir("stepwell")
-        self._folder = Path(root, "objects")
+        self._folder = cache_folder() / "objects"
 
     def get(self, key: str | None) -> CompiledObject | None:
         """A key of None is for what must not be cached."""
@@ -48,14 +53,14 @@ class ObjectCache:
         digest, payload = content[:_DIGEST_SIZE], content[_DIGEST_SIZE:]
         if digest != _digest(key, payload):
             return None
-        launch, _, code = payload.partition(b"\n")
-        return CompiledObject(code, json.loads(launch))
+        facts, _, code = payload.partition(b"\n")
+        return CompiledObject(code, *json.loads(facts))
 
     def put(self, key: str | None, entry: CompiledObject) -> None:
         """Written beside its place and renamed, so that no reader sees half an entry."""
         if key is None:
             return
-        payload = json.dumps(entry.launch).encode() + b"\n" + entry.code
+        payload = json.dumps([entry.launch, entry.is_emitted]).encode() + b"\n" + entry.code
         with contextlib.suppress(OSError):
             self._folder.mkdir(parents=True, exist_ok=True)
             descriptor, partial = tempfile.mkstemp(dir=self._folder, suffix=".partial")

@@ -1,6 +1,7 @@
 """One model on its way down: where it starts, which passes it meets, and what it becomes."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,6 @@ from mlir import ir
 from stepwell.dialects import func
 from stepwell.dialects.builtin import new_context
 from stepwell.dialects.device import Gpu
-from stepwell.dialects.machine import Machine
 from stepwell.dialects.onnx.importer import import_model
 from stepwell.dialects.onnx.loading import Source, load_model
 from stepwell.dialects.onnx.signature import Shapes
@@ -22,8 +22,11 @@ from stepwell.pipelines.instruments import Instrument
 from stepwell.pipelines.levels import cpu_pipeline
 from stepwell.pipelines.objects import build_program, program_from_llvm
 from stepwell.pipelines.pipeline import GRAPH_PHASES, PHASES, Pipeline
+from stepwell.pipelines.preparing import prepare_here
+from stepwell.pipelines.provenance import imported_digest, name_for, outline
 from stepwell.pipelines.ptx import build_cuda_program, cuda_program_from_llvm
 from stepwell.pipelines.scripts import PipelineChoice, chosen_pipeline
+from stepwell.pipelines.stages import print_module
 from stepwell.pipelines.targets import (
     Target,
     attach_target,
@@ -36,6 +39,7 @@ from stepwell.runtime.cpu.model import CpuModel
 from stepwell.runtime.cuda.model import CudaModel
 from stepwell.runtime.errors import CompilerError, UsageError
 from stepwell.runtime.model import Model
+from stepwell.runtime.origin import Origin
 from stepwell.runtime.program import Program, Weights
 
 # How many phases lie behind each stage. Scheduling leaves alone the kernels that are done.
@@ -77,6 +81,8 @@ class Compilation:
     """The passes that are still to run."""
     weights: Callable[[], Weights]
     device: int = 0
+    origin: Origin | None = None
+    """None for a program that will never be saved."""
 
     def require_unscheduled(self, purpose: str) -> None:
         if (stage := saved_ir.stage_of(self.module)) not in saved_ir.STAGES[:3]:
@@ -92,26 +98,38 @@ class Compilation:
 
     def build(self) -> Model:
         """The module is consumed."""
-        module, weights = self.module, self.weights()
-        require_runnable(target := target_of(module))
-        if not (is_lowered := saved_ir.is_lowered(module)):
+        self.weights = functools.cache(self.weights)
+        self.weights()  # a file of them is checked before the wait for the compiler
+        if saved_ir.is_lowered(self.module):
+            model = self._build_lowered()
+        else:
             self.plan()
+            if self.origin:
+                self.origin = replace(self.origin, planned=print_module(self.module, located=True))
+            model = self._build_planned()
+        model.origin = self.origin or model.origin
+        return model
+
+    def _build_lowered(self) -> Model:
+        require_runnable(target := target_of(self.module))  # its @prepare is for that target alone
         if isinstance(target, Gpu):
-            kernels = (
-                cuda_program_from_llvm(module)
-                if is_lowered
-                else build_cuda_program(module, self.pipeline)
-            )
-            return CudaModel(kernels, weights, self.device)
-        return self.cpu_model(program_from_llvm(module) if is_lowered else self.cpu_program())
+            return CudaModel(cuda_program_from_llvm(self.module), self.weights(), self.device)
+        return self.cpu_model(program_from_llvm(self.module))
+
+    def _build_planned(self) -> Model:
+        if Gpu.is_attached_to(self.module):
+            program = build_cuda_program(self.module, self.pipeline)
+            return CudaModel(program, self.weights(), self.device)
+        return self.cpu_model(self.cpu_program())
 
     def cpu_program(self) -> Program:
         """Of the planned module."""
         return build_program(self.module, self.pipeline)
 
     def cpu_model(self, program: Program) -> Model:
-        threads = Machine.of(self.module).threads if program.is_parallel else 1
-        return CpuModel(program, self.weights(), threads)
+        threads, raw = program.threads if program.is_parallel else 1, self.weights()
+        weights = prepare_here(self.module, self.pipeline, raw) if program.cpu.obstacle else raw
+        return CpuModel(program, weights, threads)
 
 
 @contextlib.contextmanager
@@ -159,8 +177,11 @@ def _imported(source: Source, settings: Settings) -> Compilation:
     if settings.weights is not None:
         raise UsageError("a file of weights goes only with saved IR. An ONNX model has its own.")
     pipeline = settings.pipeline_for(target := settings.described())
-    module, weights = import_for(target, source, settings.shapes)
-    return Compilation(module, pipeline, lambda: weights, settings.device)
+    module, weights = import_for(target, model := load_model(source), settings.shapes)
+    origin = Origin(
+        name_for(source), settings.opt_level, graph=outline(model), imported=imported_digest(module)
+    )
+    return Compilation(module, pipeline, lambda: weights, settings.device, origin)
 
 
 def _resumed(source: Source, settings: Settings) -> Compilation:
@@ -186,6 +207,6 @@ def _resumed(source: Source, settings: Settings) -> Compilation:
         ir.Module.parse(str(module)),
         Path(settings.weights or saved_ir.weights_path(path)),
     )
-    return Compilation(
-        module, pipeline, lambda: saved_ir.read_weights(original, file), settings.device
-    )
+    weights = functools.partial(saved_ir.read_weights, original, file)
+    origin = Origin(name_for(path), settings.opt_level)
+    return Compilation(module, pipeline, weights, settings.device, origin)

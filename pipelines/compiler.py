@@ -10,6 +10,7 @@ from stepwell.pipelines.compilation import Settings, opened, standard_for
 from stepwell.pipelines.instruments import Instrument
 from stepwell.pipelines.open_model import ModelWithDefaults, OpenModel
 from stepwell.pipelines.pipeline import Pipeline
+from stepwell.pipelines.provenance import name_for
 from stepwell.pipelines.saved_ir import is_saved_ir
 from stepwell.pipelines.scripts import PipelineChoice
 from stepwell.pipelines.stages import print_stage
@@ -53,6 +54,7 @@ def compile_with(source: Source, settings: Settings) -> Model:
         static = _static_model(model, settings)
     except (OpenShapeError, RunTimeValueError) as error:
         return OpenModel(model, settings, unsaveable=str(error))
+    static.origin = static.origin.named(name_for(source))
     if len(fed_inputs(model.graph)) == len(model.graph.input):
         return static
     return ModelWithDefaults(static, OpenModel(model, settings))

@@ -1,8 +1,9 @@
 """Compiles a planned module: one object for each kernel, in parallel and through the cache."""
 
-from collections.abc import Callable, Iterator
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from mlir import ir
@@ -19,6 +20,7 @@ from stepwell.pipelines.manifest import read_manifest
 from stepwell.pipelines.pipeline import Pipeline
 from stepwell.pipelines.progress import progress_bar
 from stepwell.pipelines.saved_ir import saved_program
+from stepwell.pipelines.targets import cpu_of
 from stepwell.pipelines.units import entry_module, kernel_module, unit_text
 from stepwell.runtime.bundle import manifest_from
 from stepwell.runtime.cpu.pool import available_threads
@@ -66,12 +68,16 @@ class Unit:
 def build_program(module: ir.Module, pipeline: Pipeline) -> Program:
     machine = Machine.of(module)
     compiled = _compile([*_units(module, pipeline), _pool_unit(machine)], machine)
-    *objects, pool_object = (each.code for each in compiled.values())
-    manifest = read_manifest(
-        module, {name: Launch(**each.launch) for name, each in compiled.items()}
-    )
-    is_parallel = any(each.launch["items"] > 1 for each in compiled.values())
-    return Program(manifest, tuple(objects), pool_object, is_parallel)
+    launches = {name: Launch(**each.launch) for name, each in compiled.items()}
+    objects = [each.code for each in compiled.values()]
+    program = _program(read_manifest(module, launches), objects, launches.values(), machine)
+    kernels = (kernel.name for kernel in func.kernels(module))
+    return replace(program, plain_kernels=tuple(k for k in kernels if not compiled[k].is_emitted))
+
+
+def build_entry_points(module: ir.Module, pipeline: Pipeline) -> bytes:
+    """The last of a program's objects, by itself."""
+    return _compile([_entry_unit(module, pipeline)], Machine.of(module))[ENTRY_POINTS].code
 
 
 def lowered_units(module: ir.Module, pipeline: Pipeline) -> tuple[list[ir.Module], Manifest]:
@@ -90,8 +96,8 @@ def program_from_llvm(module: ir.Module) -> Program:
     machine, llvm_ir = Machine.of(module), translate(module)
     code = generate(llvm_ir, machine, _effort_for(module, llvm_ir))
     pool_object = _compile([_pool_unit(machine)], machine)[_POOL].code
-    is_parallel = any(launch.items > 1 for launch in _launches(module))
-    return Program(manifest_from(saved_program(module)), (code,), pool_object, is_parallel)
+    manifest = manifest_from(saved_program(module))
+    return _program(manifest, [code, pool_object], _launches(module), machine)
 
 
 def assembly(lowered: ir.Module, machine: Machine) -> str:
@@ -99,13 +105,32 @@ def assembly(lowered: ir.Module, machine: Machine) -> str:
     return generate(llvm_ir, machine, _effort_for(lowered, llvm_ir), assembly=True).decode()
 
 
+def _program(
+    manifest: Manifest, objects: Sequence[bytes], launches: Iterable[Launch], machine: Machine
+) -> Program:
+    """The last object is the pool's."""
+    return Program(
+        manifest,
+        tuple(objects[:-1]),
+        pool_object=objects[-1],
+        pool_layout=hashlib.sha256(pool_source(machine).encode()).hexdigest()[:16],
+        is_parallel=any(launch.items > 1 for launch in launches),
+        threads=machine.threads,
+        cpu=cpu_of(machine),
+    )
+
+
 def _units(module: ir.Module, pipeline: Pipeline) -> Iterator[Unit]:
     machine = Machine.of(module)
     for kernel in func.kernels(module):
         alone = partial(kernel_module, kernel, machine)
         yield Unit(kernel.name, unit_text(kernel), alone, pipeline, ("schedule", "lower"))
+    yield _entry_unit(module, pipeline)
+
+
+def _entry_unit(module: ir.Module, pipeline: Pipeline) -> Unit:
     text = "".join(map(unit_text, func.entry_points(module)))
-    yield Unit(ENTRY_POINTS, text, lambda: entry_module(module), pipeline, ("lower_entries",))
+    return Unit(ENTRY_POINTS, text, lambda: entry_module(module), pipeline, ("lower_entries",))
 
 
 def _pool_unit(machine: Machine) -> Unit:
@@ -139,7 +164,8 @@ def _start(
     effort = _effort_for(lowered, llvm_ir)
 
     def finish() -> CompiledObject:
-        entry = CompiledObject(generate(llvm_ir, machine, effort), vars(launch))
+        code = generate(llvm_ir, machine, effort)
+        entry = CompiledObject(code, vars(launch), is_emitted=effort is Effort.SCHEDULED)
         cache.put(key, entry)
         return entry
 

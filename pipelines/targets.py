@@ -9,8 +9,8 @@ from mlir import ir
 from stepwell.dialects.device import Gpu
 from stepwell.dialects.machine import Machine
 from stepwell.pipelines.cuda_targets import CUDA_TARGETS, gpu_for, is_cuda
-from stepwell.runtime.cpu.libllvm import libllvm
-from stepwell.runtime.cpu.pool import MAX_THREADS, available_threads
+from stepwell.runtime.cpu.pool import MAX_THREADS, available_threads, require_thread_count
+from stepwell.runtime.cpu.processor import Cpu, architecture_of, host, host_features
 from stepwell.runtime.errors import ModelError, UsageError
 
 _CACHE_FOLDER = Path("/sys/devices/system/cpu/cpu0/cache")
@@ -86,11 +86,15 @@ def saved_target(module: ir.Module, threads: int | None) -> Target | None:
 
 
 def require_runnable(target: Target) -> None:
-    if isinstance(target, Machine) and not runs_here(name := _name_of(target) or "cpu"):
-        raise UsageError(
-            f"this machine cannot run code for {name}. Use the target 'cpu', or look at the "
-            "code with `stepwell compile --emit asm`."
-        )
+    if isinstance(target, Machine) and (cpu := cpu_of(target)).obstacle:
+        raise cpu.refusal()
+
+
+def cpu_of(machine: Machine) -> Cpu:
+    """What it takes to run the machine's code."""
+    baseline = _BASELINES.get(name := _name_of(machine) or "cpu")
+    features = baseline.features if baseline else host_features()
+    return Cpu(name, machine.triple, tuple(sorted(features)))
 
 
 def _name_of(machine: Machine) -> str | None:
@@ -106,43 +110,20 @@ def machine_for(target: str, threads: int | None) -> Machine:
         known = ", ".join(TARGETS + CUDA_TARGETS)
         raise UsageError(f"there is no target {target!r}. Choose from: {known}.")
     threads = min(available_threads(), MAX_THREADS) if threads is None else threads
-    if not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS:
-        raise UsageError(
-            f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}."
-        )
-    triple, cpu, features = _host()
-    enabled, caches = _host_features(), _host_caches()
+    threads = require_thread_count(threads)
+    triple, cpu, features = host()
+    enabled, caches = host_features(), _host_caches()
     if baseline := _BASELINES.get(target):
-        if _host_architecture() != baseline.architecture:
+        if architecture_of(triple) != baseline.architecture:
             triple = f"{baseline.architecture}-unknown-linux-gnu"
         cpu, features, enabled, caches = baseline.cpu, "", baseline.features, _USUAL_CACHES
     vector_bytes = 64 if enabled >= _V4 else 32 if "avx2" in enabled else 16
     registers = 16 if triple.startswith("x86_64") and vector_bytes < 64 else 32
-    return Machine(
-        triple, cpu, features, vector_bytes, registers, caches[1], caches[2], int(threads)
-    )
+    return Machine(triple, cpu, features, vector_bytes, registers, caches[1], caches[2], threads)
 
 
 def runs_here(target: str) -> bool:
-    baseline = _BASELINES.get(target)
-    return baseline is None or (
-        baseline.architecture == _host_architecture() and baseline.features <= _host_features()
-    )
-
-
-@functools.cache
-def _host() -> tuple[str, str, str]:
-    llvm = libllvm()
-    triple, cpu = llvm.LLVMGetDefaultTargetTriple().decode(), llvm.LLVMGetHostCPUName().decode()
-    return triple, cpu, ",".join(sorted(llvm.LLVMGetHostCPUFeatures().decode().split(",")))
-
-
-def _host_architecture() -> str:
-    return _host()[0].partition("-")[0].replace("arm64", "aarch64")
-
-
-def _host_features() -> frozenset[str]:
-    return frozenset(flag[1:] for flag in _host()[2].split(",") if flag.startswith("+"))
+    return target not in _BASELINES or not cpu_of(machine_for(target, 1)).obstacle
 
 
 @functools.cache

@@ -28,13 +28,14 @@ def address_of(array: Array) -> int:
     return int(array.ctypes.data)
 
 
-def allocate(size: int, purpose: str) -> NDArray[np.uint8]:
-    """`size` uninitialised bytes that start on a cache line; large blocks get huge pages."""
+def allocate(size: int, purpose: str, zeroed: bool = False) -> NDArray[np.uint8]:
+    """`size` bytes that start on a cache line; large blocks get huge pages."""
     large = size >= _HUGE_PAGE // 2
     alignment = _HUGE_PAGE if large else ALIGNMENT
     padded = round_up(size, alignment) + alignment
     try:
-        block = _map_huge_pages(padded) if large else np.empty(padded, np.uint8)
+        small = np.zeros if zeroed else np.empty
+        block = _map_huge_pages(padded) if large else small(padded, np.uint8)
     except (MemoryError, OSError, OverflowError):
         raise UsageError(
             f"there is not enough memory for {purpose} ({size / 2**30:.1f} GiB). "

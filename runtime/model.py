@@ -47,6 +47,8 @@ class Model(ABC):
     def run(self, feeds: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Compute the outputs, in new arrays or in those of `out`. Feeds are never written."""
 
-    def save(self, folder: str | os.PathLike[str], weights: bool = True) -> None:
-        """Write a bundle, which `stepwell.load` runs without MLIR."""
-        raise UsageError("only models for a CUDA target can be saved. Keep the ONNX file.")
+    def save(
+        self, folder: str | os.PathLike[str], weights: bool = True, name: str | None = None
+    ) -> None:
+        """Write a bundle, for a C program or for `stepwell.load`. `name` is its name in C."""
+        raise UsageError("this kind of model cannot be saved. Keep the ONNX file.")

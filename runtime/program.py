@@ -12,10 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from stepwell.runtime.cpu.processor import Cpu
 from stepwell.runtime.memory import Array
 
 RUN_SYMBOL = "stepwell_main"
 PREPARE_SYMBOL = "stepwell_prepare"
+POOL_START_SYMBOL = "stepwell_pool_start"
+POOL_STOP_SYMBOL = "stepwell_pool_stop"
 
 
 @dataclass(frozen=True)
@@ -87,5 +90,14 @@ class Program:
     objects: tuple[bytes, ...]
     """The kernels and the entry points."""
     pool_object: bytes
+    pool_layout: str
+    """Programs with the same one can share a pool."""
     is_parallel: bool
     """Whether any kernel is shared among threads."""
+    threads: int
+    """How many its kernels were cut up for. Any number can run them."""
+    cpu: Cpu
+    plain_kernels: tuple[str, ...] = ()
+    """Those that no emitter took."""
+    prefix: str = ""
+    """Of every symbol that the objects define."""

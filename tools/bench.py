@@ -18,10 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from stepwell.tools.subject import read_subject  # MLIR would slow `--help`
-    from stepwell.tools.trial import start_trial
+    from stepwell.tools.trial import start_trial, subject_to_run  # MLIR would slow `--help`
 
-    trial = start_trial(read_subject(options))
+    trial = start_trial(subject_to_run(options))
     times = _time_repeatedly(lambda: trial.model.run(trial.feeds, trial.outputs), options.seconds)
     figures = {
         "median": statistics.median(times),

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from stepwell.runtime.bundle import require_replaceable
 from stepwell.runtime.errors import UsageError
+from stepwell.runtime.origin import Origin
 from stepwell.tools.files import replacing, require_writable, write_arrays
 from stepwell.tools.options import add_model_arguments
 from stepwell.tools.report import print_report
@@ -17,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--emit",
         default="bundle",
         metavar="STAGE",
-        help="bundle (default; CUDA only), imported, optimized, kernels, scheduled, llvm, asm, ptx",
+        help="bundle (default), imported, optimized, kernels, scheduled, llvm, asm, ptx",
     )
     parser.add_argument(
         "-o",
@@ -29,17 +30,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-weights", action="store_true", help="leave the weights out, to be supplied at load"
     )
+    parser.add_argument("--name", help="of a bundle's files and C symbols (default: the model's)")
+    parser.add_argument(
+        "--refit", type=Path, metavar="DIR", help="give this bundle the model's weights"
+    )
 
 
 def execute(options: argparse.Namespace) -> int:
     path: Path | None = None if str(options.output) == "-" else options.output
-    if path is None and (options.json or options.emit == "bundle"):
+    if options.emit != "bundle" and (options.refit or options.name is not None):
+        raise UsageError("--name and --refit are for bundles. Leave them out, or --emit.")
+    if options.refit:
+        written = _refit(options, path or options.refit)
+    elif path is None and (options.json or options.emit == "bundle"):
         raise UsageError(
             "say where to write with -o PATH, or print a stage with --emit STAGE alone."
         )
-    written = (
-        _save_bundle(options, path) if path and options.emit == "bundle" else _emit(options, path)
-    )
+    elif path and options.emit == "bundle":
+        written = _save_bundle(options, path)
+    else:
+        written = _emit(options, path)
     if written:
         fields = {"stage": options.emit, "files": list(map(str, written))}
         print_report(options.json, fields, [f"wrote {each}" for each in written])
@@ -47,18 +57,30 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _save_bundle(options: argparse.Namespace, folder: Path) -> list[Path]:
-    from stepwell.dialects.device import Gpu  # MLIR would slow `--help`
-    from stepwell.pipelines.compilation import opened
+    from stepwell.pipelines.compilation import opened  # MLIR would slow `--help`
     from stepwell.tools.subject import settings_from
 
+    Origin().named(options.name)  # both are refused before the wait for the compiler
     require_replaceable(folder)
     with opened(options.model, settings_from(options)) as compilation:
-        if not Gpu.is_attached_to(compilation.module):
-            raise UsageError(
-                "only a CUDA target makes a bundle. Add --target cuda:sm_90, or --emit STAGE."
-            )
-        compilation.build().save(folder, weights=not options.no_weights)
+        model = compilation.build()
+    model.save(folder, weights=not options.no_weights, name=options.name)
     return [folder]
+
+
+def _refit(options: argparse.Namespace, destination: Path) -> list[Path]:
+    from stepwell.pipelines.refitting import refit
+    from stepwell.tools.subject import require_no_compiler_flags
+
+    own = {
+        "--name": options.name is not None,
+        "--no-weights": options.no_weights,
+        "--threads": options.threads is not None,
+        "--weights": options.weights,
+    }
+    require_no_compiler_flags(options, own)
+    refit(options.model, options.refit, destination)
+    return [destination]
 
 
 def _emit(options: argparse.Namespace, path: Path | None) -> list[Path]:

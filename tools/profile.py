@@ -6,13 +6,17 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from stepwell.runtime.bundle import is_bundle, read_bundle
 from stepwell.tools.files import replacing
 from stepwell.tools.options import add_input_arguments, add_model_arguments, add_seconds_argument
 from stepwell.tools.report import duration, print_report, printable, table
 
 if TYPE_CHECKING:
     from stepwell.pipelines.peaks import Peaks
+    from stepwell.pipelines.profiling import Profiler
     from stepwell.pipelines.survey import Call
+    from stepwell.pipelines.targets import Target
+    from stepwell.tools.subject import Subject
 
 Row = dict[str, Any]
 _NODES_WIDTH = 60
@@ -29,16 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from stepwell.pipelines.compilation import opened  # MLIR would slow `--help`
-    from stepwell.pipelines.peaks import measure_peaks
-    from stepwell.pipelines.profiling import build_profiler
-    from stepwell.pipelines.targets import target_of
-    from stepwell.tools.subject import read_subject
+    from stepwell.pipelines.peaks import measure_peaks  # MLIR would slow `--help`
 
-    subject = read_subject(options, options.trace)
-    with opened(subject.source, subject.settings) as compilation:
-        compilation.require_unscheduled("profile")
-        target, profiler = target_of(compilation.module), build_profiler(compilation)
+    open_profiler = _bundle_profiler if is_bundle(options.model) else _model_profiler
+    subject, target, profiler = open_profiler(options)
     _, times = subject.with_feeds(lambda feeds: profiler.measure(feeds, options.seconds))
     peaks = measure_peaks(target, profiler.model.threads)
     rows = [
@@ -57,6 +55,32 @@ def execute(options: argparse.Namespace) -> int:
     }
     print_report(options.json, fields, _lines(fields, by_time=options.sort == "time"))
     return 0
+
+
+def _model_profiler(options: argparse.Namespace) -> tuple["Subject", "Target", "Profiler"]:
+    from stepwell.pipelines.compilation import opened
+    from stepwell.pipelines.profiling import build_profiler
+    from stepwell.pipelines.targets import target_of
+    from stepwell.tools.subject import read_subject
+
+    subject = read_subject(options, options.trace)
+    with opened(subject.source, subject.settings) as compilation:
+        compilation.require_unscheduled("profile")
+        return subject, target_of(compilation.module), build_profiler(compilation)
+
+
+def _bundle_profiler(options: argparse.Namespace) -> tuple["Subject", "Target", "Profiler"]:
+    from stepwell.pipelines.profiling import build_profiler
+    from stepwell.pipelines.reopening import reopened
+    from stepwell.pipelines.targets import target_of
+    from stepwell.tools.subject import read_bundle_subject, supplied_weights
+
+    subject = read_bundle_subject(options, options.trace)
+    weights = supplied_weights(subject.settings)
+    with reopened(read_bundle(options.model), weights, options.threads) as compilation:
+        profiler = build_profiler(compilation)
+        profiler.log.fallbacks |= compilation.plain_kernels
+        return subject, target_of(compilation.module), profiler
 
 
 def _row(call: "Call", seconds: float, peaks: "Peaks") -> Row:

@@ -1,4 +1,4 @@
-"""Compile a model and run it once."""
+"""Compile a model, or load a bundle, and run it once."""
 
 import argparse
 import dataclasses
@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from stepwell.runtime.bundle import is_bundle
+from stepwell.runtime.errors import UsageError
 from stepwell.runtime.memory import Array
 from stepwell.tools.files import write_arrays
 from stepwell.tools.options import add_input_arguments, add_model_arguments
@@ -29,10 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     from stepwell.pipelines.comparison import compare  # MLIR would slow `--help`
     from stepwell.tools.referee import expected_outputs
-    from stepwell.tools.subject import read_subject
-    from stepwell.tools.trial import start_trial
+    from stepwell.tools.trial import start_trial, subject_to_run
 
-    trial = start_trial(subject := read_subject(options, options.output))
+    if options.check and is_bundle(options.model):
+        raise UsageError("a bundle holds no ONNX model to be checked against. Check the model.")
+    trial = start_trial(subject := subject_to_run(options, options.output))
     if options.output:
         write_arrays(options.output, trial.outputs)
     fields: dict[str, Any] = {

@@ -1,7 +1,7 @@
 """The model that a subcommand works on, with its settings and its inputs."""
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
@@ -15,7 +15,9 @@ from stepwell.dialects.onnx.validation import require_supported_operators
 from stepwell.pipelines import saved_ir
 from stepwell.pipelines.compilation import Settings
 from stepwell.pipelines.instruments import DumpIR, Instrument, PrintIR, TimePasses
-from stepwell.runtime.errors import InputError
+from stepwell.runtime.array_files import read_arrays
+from stepwell.runtime.bundle import manifest_from, read_bundle
+from stepwell.runtime.errors import InputError, UsageError
 from stepwell.runtime.feeds import input_arrays
 from stepwell.runtime.memory import Array
 from stepwell.runtime.program import TensorSpec
@@ -30,7 +32,7 @@ Feeds = dict[str, Array]
 @dataclass(frozen=True)
 class Subject:
     source: onnx.ModelProto | Path
-    """A path is that of saved IR."""
+    """A path is that of saved IR, or of a bundle."""
     settings: Settings
     given: Feeds
     missing: Sequence[TensorSpec]
@@ -72,8 +74,13 @@ def instruments_from(options: argparse.Namespace) -> list[Instrument]:
     return instruments
 
 
-def read_subject(options: argparse.Namespace, destination: Path | None = None) -> Subject:
-    """Everything that the user gave is checked before the wait for the compiler."""
+def read_subject(
+    options: argparse.Namespace, destination: Path | None = None, defaults: bool = False
+) -> Subject:
+    """Everything that the user gave is checked before the wait for the compiler.
+
+    With `defaults`, a feed may take the place of an initializer that is also an input.
+    """
     settings = settings_from(options)
     if saved_ir.is_saved_ir(options.model):
         with new_context():
@@ -82,14 +89,70 @@ def read_subject(options: argparse.Namespace, destination: Path | None = None) -
     else:
         source = load_model(options.model)
         require_supported_operators(source)
-        given = _given_feeds(
-            options, [value.name for value in fed_inputs(source.graph)], destination
-        )
+        names = [value.name for value in fed_inputs(source.graph)]
+        names += _defaults_named(options, source.graph) if defaults else []
+        given = _given_feeds(options, list(dict.fromkeys(names)), destination)
         shapes = {**shapes_from_arrays(source.graph, given), **(settings.shapes or {})}
         settings, specs = replace(settings, shapes=shapes), bind_inputs(source.graph, shapes)
-    input_arrays([spec for spec in specs if spec.name in given], given)
-    missing = [spec for spec in specs if spec.name not in given]
-    return Subject(source, settings, given, missing, options.seed)
+    return _subject(source, settings, specs, given, options.seed)
+
+
+def read_bundle_subject(options: argparse.Namespace, destination: Path | None = None) -> Subject:
+    require_no_compiler_flags(options)
+    if destination and options.model.resolve() in destination.resolve().parents:
+        raise UsageError(f"{destination} is inside the bundle. Write it somewhere else.")
+    specs = manifest_from(read_bundle(options.model).fields).inputs
+    given = _given_feeds(options, [spec.name for spec in specs], destination)
+    return _subject(options.model, settings_from(options), specs, given, options.seed)
+
+
+def supplied_weights(settings: Settings) -> Feeds:
+    """Those of --weights, for a bundle that was saved without its own."""
+    arrays = read_arrays(Path(settings.weights)) if settings.weights else {}
+    if not isinstance(arrays, dict):
+        raise InputError(f"{settings.weights} holds one array, not named weights. Give a .npz.")
+    return arrays
+
+
+def require_no_compiler_flags(
+    options: argparse.Namespace, others: Mapping[str, object] | None = None
+) -> None:
+    """A bundle's code is made already. `others` tells which further flags were given."""
+    usual = Settings()
+    given = {
+        "--target": options.target != usual.target,
+        "-O": options.opt_level != usual.opt_level,
+        "--precision": options.precision != usual.precision,
+        "--shape": options.shape,
+        "--pipeline": options.pipeline,
+        "--disable-pass": options.disable_pass,
+        "a flag that watches passes": instruments_from(options),
+        **(others or {}),
+    }
+    if flag := next((flag for flag, is_given in given.items() if is_given), None):
+        raise UsageError(
+            f"{flag} cannot change a bundle, which is compiled already. Leave it out, or compile "
+            "the ONNX model."
+        )
+
+
+def _subject(
+    source: onnx.ModelProto | Path,
+    settings: Settings,
+    specs: Sequence[TensorSpec],
+    given: Feeds,
+    seed: int,
+) -> Subject:
+    fed = [spec for spec in specs if spec.name in given]
+    input_arrays(fed, {spec.name: given[spec.name] for spec in fed})
+    return Subject(source, settings, given, [s for s in specs if s.name not in given], seed)
+
+
+def _defaults_named(options: argparse.Namespace, graph: onnx.GraphProto) -> list[str]:
+    """Only as --input NAME=FILE, so that a bare file still means the one input that needs it."""
+    names = [value.name for value in graph.input]
+    named = (parse_source(text, names)[0] for text in options.input)
+    return [name for name in named if name in names and name is not None]
 
 
 def source_files(options: argparse.Namespace) -> list[Path]:

@@ -1,14 +1,26 @@
-"""What `run` and `bench` both begin with: the model compiled, fed and run once."""
+"""What `run` and `bench` both begin with: the model compiled or loaded, fed and run once."""
 
+import argparse
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from stepwell.pipelines.compilation import opened
+from stepwell.pipelines.compiler import compile_with
+from stepwell.pipelines.open_model import OpenModel
+from stepwell.pipelines.targets import require_runnable
+from stepwell.runtime.bundle import is_bundle
+from stepwell.runtime.loading import load
 from stepwell.runtime.memory import Array
 from stepwell.runtime.model import Model
 from stepwell.tools.report import duration, printable
-from stepwell.tools.subject import Feeds, Subject
+from stepwell.tools.subject import (
+    Feeds,
+    Subject,
+    read_bundle_subject,
+    read_subject,
+    supplied_weights,
+)
 
 
 @dataclass(frozen=True)
@@ -17,7 +29,8 @@ class Trial:
     feeds: Feeds
     random_inputs: list[str]
     outputs: dict[str, Array]
-    compile_seconds: float
+    is_loaded: bool
+    ready_seconds: float
     run_seconds: float
 
     @property
@@ -25,23 +38,34 @@ class Trial:
         """How a JSON report begins."""
         return {
             "random_inputs": self.random_inputs,
-            "compile_seconds": self.compile_seconds,
+            "load_seconds" if self.is_loaded else "compile_seconds": self.ready_seconds,
             "threads": self.model.threads,
         }
 
     @property
     def lines(self) -> list[str]:
         """How a report for people begins."""
-        compiled = f"compiled in {duration(self.compile_seconds)}"
+        ready = f"{'loaded' if self.is_loaded else 'compiled'} in {duration(self.ready_seconds)}"
         drawn = f"random inputs: {', '.join(map(printable, self.random_inputs))}"
-        return [drawn, compiled] if self.random_inputs else [compiled]
+        return [drawn, ready] if self.random_inputs else [ready]
+
+
+def subject_to_run(options: argparse.Namespace, destination: Path | None = None) -> Subject:
+    if is_bundle(options.model):
+        return read_bundle_subject(options, destination)
+    return read_subject(options, destination, defaults=True)
 
 
 def start_trial(subject: Subject) -> Trial:
-    started = time.perf_counter()
-    with opened(subject.source, subject.settings) as compilation:
-        model = compilation.build()
-    compile_seconds = time.perf_counter() - started
+    source, settings, started = subject.source, subject.settings, time.perf_counter()
+    if is_loaded := isinstance(source, Path) and is_bundle(source):
+        model = load(str(source), supplied_weights(settings), threads=settings.threads)
+    else:
+        require_runnable(settings.described())
+        model = compile_with(source, settings)
+        if isinstance(model, OpenModel):  # whose first run compiles
+            subject.with_feeds(model.run)
+    ready_seconds = time.perf_counter() - started
 
     def timed_run(feeds: Feeds) -> tuple[dict[str, Array], float]:
         started = time.perf_counter()
@@ -49,4 +73,4 @@ def start_trial(subject: Subject) -> Trial:
 
     feeds, (outputs, run_seconds) = subject.with_feeds(timed_run)
     random_inputs = [spec.name for spec in subject.missing]
-    return Trial(model, feeds, random_inputs, outputs, compile_seconds, run_seconds)
+    return Trial(model, feeds, random_inputs, outputs, is_loaded, ready_seconds, run_seconds)

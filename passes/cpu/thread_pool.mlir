@@ -8,12 +8,16 @@
 !ptr = !llvm.ptr
 
 llvm.func @aligned_alloc(i64, i64) -> !ptr
+llvm.func @free(!ptr)
 llvm.func @memset(!ptr, i32, i64) -> !ptr
 llvm.func @pthread_create(!ptr, !ptr, !ptr, !ptr) -> i32
+llvm.func @pthread_join(i64, !ptr) -> i32
 llvm.func @pthread_mutex_init(!ptr, !ptr) -> i32
+llvm.func @pthread_mutex_destroy(!ptr) -> i32
 llvm.func @pthread_mutex_lock(!ptr) -> i32
 llvm.func @pthread_mutex_unlock(!ptr) -> i32
 llvm.func @pthread_cond_init(!ptr, !ptr) -> i32
+llvm.func @pthread_cond_destroy(!ptr) -> i32
 llvm.func @pthread_cond_wait(!ptr, !ptr) -> i32
 llvm.func @pthread_cond_broadcast(!ptr) -> i32
 llvm.func @sched_yield() -> i32
@@ -138,7 +142,11 @@ llvm.func internal @work(%pool: !ptr) -> !ptr {
   } else {
     llvm.call @help(%pool, %thread) : (!ptr, i64) -> ()
   }
-  llvm.br ^wait(%epoch : i64)
+  %stopping = llvm.load %stopping_at atomic acquire {alignment = 8} : !ptr -> i64
+  %stop = arith.cmpi ne, %stopping, %c0 : i64
+  llvm.cond_br %stop, ^exit, ^wait(%epoch : i64)
+^exit:
+  llvm.return %pool : !ptr
 }
 
 llvm.func internal @deal_chunks(%pool: !ptr, %items: i64) {
@@ -198,8 +206,29 @@ llvm.func @stepwell_parallel_for(%pool: !ptr, %task: !ptr, %buffers: !ptr, %work
   llvm.return
 }
 
-// A pool of `threads` threads, the caller among them, that lives as long as the process.
-// Null if memory or threads run out.
+// Ends the workers of a pool that has no job, and frees it. A worker's pthread_t follows its
+// ticket, and is 0 if it never started.
+llvm.func @stepwell_pool_stop(%pool: !ptr) {
+  $fields
+  %null = llvm.mlir.zero : !ptr
+  llvm.store %c1, %stopping_at atomic release {alignment = 8} : i64, !ptr
+  llvm.call @wake_workers(%pool) : (!ptr) -> ()
+  %threads = llvm.load %threads_at : !ptr -> i64
+  scf.for %worker = %c1 to %threads step %c1 : i64 {
+    %handle_at = llvm.getelementptr %tickets_at[%worker, 1] : (!ptr, i64) -> !ptr, !llvm.array<8 x i64>
+    %handle = llvm.load %handle_at : !ptr -> i64
+    %started = arith.cmpi ne, %handle, %c0 : i64
+    scf.if %started {
+      %0 = llvm.call @pthread_join(%handle, %null) : (i64, !ptr) -> i32
+    }
+  }
+  %1 = llvm.call @pthread_cond_destroy(%wake_at) : (!ptr) -> i32
+  %2 = llvm.call @pthread_mutex_destroy(%mutex_at) : (!ptr) -> i32
+  llvm.call @free(%pool) : (!ptr) -> ()
+  llvm.return
+}
+
+// A pool of `threads` threads, the caller among them. Null if memory or threads run out.
 llvm.func @stepwell_pool_start(%threads: i64) -> !ptr {
   %null = llvm.mlir.zero : !ptr
   %line = arith.constant 64 : i64
@@ -218,14 +247,22 @@ llvm.func @stepwell_pool_start(%threads: i64) -> !ptr {
   llvm.store %threads, %threads_at : i64, !ptr
   %1 = llvm.call @pthread_mutex_init(%mutex_at, %null) : (!ptr, !ptr) -> i32
   %2 = llvm.call @pthread_cond_init(%wake_at, %null) : (!ptr, !ptr) -> i32
-  %handle = llvm.alloca %c1 x !ptr : (i64) -> !ptr
   %entry = llvm.mlir.addressof @work : !ptr
   %errors = scf.for %worker = %c1 to %threads step %c1 iter_args(%so_far = %ok) -> i32 : i64 {
-    %error = llvm.call @pthread_create(%handle, %null, %entry, %pool) : (!ptr, !ptr, !ptr, !ptr) -> i32
+    %handle_at = llvm.getelementptr %tickets_at[%worker, 1] : (!ptr, i64) -> !ptr, !llvm.array<8 x i64>
+    %error = llvm.call @pthread_create(%handle_at, %null, %entry, %pool) : (!ptr, !ptr, !ptr, !ptr) -> i32
+    %refused = arith.cmpi ne, %error, %ok : i32
+    scf.if %refused {
+      llvm.store %c0, %handle_at : i64, !ptr
+    }
     %all = arith.ori %so_far, %error : i32
     scf.yield %all : i32
   }
   %complete = arith.cmpi eq, %errors, %ok : i32
-  %result = llvm.select %complete, %pool, %null : i1, !ptr
-  llvm.return %result : !ptr
+  llvm.cond_br %complete, ^started, ^give_up
+^started:
+  llvm.return %pool : !ptr
+^give_up:
+  llvm.call @stepwell_pool_stop(%pool) : (!ptr) -> ()
+  llvm.br ^fail
 }

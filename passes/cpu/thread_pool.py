@@ -9,7 +9,7 @@ PARALLEL_FOR = "stepwell_parallel_for"
 
 # The pool's fields, a cache line to a group, so that polling one does not disturb the others.
 _FIELD_GROUPS = (
-    ("epoch",),
+    ("epoch", "stopping"),
     ("task", "buffers", "workspace", "workspace_size", "items", "chunks", "threads"),
     ("unfinished",),
     ("sleepers", "started"),

@@ -1,22 +1,18 @@
-"""A GPU program as a bundle: a PTX file for each kernel, and the raw weights."""
+"""A GPU program as a bundle: a PTX file for each kernel, a library for C, and the raw weights."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from stepwell.runtime import bundle
-from stepwell.runtime.bundle import Fields
+from stepwell.runtime.bundle import Bundle, Fields
+from stepwell.runtime.c.cuda import cuda_interface
+from stepwell.runtime.c.library import library_files
 from stepwell.runtime.cuda.program import CudaProgram, Kernel, Launch
-from stepwell.runtime.errors import InputError, ModelError
-from stepwell.runtime.feeds import input_array
-from stepwell.runtime.memory import Array, round_up
+from stepwell.runtime.memory import Array
 from stepwell.runtime.origin import Origin
-from stepwell.runtime.program import TensorSpec, Weights, fingerprint
-
-_WEIGHTS_FILE = "model.weights"
+from stepwell.runtime.program import Weights
+from stepwell.runtime.weights_file import WeightTable, sealed
 
 
 def write_cuda_bundle(
@@ -26,17 +22,19 @@ def write_cuda_bundle(
     with_weights: bool,
     origin: Origin | None = None,
 ) -> None:
-    left_out = frozenset() if with_weights else weights.replaceable
-    table, blob = [], bytearray()
-    for name, array in weights.items():
-        spec = bundle.spec_fields(TensorSpec(name, array.dtype, array.shape))
-        offset = None if name in left_out else len(blob)
-        table.append({**spec, "replaceable": name in weights.replaceable, "offset": offset})
-        if offset is not None:
-            blob += array.tobytes().ljust(round_up(array.nbytes), b"\0")
+    origin = origin or Origin()
+    listed, arrays = raw_form(weights, with_weights)
+    interface = cuda_interface(program, WeightTable.of(weights), origin)
+    fields = {**program_fields(program), **listed, "weights_seed": interface.seed}
     files = {f"{name}.ptx": kernel.ptx.encode() for name, kernel in program.kernels.items()}
-    fields = {**program_fields(program), "weights": table, "fixed_initializers": weights.fixed}
-    bundle.write_bundle(folder, fields, {**files, _WEIGHTS_FILE: bytes(blob)})
+    files |= library_files(interface, [])
+    bundle.write_bundle(folder, origin, fields, files, sealed(arrays, interface.seed))
+
+
+def raw_form(weights: Weights, with_weights: bool = True) -> tuple[Fields, list[Array]]:
+    """The manifest's fields on weights, and what the weights file holds."""
+    stored = {n: a for n, a in weights.items() if with_weights or n not in weights.replaceable}
+    return WeightTable.of(weights).fields(stored), list(stored.values())
 
 
 def program_fields(program: CudaProgram) -> Fields:
@@ -56,49 +54,9 @@ def program_from(fields: Fields, ptx_of: Callable[[str], str]) -> CudaProgram:
     return CudaProgram(bundle.manifest_from(fields), **own | {"kernels": kernels} | launches)
 
 
-def read_cuda_bundle(folder: Path, given: Mapping[str, Any] | None) -> tuple[CudaProgram, Weights]:
-    """`given` supplies the weights that were left out. Unknown names are ignored."""
-    fields, files = bundle.read_bundle(folder)
-    if "cuda" not in fields:
-        raise ModelError(
-            f"{folder} is a bundle for {fields['target']}. Upgrade Stepwell to load it."
-        )
-    program = program_from(fields, lambda name: files[f"{name}.ptx"].decode())
-    return program, _weights(folder, fields, files[_WEIGHTS_FILE], {} if given is None else given)
+def read_cuda_program(saved: Bundle) -> CudaProgram:
+    return program_from(saved.fields, lambda name: saved.files[f"{name}.ptx"].decode())
 
 
 def _launch(fields: Fields) -> Launch:
     return Launch(fields["kernel"], tuple((block, offset) for block, offset in fields["buffers"]))
-
-
-def _weights(folder: Path, fields: Fields, blob: bytes, given: Mapping[str, Any]) -> Weights:
-    table, fixed = fields["weights"], fields["fixed_initializers"]
-    if not isinstance(given, Mapping):
-        raise InputError(
-            f"weights must be a dict from names to arrays, not a {type(given).__name__}."
-        )
-    for entry in table:
-        name, is_left_out = entry["name"], entry["offset"] is None
-        if is_left_out and name not in given:
-            raise InputError(
-                f"{folder} was saved without its weights, and {name!r} is missing. "
-                "Pass weights=, a dict from the ONNX initializers' names to arrays."
-            )
-        if entry["replaceable"] and not is_left_out and name in given:
-            raise InputError(
-                f"{folder} has its own weights. Save it with weights=False to supply others."
-            )
-    for name in sorted(fixed.keys() & given.keys()):
-        if fingerprint(np.asarray(given[name])) != fixed[name]:
-            raise InputError(
-                f"{name!r} was compiled into the code with another value. Compile the model again."
-            )
-    arrays = {entry["name"]: _weight(entry, blob, given) for entry in table}
-    return Weights(arrays, {entry["name"] for entry in table if entry["replaceable"]}, fixed)
-
-
-def _weight(entry: Fields, blob: bytes, given: Mapping[str, Any]) -> Array:
-    spec = bundle.spec_from(entry)
-    if entry["offset"] is None:  # a copy, since the first run may come much later
-        return input_array(spec, given[spec.name], "weight").copy()
-    return np.ndarray(spec.shape, spec.dtype, blob, entry["offset"])

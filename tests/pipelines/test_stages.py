@@ -90,5 +90,6 @@ def test_bad_options(options, message):
 
 def test_code_for_another_architecture_is_not_run():
     other = "cpu:x86-64-v3" if runs_here("cpu:aarch64") else "cpu:aarch64"
+    model = stepwell.compile(NETWORK.model, other, opt_level=0)
     with pytest.raises(stepwell.UsageError, match="this machine cannot run"):
-        stepwell.compile(NETWORK.model, other)
+        model.run(NETWORK.feeds)

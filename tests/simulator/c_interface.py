@@ -62,15 +62,20 @@ _CONVERSIONS = {
 }
 
 
-def connect(driver):
-    """The result must be kept for as long as the bindings are used."""
+def c_functions(driver):
+    """Each by its name in the manual, which lacks the _v2 of some symbols."""
     functions = driver.functions()
-    callbacks = {
-        name.encode(): _callback(functions[name.removesuffix("WithFlags")], letters)
+    return {"cuTensorMapEncodeTiled": driver._encode} | {
+        name: _callback(functions[name.removesuffix("WithFlags")], letters)
         for name, letters in _PARAMETERS.items()
     }
+
+
+def connect(driver):
+    """The result must be kept for as long as the bindings are used."""
+    callbacks = c_functions(driver)
     lookup = ctypes.CFUNCTYPE(c_void_p, c_char_p)(
-        lambda name: ctypes.cast(callbacks.get(name), c_void_p).value
+        lambda name: ctypes.cast(callbacks.get(name.decode()), c_void_p).value
     )
     c_void_p.in_dll(ctypes.CDLL("libcuda.so.1"), "lookup").value = ctypes.cast(
         lookup, c_void_p

@@ -1,0 +1,128 @@
+; The part of a bundle's C interface that every target has. common.h declares the same types.
+
+%tensor = type { ptr, ptr, ptr, i64, i64, i64, i64 }
+%model = type { ptr, ptr, ptr, ptr, i64, i64, i64, i64, i64, i64, i64, i64 }
+
+$constants
+
+@${name}_info = constant %model {
+  ptr @name, ptr @target, ptr @inputs, ptr @outputs, i64 $input_count, i64 $output_count,
+  i64 $weights_size, i64 $scratch_size, i64 $alignment, i64 $threads,
+  i64 $prepared_size, i64 $prepare_scratch_size
+}
+
+define ptr @${name}_status_text(i32 %status) {
+  switch i32 %status, label %other [
+    i32 $OK, label %ok
+    i32 $ERROR_ARGUMENT, label %argument
+    i32 $ERROR_PROCESSOR, label %processor
+    i32 $ERROR_WEIGHTS, label %weights
+    i32 $ERROR_RESOURCES, label %resources
+  ]
+ok: ret ptr @text.OK
+argument: ret ptr @text.ERROR_ARGUMENT
+processor: ret ptr @text.ERROR_PROCESSOR
+weights: ret ptr @text.ERROR_WEIGHTS
+resources: ret ptr @text.ERROR_RESOURCES
+other:
+  %number = sub i32 %status, 1
+  %is_fault = icmp ult i32 %number, $fault_count
+  br i1 %is_fault, label %fault, label %no_fault
+fault:
+  %slot = getelementptr ptr, ptr @faults, i32 %number
+  %text = load ptr, ptr %slot
+  ret ptr %text
+no_fault:
+  %is_driver = icmp slt i32 %status, $ERROR_DRIVER
+  %last = select i1 %is_driver, ptr @text.ERROR_DRIVER, ptr @text.unknown
+  ret ptr %last
+}
+
+; The file's last word is the seed, plus each earlier word, folded, times an odd number of its own.
+define i32 @${name}_check_weights(ptr %weights, i64 %size) {
+entry:
+  %absent = icmp eq ptr %weights, null
+  br i1 %absent, label %bad_argument, label %measure
+measure:
+  %is_whole = icmp eq i64 %size, $weights_size
+  br i1 %is_whole, label %add, label %bad_weights
+add:
+  %position = phi i64 [0, %measure], [%next, %add]
+  %before = phi i64 [$seed, %measure], [%sum, %add]
+  %at = getelementptr i64, ptr %weights, i64 %position
+  %word = load i64, ptr %at, align 1
+  %high = lshr i64 %word, 32
+  %folded = xor i64 %word, %high
+  %next = add i64 %position, 1
+  %odd = add i64 %position, %next
+  %term = mul i64 %folded, %odd
+  %sum = add i64 %before, %term
+  %more = icmp ult i64 %next, $words
+  br i1 %more, label %add, label %compare
+compare:
+  %seal_at = getelementptr i64, ptr %weights, i64 $words
+  %seal = load i64, ptr %seal_at, align 1
+  %intact = icmp eq i64 %sum, %seal
+  br i1 %intact, label %ok, label %bad_weights
+ok: ret i32 $OK
+bad_argument: ret i32 $ERROR_ARGUMENT
+bad_weights: ret i32 $ERROR_WEIGHTS
+}
+
+define private i1 @is_aligned(ptr %pointer, i64 %alignment) {
+  %address = ptrtoint ptr %pointer to i64
+  %mask = sub i64 %alignment, 1
+  %excess = and i64 %address, %mask
+  %aligned = icmp eq i64 %excess, 0
+  %present = icmp ne i64 %address, 0
+  %both = and i1 %aligned, %present
+  ret i1 %both
+}
+
+; A tensor of no elements may be anywhere, and a list of no tensors too.
+define private i1 @tensors_suit(ptr %pointers, ptr %table, i64 %count) {
+entry:
+  br label %next
+next:
+  %number = phi i64 [0, %entry], [%following, %look]
+  %done = icmp eq i64 %number, %count
+  br i1 %done, label %yes, label %listed
+listed:
+  %absent = icmp eq ptr %pointers, null
+  br i1 %absent, label %no, label %look
+look:
+  %slot = getelementptr ptr, ptr %pointers, i64 %number
+  %pointer = load ptr, ptr %slot
+  %size_at = getelementptr %tensor, ptr %table, i64 %number, i32 5
+  %size = load i64, ptr %size_at
+  %alignment_at = getelementptr %tensor, ptr %table, i64 %number, i32 6
+  %alignment = load i64, ptr %alignment_at
+  %aligned = call i1 @is_aligned(ptr %pointer, i64 %alignment)
+  %empty = icmp eq i64 %size, 0
+  %suits = or i1 %aligned, %empty
+  %following = add i64 %number, 1
+  br i1 %suits, label %next, label %no
+yes: ret i1 true
+no: ret i1 false
+}
+
+define private i1 @blocks_suit(ptr %weights, ptr %scratch) {
+  %first = call i1 @is_aligned(ptr %weights, i64 $alignment)
+  %second = call i1 @is_aligned(ptr %scratch, i64 $alignment)
+  %both = and i1 %first, %second
+  ret i1 %both
+}
+
+define private i1 @arguments_suit(ptr %weights, ptr %inputs, ptr %outputs, ptr %scratch) {
+  %blocks = call i1 @blocks_suit(ptr %weights, ptr %scratch)
+  %read = call i1 @tensors_suit(ptr %inputs, ptr @inputs, i64 $input_count)
+  %written = call i1 @tensors_suit(ptr %outputs, ptr @outputs, i64 $output_count)
+  %tensors = and i1 %read, %written
+  %all = and i1 %blocks, %tensors
+  ret i1 %all
+}
+
+define private i64 @serial_scratch() {
+  ret i64 $scratch_size
+}
+

@@ -1,0 +1,71 @@
+"""A program that is linked into this process."""
+
+import array
+import ctypes
+from collections.abc import Sequence
+from ctypes import c_int32, c_void_p
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stepwell.runtime.cpu.linker import LinkedCode
+from stepwell.runtime.cpu.pool import shared_pool
+from stepwell.runtime.memory import Array, address_of, allocate
+from stepwell.runtime.program import PREPARE_SYMBOL, RUN_SYMBOL, Program, Weights
+from stepwell.runtime.weights_file import WeightTable
+
+_EntryPoint = ctypes.CFUNCTYPE(c_int32, c_void_p, c_void_p, c_void_p, c_void_p, c_void_p)
+
+
+@dataclass(frozen=True)
+class PreparedWeights:
+    blob: Array
+    table: WeightTable
+    """The raw weights that it was made of."""
+    kept: dict[str, Array] | None
+    """Those of them that no caller could supply again. A bundle of prepared weights has none."""
+
+
+class Executable:
+    def __init__(self, program: Program, threads: int) -> None:
+        self._program, self._threads = program, threads
+        self._code = LinkedCode([*program.objects, program.pool_object])
+        self._run = self._entry_point(RUN_SYMBOL)
+
+    def run(
+        self, weights: int, inputs: Sequence[Array], outputs: Sequence[Array], scratch: Array
+    ) -> int:
+        return self._call(self._run, weights, inputs, outputs, scratch)
+
+    def prepare(self, weights: Weights) -> PreparedWeights:
+        manifest = self._program.manifest
+        blob = allocate(manifest.weights_size, "the weights", zeroed=True)  # gaps are saved too
+        for name, offset in manifest.copied_weights.items():
+            content = np.ascontiguousarray(weights[name]).reshape(-1).view(np.uint8)
+            blob[offset : offset + content.size] = content
+        if manifest.prepare_scratch is not None:
+            raw = [np.require(weights[name], None, ["C", "A"]) for name in manifest.prepare_inputs]
+            scratch = allocate(manifest.prepare_scratch.total(self._threads), "preparing weights")
+            self._call(self._entry_point(PREPARE_SYMBOL), address_of(blob), raw, [], scratch)
+        kept = {name: each for name, each in weights.items() if name not in weights.replaceable}
+        return PreparedWeights(blob, WeightTable.of(weights), kept)
+
+    def _entry_point(self, symbol: str) -> Any:
+        return _EntryPoint(self._code.address(self._program.prefix + symbol))
+
+    def _call(
+        self,
+        entry: Any,
+        weights: int,
+        inputs: Sequence[Array],
+        outputs: Sequence[Array],
+        scratch: Array,
+    ) -> int:
+        program = self._program
+        pool = shared_pool(self._threads, program.pool_object, program.prefix, program.pool_layout)
+        # Quicker to make than a ctypes array.
+        table = array.array("Q", map(address_of, (*inputs, *outputs)))
+        first = table.buffer_info()[0]
+        tables = first, first + table.itemsize * len(inputs)
+        return int(entry(weights, *tables, address_of(scratch), pool))
