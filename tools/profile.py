@@ -85,14 +85,16 @@ def _bundle_profiler(options: argparse.Namespace) -> tuple["Subject", "Target", 
 
 def _row(call: "Call", seconds: float, peaks: "Peaks") -> Row:
     """The share is of whichever peak the kernel comes nearer to."""
-    flops, moved = (amount / max(seconds, 1e-9) for amount in (call.flops, call.moved_bytes))
+    work, traffic = call.flops * call.runs, call.moved_bytes * call.runs
+    flops, moved = (amount / max(seconds, 1e-9) for amount in (work, traffic))
     share, bound = max((flops / peaks.flops, "compute"), (moved / peaks.bytes, "memory"))
     return {
         "kernel": call.kernel,
         "nodes": call.nodes,
         "seconds": seconds,
-        "flops": call.flops,
-        "bytes": call.moved_bytes,
+        "runs": call.runs,
+        "flops": work,
+        "bytes": traffic,
         "gflops": flops / 1e9,
         "gbytes_per_second": moved / 1e9,
         "share_of_peak": share,

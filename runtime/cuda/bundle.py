@@ -20,9 +20,8 @@ def write_cuda_bundle(
     program: CudaProgram,
     weights: Weights,
     with_weights: bool,
-    origin: Origin | None = None,
+    origin: Origin,
 ) -> None:
-    origin = origin or Origin()
     listed, arrays = raw_form(weights, with_weights)
     interface = cuda_interface(program, WeightTable.of(weights), origin)
     fields = {**program_fields(program), **listed, "weights_seed": interface.seed}

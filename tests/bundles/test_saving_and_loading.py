@@ -62,7 +62,8 @@ def test_weights_are_mapped_and_outlive_their_bundle(original, saved):
 
 
 def test_loading_needs_neither_mlir_nor_onnx(original):
-    script = "import sys, stepwell; stepwell.load(sys.argv[1]); print({'mlir', 'onnx'} & set(sys.modules))"
+    script = "import sys, stepwell; stepwell.load(sys.argv[1]); "
+    script += "print({'mlir', 'onnx'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script, original[1]]) == b"set()\n"
 
 
@@ -178,6 +179,7 @@ def test_a_users_files_are_never_lost(original, saved):
     assert contents(saved) == contents(original[1])
 
 
+@pytest.mark.filterwarnings("ignore:libmodel.so is left out")
 @pytest.mark.parametrize("room", [1000, 20_000, 500_000])
 def test_a_full_disk_leaves_the_old_bundle(saved, room):
     """The room runs out in an object, in the library, and in the weights."""

@@ -29,7 +29,10 @@ ENTRY = """
 static jmp_buf way_out;
 void leave(int status) { longjmp(way_out, status); }
 int example(int, char **);
-int run(int count, char **arguments) { optind = 1; return setjmp(way_out) ? 2 : example(count, arguments); }
+int run(int count, char **arguments) {
+  optind = 1;
+  return setjmp(way_out) ? 2 : example(count, arguments);
+}
 """
 
 

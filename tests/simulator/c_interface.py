@@ -88,6 +88,8 @@ def _callback(function, letters):
         pairs = list(zip(letters, arguments, strict=True))
         given = [_CONVERSIONS.get(k, lambda same: same)(value) for k, value in pairs if k.islower()]
         status, *results = function(*given)
+        if status.value:
+            return status.value
         for (kind, address), result in zip(
             [p for p in pairs if p[0].isupper()], results, strict=False
         ):
