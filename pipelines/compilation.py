@@ -35,6 +35,8 @@ from stepwell.pipelines.targets import (
     saved_target,
     target_of,
 )
+from stepwell.pipelines.tuning.applying import with_records
+from stepwell.pipelines.tuning.records import Scope, read_records
 from stepwell.runtime.cpu.model import CpuModel
 from stepwell.runtime.cuda.model import CudaModel
 from stepwell.runtime.errors import CompilerError, UsageError
@@ -60,6 +62,7 @@ class Settings:
     device: int = 0
     weights: str | os.PathLike[str] | None = None
     disabled: Sequence[str] = ()
+    records: str | os.PathLike[str] | None = None
 
     @property
     def is_plain(self) -> bool:
@@ -71,7 +74,10 @@ class Settings:
 
     def pipeline_for(self, target: Target) -> Pipeline:
         chosen = chosen_pipeline(self.pipeline, standard_for(target, self.opt_level))
-        return chosen.remove(*self.disabled).instrumented(*self.instruments)
+        chosen = chosen.remove(*self.disabled)
+        if self.records is not None:
+            chosen = with_records(chosen, read_records(self.records, Scope.of(target)))
+        return chosen.instrumented(*self.instruments)
 
 
 @dataclass

@@ -59,6 +59,7 @@ def settings_from(options: argparse.Namespace) -> Settings:
         instruments=instruments_from(options),
         weights=options.weights,
         disabled=options.disable_pass,
+        records=options.records,
     )
 
 
@@ -124,6 +125,7 @@ def require_no_compiler_flags(
         "-O": options.opt_level != usual.opt_level,
         "--precision": options.precision != usual.precision,
         "--shape": options.shape,
+        "--records": options.records,
         "--pipeline": options.pipeline,
         "--disable-pass": options.disable_pass,
         "a flag that watches passes": instruments_from(options),
@@ -158,7 +160,7 @@ def _defaults_named(options: argparse.Namespace, graph: onnx.GraphProto) -> list
 def source_files(options: argparse.Namespace) -> list[Path]:
     """What a subcommand reads, and so must not write over."""
     named = [options.model, options.weights, options.pipeline, saved_ir.weights_path(options.model)]
-    return [Path(each) for each in named if each]
+    return [Path(each) for each in [*named, options.records] if each]
 
 
 def _given_feeds(options: argparse.Namespace, names: list[str], destination: Path | None) -> Feeds:
