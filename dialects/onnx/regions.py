@@ -17,7 +17,7 @@ from stepwell.dialects.control import Row
 from stepwell.dialects.linalg import compute
 from stepwell.dialects.onnx.builder import MainBuilder, latest_status
 from stepwell.dialects.onnx.sequence import has_sequence
-from stepwell.dialects.scalar import Const
+from stepwell.dialects.scalar import Const, compare
 from stepwell.dialects.tensor import Concat, Slice, Tensor, empty, filled, reshape
 
 
@@ -147,10 +147,19 @@ class LoopBuilder:
         """
         self._draft.block.erase_argument(0)
         trips, *finals = self._carry_states([self.next_number, *updated])
+        if self._draft.checks:
+            goes_on = self._unless_at_fault(goes_on)
         place = len(self._carried)
         self._carry(starts, self._argument_like(starts), goes_on)
         outside = self._finish(lambda initial: control.while_op(lambda s: s[place], initial, limit))
         return outside(trips), list(map(outside, finals))
+
+    def _unless_at_fault(self, goes_on: Tensor) -> Tensor:
+        """A search that walks off the end of a tensor would read its last element for ever."""
+        with self.body():
+            status = latest_status(self._draft.checks)
+            self._draft.checks[:] = [status]
+            return compute((), lambda _: goes_on[()] & compare("eq", status[()], 0))
 
     def _argument_like(self, tensor: Tensor) -> Tensor:
         return replace(tensor, value=self._draft.add_argument(tensor.value.type))

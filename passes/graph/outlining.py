@@ -16,6 +16,7 @@ from stepwell.dialects.builtin import (
 )
 from stepwell.dialects.func import Function
 from stepwell.dialects.tensor import read_movement
+from stepwell.runtime.errors import UsageError
 
 _CHEAP_TO_REPEAT = ("arith.constant", "tensor.empty", "linalg.fill")
 
@@ -99,6 +100,7 @@ class KernelTable:
                 copier.inline(op)
             elif func.DECLINED in (copy := copier.copy(op)).attributes:
                 del copy.attributes[func.DECLINED]
+        _require_tensors(copier.sources)
         copier.target.finish([copier.value(result) for result in results])
         name = self.intern(copier.target, kind)
         location = ir.Location.fused([op.location for op in ops])
@@ -114,6 +116,16 @@ class KernelTable:
         called = {func.callee(op) for f in func.entry_points(self._module) for op in f.calls}
         for name in [name for name in self.by_name if name not in called]:
             self.by_name.pop(name).op.erase()
+
+
+def _require_tensors(operands: Sequence[ir.Value]) -> None:
+    """Upstream's patterns may replace an scf op by one that has lost its mark."""
+    scalars = (value for value in operands if not isinstance(value.type, ir.RankedTensorType))
+    if any(control.is_marked(producer(value)) for value in scalars):
+        raise UsageError(
+            "a pass, such as canonicalize, has rewritten the model's control flow into a form "
+            "that cannot be planned. Run that pass on the kernels, in the phase `schedule`."
+        )
 
 
 def kind_of(kernel_name: str) -> str:

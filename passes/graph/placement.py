@@ -145,10 +145,12 @@ class _Placement:
 
     def _visit_while(self, op: ir.Operation) -> None:
         """Any iteration may be the last, so each ends by copying its results to the states."""
-        (body,) = control.bodies(op)
-        states, yielded = ([Place.fresh(Tensor.of(v)) for v in op.results] for _ in range(2))
-        for values in op.regions[0].blocks[0].arguments, body.arguments, op.results:
-            self._places.update(zip(values, states, strict=True))
+        test, body = (region.blocks[0] for region in op.regions)
+        states, yielded = ([Place.fresh(Tensor.of(v)) for v in op.operands] for _ in range(2))
+        self._places.update(zip(test.arguments, states, strict=True))
+        _, *passed_on = control.terminator(test).operands
+        for values in body.arguments, op.results:
+            self._places.update(zip(values, list(map(self._place, passed_on)), strict=True))
         for initial, state in zip(op.operands, states, strict=True):
             self._deliver(op, Tensor.of(initial), state)
         steps = _Placement(body, self._places, yielded).steps

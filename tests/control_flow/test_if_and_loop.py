@@ -114,6 +114,17 @@ def test_only_what_runs_reports_a_bad_index(level):
     assert run(at=1, c=True, m=0)["y"] == x[1]
 
 
+@pytest.mark.parametrize("outputs", ["y", "y, rows"])
+def test_a_search_that_walks_off_the_end_stops_there(outputs):
+    nodes = f"n = Gather (x, i)  row = Neg (n)  {number('zero', 0.0)}  more = Greater (n, zero)"
+    search = loop("float[] v", "float[] n, float[] row", nodes, stops=True)
+    case = graph("float[3] x, float start", f"{outputs} = {search} (, , start)", outputs)
+    model = stepwell.compile(case.model)
+    assert model.run(case.feeds | {"x": np.array([1, -2, 3], np.float32)})["y"] == -2
+    with pytest.raises(stepwell.StepwellError, match="an index is outside"):
+        model.run(case.feeds | {"x": np.ones(3, np.float32)})
+
+
 def test_a_bad_constant_index_counts_only_in_a_branch_that_runs():
     either = branches(f"{number('at', 7)}  r = Gather (x, at)", "r = ReduceMax <keepdims = 0> (x)")
     case = graph("float[3] x, bool c", f"y = {either} (c)")

@@ -11,7 +11,6 @@ import pytest
 import stepwell
 from simulator.installing import simulated_gpu
 from stepwell.passes.nests import approximations
-from stepwell.pipelines import peaks
 from stepwell.pipelines.compilation import Settings, opened
 from stepwell.pipelines.profiling import build_profiler
 from stepwell.pipelines.saved_ir import STAGES
@@ -42,6 +41,17 @@ def test_a_body_is_one_fused_kernel_on_packed_weights():
     assert text.function("main").calls == ["contraction"]
     assert "floordiv" in text.function("contraction")
     assert text.function("prepare").calls
+
+
+def test_canonicalize_is_followed_or_refused():
+    def script(standard):
+        return standard.insert_after("fold-scales", "canonicalize")
+
+    check(NESTED, [3], pipeline=script)
+    either = branches("r = Identity (x)", "r = Identity (z)")
+    selecting = graph("float[2] x, float[2] z, bool c", f"y = {either} (c)")
+    with pytest.raises(stepwell.UsageError, match="has rewritten the model's control flow"):
+        stepwell.compile(selecting.model, pipeline=script)
 
 
 def test_what_no_iteration_changes_is_computed_before_the_loop():
@@ -117,13 +127,14 @@ def test_the_profiler_counts_the_iterations_that_ran():
         assert found == [(trips, trips > 0)]
 
 
-def test_on_a_gpu_profile_sums_a_loops_launches(command, monkeypatch):
-    monkeypatch.setattr(peaks, "STREAMED_ELEMENTS", 1 << 12)
-    monkeypatch.setattr(peaks, "GPU_MATRIX_SIDE", 32)
-    onnx.save(layers(3).model, "m.onnx")
-    with simulated_gpu(90):
-        rows = json.loads(command("profile m.onnx --target cuda --seconds 0.01 --json"))["kernels"]
-    assert rows[-2]["seconds"] == pytest.approx(3 * rows[0]["seconds"])
+def test_on_a_gpu_the_profiler_sums_a_loops_launches():
+    repeated = loop("float[] v", "float[] n", "n = Neg (v)")
+    case = graph("float[4] x", f"{number('m', 3)}  y = {repeated} (m, , x)")
+    with simulated_gpu(90), opened(case.model, Settings("cuda")) as compilation:
+        profiler = build_profiler(compilation)
+        times = profiler.measure_once(case.feeds)
+    assert [call.runs for call in profiler.calls] == [1, 3, 1]
+    assert times == pytest.approx([times[0] * runs for runs in (1, 3, 1)])
 
 
 def test_blame_finds_a_wrong_kernel_inside_a_loop(command, monkeypatch, tmp_path):
@@ -132,14 +143,14 @@ def test_blame_finds_a_wrong_kernel_inside_a_loop(command, monkeypatch, tmp_path
     monkeypatch.setattr(
         approximations, "extreme", lambda _, *rest: extreme("arith.minimumf", *rest)
     )
-    either = branches("[wrong] r = Max (v, w_)", "r = Neg (v)")
+    either = branches("[wrong] r = Max (v, w_)", "r = Add (v, captured)")
     repeated = loop("float[] v", "float[] n", f"c = Cast <to = 9> (i)  [if] n = {either} (c)")
-    nodes = f"{number('m', 3)}  e = Exp (x)  [again] z = {repeated} (m, , e)  y = Add (z, x)"
+    nodes = f"{number('m', 3)}  captured = Neg (x)  [again] z = {repeated} (m, , x)  y = Abs (z)"
     onnx.save(graph("float[16] x, float[16] w_", nodes).model, "m.onnx")
     report = json.loads(command("blame m.onnx --json", status=1))
     assert report["culprit"]["name"] == "emit-kernels"
     assert report["kernel"]["nodes"] == ["again/if/wrong"]
-    assert "again" in [node["name"] for node in report["nodes"]]
+    assert [node["name"] for node in report["nodes"]] == ["again"]
 
 
 def test_inspect_lists_the_nodes_of_a_body(command):

@@ -45,3 +45,34 @@ def test_col2im_and_max_unpool():
         "MaxUnpool", nodes.normal(2, 2, 5), indices, kernel_shape=[3], strides=[2], pads=[1, 0]
     )
     nodes.check()
+
+
+def boxes(nodes):
+    """Small, large, overhanging, outside the image, and inside out."""
+    corners = nodes.random.uniform(0, 20, (6, 2))
+    usual = np.hstack([corners, corners + nodes.random.uniform(0, 25, (6, 2))])
+    odd = [[-90, -40, 99, 70], [90, 3, 130, 9], [-70, -70, -30, -20], [9, 9, 2, 5], [4, 4, 4, 4]]
+    return np.vstack([usual, odd]).astype(np.float32)
+
+
+def test_regions_of_interest():
+    nodes = Nodes(opset=21)
+    image, owners = nodes.normal(2, 3, 13, 17) - 1, nodes.integers(0, 2, 11)
+    shape = {"output_height": 2, "output_width": 3, "spatial_scale": 0.5}
+    for mode, ratio, transform in [
+        ("avg", 0, "half_pixel"),
+        ("max", 0, "output_half_pixel"),
+        ("max", 2, "half_pixel"),
+    ]:
+        told = {"mode": mode, "sampling_ratio": ratio, "coordinate_transformation_mode": transform}
+        nodes.add("RoiAlign", image, boxes(nodes), owners, **shape, **told)
+    nodes.add("RoiAlign", image, boxes(nodes)[:0], owners[:0])
+    regions = np.hstack([owners[:, None], boxes(nodes)], dtype=np.float32)
+    nodes.add("MaxRoiPool", image, regions, pooled_shape=[3, 2], spatial_scale=0.5)
+    nodes.check([3])
+
+
+def test_a_wild_region_costs_no_more_than_the_image():
+    wild = np.array([[-1e30, -1e30, 1e30, 1e30], [0, 0, np.inf, np.nan]], np.float32)
+    (pooled,) = Nodes().add("RoiAlign", np.ones((1, 1, 5, 5), np.float32), wild, [0, 0]).run()
+    np.testing.assert_allclose(pooled, 0, atol=1e-30)

@@ -36,6 +36,7 @@ def test_a_circular_cache_takes_any_write_index():
         ("TensorScatter", [CACHE, UPDATE, np.array([0, 2])], {}),
         ("ReverseSequence", [CACHE, np.array([1, 1, 2**62, -(2**63)])], {}),
         ("MaxUnpool", [UPDATE, np.full(UPDATE.shape, -1)], {"kernel_shape": [2]}),
+        ("RoiAlign", [CACHE[None], CACHE[..., 0], np.array([0, 1])], {"sampling_ratio": 1}),
     ],
 )
 def test_a_position_out_of_range_names_its_node(operator, operands, attributes):

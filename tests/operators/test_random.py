@@ -67,3 +67,14 @@ def test_a_row_with_no_possible_class_is_reported():
     feeds = DRAWS.feeds | {"logits": np.full((2, 4), -np.inf, np.float32)}
     with pytest.raises(stepwell.InputError, match=r"Multinomial.*no class that is possible"):
         stepwell.compile(DRAWS.model).run(feeds)
+
+
+def test_each_iteration_of_a_loop_draws_afresh():
+    def loop(name, body):
+        return f"""{name} = Loop (three, "") <body = g (int64 {name}i, bool {name}c)
+            => (bool {name}c, {name}row) {{ {body} }}>"""
+
+    inner = loop("yrow", "yrowrow = RandomUniform <shape = [4], seed = 0.0> ()")
+    case = graph("", "three = Constant <value_int = 3> ()\n" + loop("y", inner))
+    drawn = stepwell.compile(case.model).run({})["y"]
+    assert np.unique(drawn).size == drawn.size == 36

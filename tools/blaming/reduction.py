@@ -6,6 +6,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from stepwell.dialects.onnx.external import embed_external_data
+from stepwell.dialects.onnx.open_graph import names_read
 from stepwell.dialects.onnx.validation import node_name
 from stepwell.runtime.memory import Array
 
@@ -19,10 +20,13 @@ class Cutter:
         self._model, self._values = model, values
         self._initializers = {each.name: each for each in model.graph.initializer}
         self._constants = set(self._initializers)
-        for node in model.graph.node:
-            if node.op_type in _SHAPE_OPERATORS or self._constants.issuperset(
-                filter(None, node.input)
-            ):
+        graph = model.graph
+        made = (name for node in graph.node for name in node.output if name)
+        outer = {*self._initializers, *(value.name for value in graph.input), *made}
+        # A branch or a loop also needs what its subgraphs capture.
+        self._needs = [[n for n in names_read(node) if n in outer] for node in graph.node]
+        for node, needs in zip(graph.node, self._needs, strict=True):
+            if node.op_type in _SHAPE_OPERATORS or self._constants.issuperset(needs):
                 self._constants.update(node.output)
 
     def cut(self, kept: Sequence[int]) -> tuple[onnx.ModelProto, dict[str, Array]]:
@@ -30,8 +34,8 @@ class Cutter:
         graph, chosen = self._model.graph, set(kept)
         nodes = [graph.node[number] for number in kept]
         made = [name for node in nodes for name in node.output if name]
-        used = dict.fromkeys(name for node in nodes for name in node.input if name)
-        elsewhere = {n for i, node in enumerate(graph.node) if i not in chosen for n in node.input}
+        used = dict.fromkeys(name for number in kept for name in self._needs[number])
+        elsewhere = {n for i, needs in enumerate(self._needs) if i not in chosen for n in needs}
         elsewhere |= {value.name for value in graph.output}
         outputs = [name for name in made if name in elsewhere] or made[-1:]
         taken = sorted(used.keys() - set(made), key=list(used).index)

@@ -87,8 +87,9 @@ class _Loop:
             if self._limit and not stops_early:
                 runs = not node.optional(1) or _asked(node, node.input(1))
                 return self._counted(draft, _asked(node, node.input(0)) if runs else 0)
-            count = _asked(node, self._conditional(draft, limit)[0])
-            again = self.draft()
+            with node.main.checks_into([]):  # the loop that follows makes the same checks
+                trips, _ = self._conditional(draft, limit)
+            count, again = _asked(node, trips), self.draft()
             return self._counted(again, count) if again else self.unrolled()
         if limit is None or stops_early:
             return self._conditional(draft, limit)[1]

@@ -15,10 +15,13 @@ from stepwell.dialects.window import ceil_div
 
 @converts("Concat")
 def concat(node: Node) -> Tensor:
-    axis = node.axis(node.attribute("axis"), node.input().rank)
-    if len({(t.rank, t.shape[:axis], t.shape[axis + 1 :]) for t in node.inputs}) > 1:
-        node.invalid(f"shapes {[list(t.shape) for t in node.inputs]} differ beside axis {axis}")
-    return Concat(tuple(node.inputs), axis).build()
+    return joined(node, node.inputs, node.axis(node.attribute("axis"), node.input().rank))
+
+
+def joined(node: Node, parts: Sequence[Tensor], axis: int) -> Tensor:
+    if len({(t.rank, t.shape[:axis], t.shape[axis + 1 :]) for t in parts}) > 1:
+        node.invalid(f"shapes {[list(t.shape) for t in parts]} differ beside axis {axis}")
+    return Concat(tuple(parts), axis).build()
 
 
 @converts("Split")
@@ -29,8 +32,14 @@ def split(node: Node) -> list[Tensor]:
     if not sizes:
         share = ceil_div(extent, count)
         sizes = [max(0, min(share, extent - part * share)) for part in range(count)]
-    if len(sizes) != count or min(sizes) < 0 or sum(sizes) != extent:
+    if len(sizes) != count:
         node.invalid(f"{sizes} does not split an axis of {extent} into {count} parts")
+    return parts_of(node, source, axis, sizes)
+
+
+def parts_of(node: Node, source: Tensor, axis: int, sizes: Sequence[int]) -> list[Tensor]:
+    if min(sizes, default=0) < 0 or sum(sizes) != source.shape[axis]:
+        node.invalid(f"{sizes} does not split an axis of {source.shape[axis]}")
     bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
     return [take(source, {axis: range(start, end)}) for start, end in bounds]
 

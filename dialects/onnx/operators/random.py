@@ -89,10 +89,17 @@ def uniform(node: Node, position: Affine, dtype: DType) -> Expr:
     return cast(leading, working) * 2.0**-digits
 
 
-def _stream(node: Node) -> int:
-    """Where the counter starts. Nodes without a seed get streams of their own."""
-    origin = repr(node.attribute("seed", (node.name, *node.proto.output)))
-    return int.from_bytes(hashlib.sha256(origin.encode()).digest()[:8], "little")
+def _stream(node: Node) -> Expr:
+    """Where the counter starts. Each iteration, and each node without a seed, has its own start."""
+    origin = node.attribute("seed", (node.name, *node.proto.output))
+    start: Expr = Const(_digest(origin), _UINT64)
+    for depth, number in enumerate(node.main.iterations):
+        start += cast(number[()], _UINT64) * _digest((origin, depth))
+    return start
+
+
+def _digest(value: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:8], "little")
 
 
 def _flat(at: Point, shape: Shape) -> Affine:

@@ -27,12 +27,14 @@ def scan_graph(node: Node) -> list[Tensor]:
 def _plain(
     node: Node, initial: list[Tensor], sequences: list[Tensor]
 ) -> tuple[list[Tensor], list[Tensor]]:
-    def step(states: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], Rows]:
-        results = inline(node, node.attribute("body"), states + rows)
-        made = results[len(states) :]
-        return results[: len(states)], _walked(node, "scan_output", made, added_axes=1)
+    walked = _walked(node, "scan_input", sequences, added_axes=0)
+    return scan(node, initial, walked, partial(_step, node))
 
-    return scan(node, initial, _walked(node, "scan_input", sequences, added_axes=0), step)
+
+def _step(node: Node, states: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], Rows]:
+    results = inline(node, node.attribute("body"), states + rows)
+    made = results[len(states) :]
+    return results[: len(states)], _walked(node, "scan_output", made, added_axes=1)
 
 
 def _walked(node: Node, prefix: str, tensors: list[Tensor], added_axes: int) -> Rows:
@@ -74,11 +76,6 @@ def _batched(
 
     batched = [(each, Walk()) for each in initial + sequences + lengths]
     return scan(node, [], batched, one_of_the_batch)
-
-
-def _step(node: Node, states: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], Rows]:
-    results = inline(node, node.attribute("body"), states + rows)
-    return results[: len(states)], [(row, Walk()) for row in results[len(states) :]]
 
 
 def _scan_prefix(
