@@ -14,7 +14,7 @@ from stepwell.pipelines.provenance import name_for
 from stepwell.pipelines.saved_ir import is_saved_ir
 from stepwell.pipelines.scripts import PipelineChoice
 from stepwell.pipelines.stages import print_stage
-from stepwell.pipelines.targets import describe_target
+from stepwell.pipelines.targets import describe_target, require_runnable
 from stepwell.runtime.model import Model
 
 
@@ -53,6 +53,7 @@ def compile_with(source: Source, settings: Settings) -> Model:
     try:
         static = _static_model(model, settings)
     except (OpenShapeError, RunTimeValueError) as error:
+        require_runnable(settings.described())  # it cannot be saved, so it must run here
         return OpenModel(model, settings, unsaveable=str(error))
     static.origin = static.origin.named(name_for(source))
     if len(fed_inputs(model.graph)) == len(model.graph.input):

@@ -118,7 +118,7 @@ class ModelWithDefaults(Model):
 
     def __init__(self, static: Model, overridden: OpenModel) -> None:
         super().__init__(static._manifest, static.threads)
-        self._static, self._overridden = static, overridden
+        self._static, self._overridden, self.origin = static, overridden, static.origin
 
     def __getattr__(self, name: str) -> Any:
         """What the target's own kind of model adds."""

@@ -21,7 +21,6 @@ class Specializer:
 
     def __init__(self, graph: OpenGraph, settings: Settings) -> None:
         self.target = settings.described()
-        require_runnable(self.target)
         self._graph, self._device = graph, settings.device
         self._pipeline = settings.pipeline_for(self.target)
         self._weights = SharedWeights(graph.initializers)
@@ -39,6 +38,7 @@ class Specializer:
             return self._compile(place, start, arrays), True
 
     def _compile(self, place: int, start: Boundary, arrays: Mapping[str, Any]) -> Segment:
+        require_runnable(self.target)
         with new_context():
             imported = import_segment(self._graph, start, arrays)
             self.target.attach_to(imported.module)

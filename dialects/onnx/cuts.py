@@ -113,8 +113,8 @@ def value_and_results(
     if (answers := _answers.get()) is None:
         raise RunTimeValueError(
             f"{label}: a shape depends on a run-time value, so the model is not one static "
-            "program. It runs from Python and with `stepwell run`; for anything else, make "
-            "that value an initializer."
+            "program. It runs from Python, and with `stepwell run` or `bench`. If an input "
+            "brings that value, make it an initializer."
         )
     return answers.answer(tensor, results, label)
 

@@ -11,6 +11,7 @@ import pytest
 import stepwell
 from stepwell.dialects.onnx import segments
 from stepwell.pipelines import open_model, segment_cache
+from stepwell.pipelines.targets import runs_here
 from support.models import Case, constant, graph, graph_text
 from support.referee import assert_agree, expected_outputs
 
@@ -218,3 +219,14 @@ def test_an_open_model_is_not_saved(inputs, message, tmp_path):
     with pytest.raises(stepwell.UsageError, match=f"cannot be saved.*{message}"):
         model.save(tmp_path / "bundle")
     assert not (tmp_path / "bundle").exists()
+
+
+def test_a_static_model_with_a_default_is_saved(tmp_path):
+    inputs, nodes = "float[2] x, float[2] b = {1, 2}", "y = Add (x, b)"
+    compiled(inputs, nodes)[0].save(tmp_path / "own")
+    assert stepwell.load(tmp_path / "own").run({"x": np.ones(2, "f4")})["y"].tolist() == [2, 3]
+    other = "cpu:aarch64" if runs_here("cpu:x86-64-v2") else "cpu:x86-64-v2"
+    compiled(inputs, nodes, target=other)[0].save(tmp_path / "other")
+    assert any((tmp_path / "other").iterdir())
+    with pytest.raises(stepwell.UsageError, match="cannot run"):
+        compiled("float[N] x", "y = Neg (x)", target=other)
