@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -90,10 +91,10 @@ class Affine:
     @property
     def bare_loop(self) -> int | None:
         """The loop, if this expression is that loop's variable and nothing else."""
-        match self.terms, self.constant:
-            case ((int(number), 1),), 0:
-                return number
-        return None
+        if self.constant or len(self.terms) != 1:
+            return None
+        atom, factor = self.terms[0]
+        return atom if factor == 1 and isinstance(atom, int) else None
 
     @property
     def loops(self) -> frozenset[int]:
@@ -120,10 +121,15 @@ class Affine:
 
     def factor(self, loop_number: int) -> int:
         """What multiplies a loop's variable, outside any division."""
-        return next((factor for atom, factor in self.terms if atom == loop_number), 0)
+        for atom, factor in self.terms:  # not a generator: choosing a tile asks very often
+            if atom == loop_number:
+                return factor
+        return 0
 
     def substitute(self, values: Sequence[Affine]) -> Affine:
         """This expression with `values[n]` in place of loop n."""
+        if (number := self.bare_loop) is not None:
+            return values[number]
         return self._map_atoms(
             lambda a: values[a] if isinstance(a, int) else a.of(a.numerator.substitute(values))
         )
@@ -161,11 +167,13 @@ class Affine:
         return " + ".join([*parts, str(self.constant)] if self.constant or not parts else parts)
 
 
+@functools.cache
 def loop(number: int) -> Affine:
     """The variable of one loop."""
     return _atom(number)
 
 
+@functools.cache
 def loops(count: int, first: int = 0) -> tuple[Affine, ...]:
     return tuple(loop(number) for number in range(first, first + count))
 
