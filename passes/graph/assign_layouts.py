@@ -183,8 +183,11 @@ class _Assignment:
             tensor = self._in_order(node.tensor, stored)
             return Load(tensor, permuted(node.indices, stored), node.dtype)
 
-        unchanged = order == tuple(range(generic.rank)) and not wanted
-        if unchanged and not any(load.tensor in self._stored for load in generic.loads):
+        tensors = [load.tensor for load in generic.loads]
+        orders = [order, *(wanted.get(each, self._as_stored(each).order) for each in tensors)]
+        if all(each == tuple(range(len(each))) for each in orders):  # as most of a transformer is
+            if any(self._in_order(t, o) != t for t, o in zip(tensors, orders[1:], strict=True)):
+                self._restore_operands(op)
             return _Stored(Tensor.of(op.result), order)
         body = rewrite(generic.body_at(variables), read_stored)
         return _Stored(

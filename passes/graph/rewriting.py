@@ -59,6 +59,7 @@ def constant_values(function: Function) -> set[ir.Value]:
     arguments = zip(function.arguments, function.argument_roles, strict=True)
     constants = {value for value, role in arguments if func.INPUT not in role}
     for op in function.graph_operations:
-        if constants.issuperset(free_values(op)):
+        # Operands first, which is cheap and rules out most ops.
+        if constants.issuperset(op.operands) and constants.issuperset(free_values(op)):
             constants.update(op.results)
     return constants
