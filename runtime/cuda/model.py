@@ -4,11 +4,12 @@ import os
 import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from stepwell.runtime.cuda.bundle import write_cuda_bundle
-from stepwell.runtime.cuda.device import Device, open_device, require_ordinal
+from stepwell.runtime.cuda.device import Device, Memory, open_device, require_ordinal
 from stepwell.runtime.cuda.dlpack import Borrowed, DeviceArray, borrow
 from stepwell.runtime.cuda.driver import call
 from stepwell.runtime.cuda.program import BUFFER_ALIGNMENT, CudaProgram
@@ -32,6 +33,7 @@ class CudaModel(Model):
         self._lock = threading.Lock()
         self._resident: Resident | None = None
         self._in_flight: deque[tuple[Event, list[Operand]]] = deque()
+        self._bound: Mapping[str, Memory] = {}
 
     @property
     def processor(self) -> str:
@@ -47,6 +49,11 @@ class CudaModel(Model):
         write_cuda_bundle(
             Path(folder), self.program, self._weights, weights, self.origin.named(name)
         )
+
+    def bind(self, inputs: Mapping[str, Memory]) -> None:
+        """Read these inputs from the device in every run, and no longer take feeds for them."""
+        fed = tuple(spec for spec in self.program.manifest.inputs if spec.name not in inputs)
+        self._bound, self._manifest = inputs, replace(self._manifest, inputs=fed)
 
     def run(
         self, feeds: Mapping[str, Any], out: Mapping[str, Any] | None = None, stream: Any = None
@@ -114,6 +121,11 @@ class CudaModel(Model):
                 _copy(address, operand.address, operand.size, stream)
             else:
                 upload(address, operand, stream)
+        fed, bound = iter(sources), self._bound
+        sources = [
+            bound[spec.name].address if spec.name in bound else next(fed)
+            for spec in self.program.manifest.inputs
+        ]
         resident.replay(sources + results, stream)
         for address, operand in zip(results, outputs, strict=True):
             if isinstance(operand, Borrowed):
