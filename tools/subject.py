@@ -91,8 +91,8 @@ def read_subject(
         source = load_model(options.model)
         require_supported_operators(source)
         names = [value.name for value in fed_inputs(source.graph)]
-        names += _defaults_named(options, source.graph) if defaults else []
-        given = _given_feeds(options, list(dict.fromkeys(names)), destination)
+        optional = [each.name for each in source.graph.input if defaults and each.name not in names]
+        given = _given_feeds(options, names, destination, optional)
         shapes = {**shapes_from_arrays(source.graph, given), **(settings.shapes or {})}
         settings, specs = replace(settings, shapes=shapes), bind_inputs(source.graph, shapes)
     return _subject(source, settings, specs, given, options.seed)
@@ -150,21 +150,21 @@ def _subject(
     return Subject(source, settings, given, [s for s in specs if s.name not in given], seed)
 
 
-def _defaults_named(options: argparse.Namespace, graph: onnx.GraphProto) -> list[str]:
-    """Only as --input NAME=FILE, so that a bare file still means the one input that needs it."""
-    names = [value.name for value in graph.input]
-    named = (parse_source(text, names)[0] for text in options.input)
-    return [name for name in named if name in names and name is not None]
-
-
 def source_files(options: argparse.Namespace) -> list[Path]:
     """What a subcommand reads, and so must not write over."""
     named = [options.model, options.weights, options.pipeline, saved_ir.weights_path(options.model)]
     return [Path(each) for each in [*named, options.records] if each]
 
 
-def _given_feeds(options: argparse.Namespace, names: list[str], destination: Path | None) -> Feeds:
-    files = [parse_source(text, names) for text in options.input]
+def _given_feeds(
+    options: argparse.Namespace,
+    names: list[str],
+    destination: Path | None,
+    optional: Sequence[str] = (),
+) -> Feeds:
+    """A file is for an optional input only where the user says so."""
+    files = [parse_source(text, [*names, *optional]) for text in options.input]
     if destination:
         require_writable(destination, [*source_files(options), *(path for _, path in files)])
-    return read_feeds(files, names)
+    required = read_feeds((each for each in files if each[0] not in optional), names)
+    return required | read_feeds((each for each in files if each[0] in optional), optional)

@@ -63,7 +63,8 @@ def start_trial(subject: Subject) -> Trial:
     else:
         require_runnable(settings.described())
         model = compile_with(source, settings)
-        if isinstance(model, OpenModel):  # whose first run compiles
+        overridden = subject.given.keys() - {spec.name for spec in model.inputs}
+        if isinstance(model, OpenModel) or overridden:  # the first run compiles
             subject.with_feeds(model.run)
     ready_seconds = time.perf_counter() - started
 

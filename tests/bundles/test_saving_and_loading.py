@@ -196,6 +196,18 @@ def test_a_full_disk_leaves_the_old_bundle(saved, room):
     assert (contents(saved), list(saved.parent.iterdir())) == (before, [saved])
 
 
+@pytest.mark.parametrize(
+    ("inputs", "node", "message"),
+    [("float[n] x", "Neg", "open shape"), ("float[5] x", "NonZero", "node 'culprit'")],
+)
+def test_only_one_static_program_is_saved(inputs, node, message, command):
+    onnx.save(graph(inputs, f"[culprit] y = {node} (x)").model, "m.onnx")
+    assert message in command("compile m.onnx -o bundle", status=2)
+    with pytest.raises(stepwell.UsageError, match=message):
+        stepwell.compile("m.onnx").save("bundle")
+    assert not Path("bundle").exists()
+
+
 # Other weights
 
 

@@ -189,3 +189,11 @@ def test_a_terminal_sees_a_progress_bar():
     assert b"compiling kernels" in os.read(reader, 4096)
     os.close(reader)
     os.close(terminal)
+
+
+def test_an_input_may_take_the_place_of_its_default(command):
+    onnx.save(graph("float[2] x, float[2] b = {1, 2}", "y = Add (x, b)").model, "sum.onnx")
+    np.save("tens.npy", np.array([10, 20], "f4"))
+    for flags, expected in ("", [11, 22]), ("--input b=tens.npy", [20, 40]):
+        command(f"run sum.onnx --input tens.npy {flags} --output out.npz")
+        assert np.load("out.npz")["y"].tolist() == expected

@@ -107,7 +107,8 @@ int main(int argc, char **argv) {
   const char *weights_path = "$name.weights";
   const char *input_paths[INPUT_SLOTS] = {0}, *output_paths[OUTPUT_SLOTS] = {0};
   size_t inputs_given = 0, outputs_given = 0;
-  int threads = (int)model->threads, runs = 0, flag;
+  const long cpus = sysconf(_SC_NPROCESSORS_ONLN), planned = (long)model->threads;
+  int threads = (int)(cpus > 0 && cpus < planned ? cpus : planned), runs = 0, flag;
   while ((flag = getopt(argc, argv, "w:t:r:i:o:")) != -1) {
     if (flag == 'w') weights_path = optarg;
     else if (flag == 't') threads = atoi(optarg);
