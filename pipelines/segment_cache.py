@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepwell.dialects.onnx.segments import Boundary
+from stepwell.pipelines.shared_weights import Shared
 from stepwell.runtime.feeds import input_array
 from stepwell.runtime.memory import Array
 from stepwell.runtime.model import Model
@@ -24,8 +25,8 @@ class Segment:
     place: int
     """How many segments of the run that it was compiled in came before it."""
     model: Model
-    shared: Mapping[str, Array]
-    """The weights that the model takes as inputs."""
+    shared: Mapping[str, Shared]
+    """The weights that the model does not own."""
     end: Boundary | None
 
     def run(self, arrays: Mapping[str, Any], out: Any, **options: Any) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import hashlib
 import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 from mlir import ir
@@ -20,6 +21,8 @@ from stepwell.passes.graph.outlining import Copier
 from stepwell.pipelines.compilation import Compilation
 from stepwell.pipelines.targets import target_of
 from stepwell.pipelines.units import entry_module
+from stepwell.runtime.cuda.model import CudaModel
+from stepwell.runtime.cuda.uploaded import Uploaded
 from stepwell.runtime.memory import Array, allocate, round_up
 from stepwell.runtime.model import Model
 from stepwell.runtime.program import TensorSpec, Weights, fingerprint
@@ -27,58 +30,75 @@ from stepwell.runtime.program import TensorSpec, Weights, fingerprint
 _LEAST_SHARED = 1 << 14  # bytes; a smaller weight is cheaper to copy than to pass in every run
 
 
+Shared: TypeAlias = Array | Uploaded
+
+
 class SharedWeights:
     """Knows each weight by how it is made, and holds it for as long as some program does."""
 
-    def __init__(self, initializers: Mapping[str, Array]) -> None:
-        self._initializers = initializers
-        self._held: weakref.WeakValueDictionary[str, Array] = weakref.WeakValueDictionary()
+    def __init__(self, initializers: Mapping[str, Array], device: int | None) -> None:
+        """`device` is the number of the GPU that the programs run on, if they do."""
+        self._initializers, self._device = initializers, device
+        self._held: weakref.WeakValueDictionary[str, Shared] = weakref.WeakValueDictionary()
 
-    def build(self, compilation: Compilation) -> tuple[Model, dict[str, Array]]:
-        """The model, and the weights that each run must feed it."""
+    def build(self, compilation: Compilation) -> tuple[Model, dict[str, Shared]]:
+        """The model, and its weights. A run must feed those that are among its inputs."""
         module, weights = compilation.module, compilation.weights()
         compilation.pipeline.run(module, "optimize", "outline")
         compilation = replace(
             compilation, pipeline=replace(compilation.pipeline, optimize=(), outline=())
         )
-        functions = func.functions(module)
-        prepared = self._prepared(compilation) if func.PREPARE in functions else []
+        functions, prepared = func.functions(module), []
         if func.PREPARE in functions:
+            prepared = self._prepared(compilation)
             functions[func.PREPARE].op.erase()
-        main, feeds = functions[func.MAIN], {}
-        roles = main.argument_roles
-        for position, role in enumerate(roles):
+        shared = self._make_inputs(functions[func.MAIN], weights, prepared)
+        if isinstance(model := compilation.build(), CudaModel):
+            model.bind({name: each for name, each in shared.items() if isinstance(each, Uploaded)})
+        return model, shared
+
+    def _make_inputs(
+        self, main: Function, weights: Weights, prepared: list[Shared]
+    ) -> dict[str, Shared]:
+        """Of the arguments that are shared. Gives their values."""
+        roles, shared = main.argument_roles, {}
+        for position, (argument, role) in enumerate(zip(main.arguments, roles, strict=True)):
+            name = f"<weight {position}>"
             if func.PREPARED in role:
-                array = prepared[role[func.PREPARED]]
-            elif func.WEIGHT in role and weights[role[func.WEIGHT]].nbytes >= _LEAST_SHARED:
-                array = self._raw(role[func.WEIGHT], weights)
+                shared[name], dtype = prepared[role[func.PREPARED]], Tensor.of(argument).dtype
+            elif func.WEIGHT in role and weights[raw := role[func.WEIGHT]].nbytes >= _LEAST_SHARED:
+                shared[name] = self._hold(self._raw_key(raw, weights), weights[raw])
+                dtype = weights[raw].dtype
             else:
                 continue
-            feeds[name := f"<weight {position}>"] = array
-            roles[position] = {func.INPUT: name, func.DTYPE: array.dtype.name}
+            roles[position] = {func.INPUT: name, func.DTYPE: dtype.name}
         main.update_signature(roles)
-        return compilation.build(), feeds
+        return shared
 
-    def _raw(self, name: str, weights: Weights) -> Array:
-        array = np.require(weights[name], None, ["C", "A"])
-        return self._held.setdefault(self._raw_key(name, weights), array)
+    def _hold(self, key: str, array: Array) -> Shared:
+        """What is held under `key`, which becomes `array` if nothing is."""
+        if (held := self._held.get(key)) is None:
+            array = np.require(array, None, ["C", "A"])
+            held = array if self._device is None else Uploaded(array, self._device)
+            self._held[key] = held
+        return held
 
     def _raw_key(self, name: str, weights: Weights) -> str:
         is_initializer = weights[name] is self._initializers.get(name)
         return f"initializer {name}" if is_initializer else fingerprint(weights[name])
 
-    def _prepared(self, compilation: Compilation) -> list[Array]:
+    def _prepared(self, compilation: Compilation) -> list[Shared]:
         """The results of @prepare."""
         prepare, weights = func.functions(compilation.module)[func.PREPARE], compilation.weights()
         raw_keys = (self._raw_key(role[func.WEIGHT], weights) for role in prepare.argument_roles)
         keys = _result_keys(prepare, raw_keys)
-        found = {key: array for key in keys if (array := self._held.get(key)) is not None}
+        found = {key: held for key in keys if (held := self._held.get(key)) is not None}
         if missing := {key: number for number, key in enumerate(keys) if key not in found}:
             module = _preparing_module(compilation.module, missing, weights)
             model = replace(compilation, module=module).build()
             feeds = {spec.name: weights[spec.name] for spec in model.inputs}
-            found |= model.run(feeds, out=_in_one_block(model.outputs))
-            self._held.update(found)
+            made = model.run(feeds, out=_in_one_block(model.outputs))
+            found |= {key: self._hold(key, array) for key, array in made.items()}
         return [found[key] for key in keys]
 
 

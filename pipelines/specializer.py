@@ -12,8 +12,6 @@ from stepwell.pipelines.compilation import Compilation, Settings, watched
 from stepwell.pipelines.segment_cache import Segment, SegmentCache
 from stepwell.pipelines.shared_weights import SharedWeights
 from stepwell.pipelines.targets import require_runnable
-from stepwell.runtime.memory import Array
-from stepwell.runtime.model import Model
 
 
 class Specializer:
@@ -23,7 +21,8 @@ class Specializer:
         self.target = settings.described()
         self._graph, self._device = graph, settings.device
         self._pipeline = settings.pipeline_for(self.target)
-        self._weights = SharedWeights(graph.initializers)
+        gpu = settings.device if isinstance(self.target, Gpu) else None
+        self._weights = SharedWeights(graph.initializers, gpu)
         self._cache, self._lock = SegmentCache(), threading.Lock()
 
     def segment(
@@ -46,11 +45,6 @@ class Specializer:
                 imported.module, self._pipeline, lambda: imported.weights, self._device
             )
             with watched(self._pipeline):
-                segment = Segment(place, *self._build(compilation), imported.end)
+                segment = Segment(place, *self._weights.build(compilation), imported.end)
         self._cache.add(start, imported.assumed, segment)
         return segment
-
-    def _build(self, compilation: Compilation) -> tuple[Model, dict[str, Array]]:
-        if isinstance(self.target, Gpu):  # whose inputs would be uploaded in every run
-            return compilation.build(), {}
-        return self._weights.build(compilation)

@@ -9,6 +9,7 @@ from stepwell.runtime.cuda.device import open_device
 from stepwell.runtime.cuda.dlpack import DeviceArray
 from stepwell.runtime.program import TensorSpec
 from support.models import graph
+from support.referee import assert_agree
 
 
 @pytest.fixture(autouse=True)
@@ -24,6 +25,19 @@ def test_a_graph_that_is_cut():
         outputs = model.run({"x": x})
         assert np.array_equal(outputs["a"], x * case.weights["w_"])
         assert np.array_equal(outputs["y"], np.nonzero(x))
+
+
+def test_shapes_share_their_weights_on_the_device(driver):
+    inputs = "int64[N] ids, float[300,16] w_table, float[16,16] w_"
+    case = graph(inputs, "x = Gather (w_table, ids)  y = MatMul (x, w_)")
+    model, table, matrix = stepwell.compile(case.model, "cuda"), *case.weights.values()
+    uploads = []
+    for ids in np.arange(3), np.arange(295, 300), np.arange(3) + 7:
+        driver.calls.clear()
+        assert_agree(model.run({"ids": ids}), {"y": table[ids] @ matrix})
+        uploads.append([given[2] for name, given in driver.calls if name == "cuMemcpyHtoDAsync"])
+    assert table.nbytes in uploads[0]
+    assert uploads[1:] == [[5 * 8], [3 * 8]]
 
 
 def test_device_arrays_have_open_shapes_but_decide_none():
