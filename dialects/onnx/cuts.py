@@ -14,6 +14,7 @@ from typing import Any
 from mlir import ir
 
 from stepwell.dialects.onnx.folding import Folder
+from stepwell.dialects.onnx.sequence import flattened, regrouped
 from stepwell.dialects.tensor import Tensor
 from stepwell.runtime.errors import StepwellError, UnsupportedError
 from stepwell.runtime.feeds import input_array
@@ -116,7 +117,8 @@ def value_and_results(
             "program. It runs from Python, and with `stepwell run` or `bench`. If an input "
             "brings that value, make it an initializer."
         )
-    return answers.answer(tensor, results, label)
+    value, kept = answers.answer(tensor, flattened(results), label)
+    return value, regrouped(kept, results)
 
 
 def _is_in_a_region(tensor: Tensor) -> bool:

@@ -14,6 +14,7 @@ from stepwell.dialects.onnx.conversion import convert_node, require_addressable
 from stepwell.dialects.onnx.cuts import Answers, CutError
 from stepwell.dialects.onnx.open_graph import OpenGraph
 from stepwell.dialects.onnx.scope import Scope
+from stepwell.dialects.onnx.sequence import ItemNames, TensorSequence, taken_apart
 from stepwell.dialects.tensor import Tensor
 from stepwell.runtime.memory import Array
 from stepwell.runtime.program import TensorSpec, Weights, fingerprint
@@ -30,11 +31,13 @@ class Boundary:
     """Those that follow from shapes and weights."""
     cause: str = ""
     """The node that needed a computed value, as messages name it."""
+    sequences: tuple[ItemNames, ...] = ()
+    """A sequence crosses a cut as its items, which are among the inputs and the constants."""
 
     @functools.cached_property
     def key(self) -> Hashable:
         constants = tuple((name, fingerprint(array)) for name, array in self.constants.items())
-        return self.position, self.inputs, constants
+        return self.position, self.inputs, constants, self.sequences
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,10 @@ class _SegmentScope(Scope):
         self._constants = dict(start.constants)
         self._outside: dict[str, Tensor] = {}
         self._computed: dict[str, Tensor] = {}
+        with ir.InsertionPoint(main.function.block):
+            for each in start.sequences:
+                items = (self.get(name, "a sequence") for name in each.names)
+                self.define(each.sequence, TensorSequence.holding(items, each.dtype))
 
     def define(self, name: str, tensor: Tensor) -> None:
         super().define(name, tensor)
@@ -125,10 +132,16 @@ class _SegmentScope(Scope):
         return self.main.add_input(spec)
 
     def _end(self, position: int, cut: CutError) -> tuple[Boundary, list[tuple[str, Tensor]]]:
-        is_live = functools.partial(self._graph.is_read_from, position)
+        tensors, sequences = taken_apart(self.answers.inputs | self._computed)
+        sequences = [s for s in sequences if self._graph.is_read_from(position, s.sequence)]
+        items = {name for each in sequences for name in each.names}
+
+        def is_live(name: str) -> bool:
+            return name in items or self._graph.is_read_from(position, name)
+
         constants = {name: a for name, a in self._constants.items() if is_live(name)}
         outputs: dict[str, Tensor] = {}
-        for name, tensor in (self.answers.inputs | self._computed).items():
+        for name, tensor in tensors.items():
             if is_live(name) and (array := self.main.folder.fold(tensor)) is not None:
                 constants[name] = array
             elif is_live(name) and name not in self._specs:
@@ -140,5 +153,5 @@ class _SegmentScope(Scope):
             if name in self.answers.replayed or (is_live(name) and name not in constants)
         ]
         computed = [TensorSpec(name, each.dtype, each.shape) for name, each in outputs.items()]
-        end = Boundary(position, (*passed_on, *computed), constants, cut.label)
+        end = Boundary(position, (*passed_on, *computed), constants, cut.label, tuple(sequences))
         return end, list(outputs.items())

@@ -2,7 +2,7 @@ import pytest
 
 import stepwell
 from support.models import graph
-from support.referee import check
+from support.referee import assert_agree, check, expected_outputs
 
 PRELUDE = """
     one = Constant <value_int = 1> ()
@@ -44,6 +44,35 @@ def test_against_onnx_runtime():
         check(case, [0, 3])
 
 
+def test_a_sequence_outlives_cuts():
+    nodes = """
+    constant = Constant <value_floats = [1.0, 2.0]> ()
+    mixed = SequenceInsert (rows, constant)
+    twice = SequenceInsert (mixed, x)
+    place = ArgMax <keepdims = 0> (v)
+    picked = SequenceAt (twice, place)
+    found = NonZero (picked)
+    last = SequenceAt (twice, back)
+    on = Constant <value = bool {1}> ()
+    ten = Constant <value_float = 10.0> ()
+    grown = Loop ("", on, rows) <body = g (int64 i, bool c, seq(float[4]) old)
+            => (bool more, seq(float[4]) new) {
+        item = SequenceAt (old, back)
+        square = Mul (item, item)
+        larger = Add (square, ten)
+        new = SequenceInsert (old, larger)
+        least = ReduceMin <keepdims = 0> (item)
+        more = Less (least, ten)
+    }>
+    whole = ConcatFromSequence <axis = 0> (grown)
+    """
+    case = graph("float[3,4] x, float[5] v", PRELUDE + nodes, "picked, found, last, whole")
+    model = stepwell.compile(case.model)
+    for place in 1, 3, 4:
+        case.feeds["v"][place] = 10 * place
+        assert_agree(model.run(case.feeds), expected_outputs(case))
+
+
 @pytest.mark.parametrize(
     ("nodes", "error", "complaint"),
     [
@@ -52,7 +81,6 @@ def test_against_onnx_runtime():
         ("y = SequenceAt (x, one)", stepwell.ModelError, "cannot be float32"),
         ("y = SequenceAt (rows, three)", stepwell.ModelError, "position 3 is out of range"),
         ("y = SequenceInsert (rows, one)", stepwell.ModelError, "cannot hold int64"),
-        ("n = NonZero (x) y = SequenceAt (rows, one)", stepwell.UnsupportedError, "is a sequence"),
     ],
 )
 def test_misuse_is_refused(nodes, error, complaint):
