@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 
 from stepwell.dialects.onnx.cuts import RunTimeValueError
 from stepwell.dialects.onnx.loading import Source, load_model
@@ -25,6 +26,7 @@ def compile(
     shapes: Shapes | None = None,
     threads: int | None = None,
     precision: str = "fp32",
+    records: str | os.PathLike[str] | None = None,
     *,
     pipeline: PipelineChoice = None,
     instruments: Sequence[Instrument] = (),
@@ -37,19 +39,20 @@ def compile(
     `shapes` binds the open dimensions of inputs, or overrides declared ones. A model with a
     dimension that stays open, or a shape that depends on data, compiles when it is called.
     `threads` defaults to every available CPU. `precision` (fp32, tf32 or fp16) and `device` are
-    for CUDA targets. `weights` names the .npz file of saved IR, if it is not beside it.
+    for CUDA targets. `records` is a tuning log. `weights` names the .npz file of saved IR, if it is
+    not beside it.
     """
     settings = Settings(
         target, opt_level, shapes, threads, precision, pipeline, instruments, device, weights
     )
-    return compile_with(source, settings)
+    return compile_with(source, replace(settings, records=records))
 
 
 def compile_with(source: Source, settings: Settings) -> Model:
     """One static program where the model and `settings.shapes` allow it, else an open model."""
     if is_saved_ir(source):
         return _static_model(source, settings)
-    model = load_model(source)
+    settings, model = _with_its_pipeline(settings), load_model(source)
     try:
         static = _static_model(model, settings)
     except (OpenShapeError, RunTimeValueError) as error:
@@ -59,6 +62,12 @@ def compile_with(source: Source, settings: Settings) -> Model:
     if len(fed_inputs(model.graph)) == len(model.graph.input):
         return static
     return ModelWithDefaults(static, OpenModel(model, settings))
+
+
+def _with_its_pipeline(settings: Settings) -> Settings:
+    """So that a script runs once, and a log is read once, however many programs there are."""
+    pipeline = settings.pipeline_for(settings.described())
+    return replace(settings, pipeline=pipeline, instruments=(), disabled=(), records=None)
 
 
 def _static_model(source: Source, settings: Settings) -> Model:
@@ -74,13 +83,14 @@ def emit(
     shapes: Shapes | None = None,
     threads: int | None = None,
     precision: str = "fp32",
+    records: str | os.PathLike[str] | None = None,
     *,
     pipeline: PipelineChoice = None,
     instruments: Sequence[Instrument] = (),
 ) -> str:
     """The IR at a stage (imported, optimized, kernels, scheduled, llvm), or `asm` or `ptx`."""
     settings = Settings(target, opt_level, shapes, threads, precision, pipeline, instruments)
-    with opened(source, settings) as compilation:
+    with opened(source, replace(settings, records=records)) as compilation:
         return print_stage(compilation.module, compilation.pipeline, stage)
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import stepwell
 from stepwell.dialects.onnx import segments
-from stepwell.pipelines import open_model, segment_cache
+from stepwell.pipelines import compilation, open_model, segment_cache
 from stepwell.pipelines.targets import runs_here
 from support.models import Case, constant, graph, graph_text
 from support.referee import assert_agree, expected_outputs
@@ -230,3 +230,15 @@ def test_a_static_model_with_a_default_is_saved(tmp_path):
     assert any((tmp_path / "other").iterdir())
     with pytest.raises(stepwell.UsageError, match="cannot run"):
         compiled("float[N] x", "y = Neg (x)", target=other)
+
+
+def test_a_log_and_a_pipeline_are_read_once_for_all_shapes(tmp_path, monkeypatch):
+    reads, edits, log = [], [], tmp_path / "log.jsonl"
+    monkeypatch.setattr(compilation, "read_records", lambda path, _: reads.append(path) or [])
+    options = {"records": log, "pipeline": lambda standard: edits.append(1) or standard}
+    model, counter = compiled("float[N] x", "y = Neg (x)", **options)
+    for x in floats(1), floats(2):
+        assert np.array_equal(model.run({"x": x})["y"], -x)
+    assert (reads, edits, counter.count) == ([log], [1], 2)
+    stepwell.emit(graph("float[2] x", "y = Neg (x)").model, "imported", records=log)
+    assert reads == [log, log]
