@@ -25,7 +25,7 @@ def median_seconds(engine: str, path: Path, threads: int) -> float:
 
 
 def require_agreement(path: Path, threads: int) -> None:
-    from stepwell.tools.referee import compare
+    from stepwell.pipelines.comparison import compare
 
     ours, theirs = (loader(e)(path, threads)(read_feeds(path)) for e in ("stepwell", "onnxruntime"))
     for got, expected in zip(ours, theirs, strict=True):

@@ -8,7 +8,6 @@ import numpy as np
 import onnx
 
 from stepwell.dialects.onnx.external import embed_external_data
-from stepwell.pipelines.comparison import compare as compare
 from stepwell.pipelines.compilation import Settings, opened
 from stepwell.pipelines.compiler import compile
 from stepwell.pipelines.levels import PLAIN

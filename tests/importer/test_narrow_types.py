@@ -11,6 +11,7 @@ import stepwell
 from simulator.installing import simulated_gpu
 from stepwell.dialects.formats import FLOAT_FORMATS, INTEGER_FORMATS, POWER_OF_TWO, bit_width
 from stepwell.pipelines.targets import runs_here
+from stepwell.tools.main import main
 from support.models import constant, graph
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -150,3 +151,19 @@ def test_quantisation_parameters_are_weights():
     assert all(f'stepwell.weight = "{name}"' in text for name in case.weights)
     got = stepwell.compile(case.model).run(case.feeds)["y"]
     np.testing.assert_array_equal(got, np.rint(case.feeds["x"] / scale) * scale)
+
+
+def test_files_hold_narrow_types_as_bytes(tmp_path, monkeypatch):
+    """Inputs, outputs, and the weights beside saved IR."""
+    nodes = "y = Mul (x, w_)  z = Transpose (w_small)"
+    case = graph("bfloat16[4] x, bfloat16[4] w_, float8e5m2[2,3] w_small", nodes, "y, z", opset=23)
+    monkeypatch.chdir(tmp_path)
+    onnx.save(case.model, "m.onnx")
+    np.save("x.npy", case.feeds["x"])
+    assert main(["compile", "m.onnx", "--emit", "kernels", "-o", "m.mlir"]) == 0
+    assert main(["run", "m.mlir", "--input", "x.npy", "--output", "y.npz", "--check"]) == 0
+    expected = {"y": case.feeds["x"] * case.weights["w_"], "z": case.weights["w_small"].T}
+    with np.load("y.npz") as saved:
+        assert_same_bits(
+            {n: saved[n].view(a.dtype) for n, a in expected.items()}, expected.values()
+        )

@@ -1,0 +1,47 @@
+"""Scalars, empty tensors, and operators that ONNX's node cases cannot judge."""
+
+import numpy as np
+import pytest
+
+import stepwell
+from support.models import graph
+
+
+@pytest.mark.parametrize("level", [0, 3])
+@pytest.mark.parametrize("shape", ["", "[0]", "[2,0,3]"])
+def test_scalars_and_empty_tensors_of_narrow_types(shape, level):
+    nodes = """s = Add (x, x)  b = Cast <to = 16> (s)  total = ReduceSum <keepdims = 0> (b)
+        q = QuantizeLinear (s, w_pos_scale, w_zero)
+        y = DequantizeLinear (q, w_pos_scale, w_zero)"""
+    inputs = f"float16{shape} x, float16 w_pos_scale, int8 w_zero"
+    case = graph(inputs, nodes, "y, total", opset=23)
+    twice, scale = case.feeds["x"] * 2, case.weights["w_pos_scale"]
+    outputs = stepwell.compile(case.model, opt_level=level).run(case.feeds)
+    np.testing.assert_array_equal(outputs["y"], np.rint(twice / scale) * scale, strict=True)
+    assert float(outputs["total"]) == float(twice.astype(outputs["total"].dtype).sum())
+
+
+@pytest.mark.parametrize("level", [0, 3])
+def test_no_integer_division_traps(level):
+    types = ["int8", "int16", "int32", "int64", "uint8", "uint64"]
+    nodes = [f"{op}_{t} = {op} (a_{t}, b_{t})" for t in types for op in ("Div", "Mod")]
+    inputs = ", ".join(f"{t}[9] a_{t}, {t}[9] b_{t}" for t in types)
+    case = graph(inputs, "\n".join(nodes), ", ".join(node.split()[0] for node in nodes))
+    model, feeds = stepwell.compile(case.model, opt_level=level), case.feeds
+    for t in types[:4]:
+        feeds[f"a_{t}"][:], feeds[f"b_{t}"][:] = np.iinfo(t).min, -1
+    outputs = model.run(feeds)
+    for t in types[:4]:
+        assert (outputs[f"Div_{t}"] == np.iinfo(t).min).all() and not outputs[f"Mod_{t}"].any()
+    for t in types:
+        with pytest.raises(stepwell.InputError, match="divided by zero"):
+            model.run(feeds | {f"b_{t}": np.zeros(9, t)})
+
+
+def test_dropout_in_training_drops_its_share_and_scales_the_rest():
+    nodes = """ratio = Constant <value = float {0.25}> ()  on = Constant <value = bool {1}> ()
+        y, kept = Dropout <seed = 3> (x, ratio, on)"""
+    case = graph("float[100,200] x", nodes, "y, kept")
+    y, kept = stepwell.compile(case.model).run(case.feeds).values()
+    assert abs(kept.mean() - 0.75) < 0.015  # five standard deviations
+    np.testing.assert_allclose(y, case.feeds["x"] * kept / 0.75, rtol=1e-6)
