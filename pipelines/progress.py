@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import time
 from collections.abc import Callable, Iterator
 
 from tqdm import tqdm
@@ -18,6 +19,23 @@ def progress_bar(total: int, label: str) -> Iterator[Callable[[], object]]:
     layout = "{desc} {bar} {n}/{total} [{elapsed}]"
     with tqdm(total=total, desc=label, bar_format=layout, delay=_PATIENCE, leave=False) as bar:
         yield bar.update
+
+
+@contextlib.contextmanager
+def countdown(seconds: float, started: float) -> Iterator[Callable[[str], None]]:
+    """A bar for a budget that began at `started`. Gives a function that says how things stand."""
+    if sys.stderr is None or not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    with tqdm(
+        total=seconds, bar_format="{bar:20} {n:.0f}/{total:.0f} s  {desc}", leave=False
+    ) as bar:
+
+        def show(state: str) -> None:
+            bar.n = min(seconds, time.monotonic() - started)
+            bar.set_description_str(state)
+
+        yield show
 
 
 @contextlib.contextmanager

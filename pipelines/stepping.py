@@ -84,7 +84,7 @@ class CpuKernels:
         self._code = LinkedCode([*program.objects, program.pool_object])
         sizes = filter(None, [program.manifest.scratch, program.manifest.prepare_scratch])
         self._workspace = _zeros(max(each.total(threads) - each.arena for each in sizes))
-        self._pool = shared_pool(threads, program.pool_object)
+        self._pool = shared_pool(threads, program.pool_object, layout=program.pool_layout)
 
     def run(self, call: Call, blocks: Blocks) -> None:
         self.bound(call, [address_of(blocks[each.block]) + each.offset for each in call.operands])()

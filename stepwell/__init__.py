@@ -9,6 +9,7 @@ from stepwell.runtime.errors import (
     InputError,
     ModelError,
     StepwellError,
+    TuningWarning,
     UnsupportedError,
     UsageError,
 )
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
         get_device,
         set_default_logger_severity,
     )
+    from stepwell.pipelines.tuning.tuner import tune
     from stepwell.runtime.loading import load
     from stepwell.runtime.model import Model
 
@@ -58,6 +60,7 @@ __all__ = [
     "Step",
     "StepwellError",
     "TimePasses",
+    "TuningWarning",
     "UnsupportedError",
     "Upstream",
     "UsageError",
@@ -69,6 +72,7 @@ __all__ = [
     "load",
     "set_default_logger_severity",
     "standard_pipeline",
+    "tune",
 ]
 
 # Importing MLIR takes half a second, so each name is loaded when it is first used.
@@ -95,6 +99,7 @@ _HOMES = {
         ["DumpIR", "Instrument", "PrintIR", "Step", "TimePasses"], "pipelines.instruments"
     ),
     "Pipeline": "pipelines.pipeline",
+    "tune": "pipelines.tuning.tuner",
     "load": "runtime.loading",
     "Model": "runtime.model",
 }

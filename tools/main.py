@@ -3,10 +3,11 @@
 import argparse
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 import stepwell
-from stepwell.tools import bench, blame, compile, inspect, opt, profile, run
+from stepwell.tools import bench, blame, compile, inspect, opt, profile, run, tune
 
 _BAD_INPUT, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
 
@@ -14,7 +15,9 @@ _BAD_INPUT, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        status: int = options.execute(options)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            status: int = options.execute(options)
         sys.stdout.flush()
     except stepwell.StepwellError as error:
         print(f"stepwell: error: {error}", file=sys.stderr)
@@ -28,11 +31,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return status
 
 
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"stepwell: warning: {message}", file=sys.stderr)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="stepwell", description=stepwell.__doc__)
     parser.add_argument("--version", action="version", version=f"stepwell {stepwell.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in run, compile, bench, profile, inspect, blame, opt:
+    for module in run, compile, bench, profile, tune, inspect, blame, opt:
         name, summary = module.__name__.rpartition(".")[2], module.__doc__
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         module.add_arguments(command)

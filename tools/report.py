@@ -5,6 +5,8 @@ import operator
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+_NODES_WIDTH = 60
+
 
 def print_report(as_json: bool, fields: Mapping[str, Any], lines: Sequence[str]) -> None:
     print(json.dumps(fields, indent=2, allow_nan=False) if as_json else "\n".join(lines))
@@ -13,6 +15,11 @@ def print_report(as_json: bool, fields: Mapping[str, Any], lines: Sequence[str])
 def printable(name: str) -> str:
     """A name from a model, with anything that a terminal would act on escaped."""
     return name if name.isprintable() else repr(name)
+
+
+def node_list(nodes: Sequence[str]) -> str:
+    text = ", ".join(map(printable, nodes))
+    return text if len(text) <= _NODES_WIDTH else f"{text[: _NODES_WIDTH - 3]}..."
 
 
 def table(rows: Sequence[Sequence[str]], right_aligned: Collection[int] = ()) -> list[str]:

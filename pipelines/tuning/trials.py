@@ -1,0 +1,186 @@
+"""What a worker does with a candidate: compile it, check its output, and time it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import signal
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from mlir import ir
+
+from stepwell.dialects import func
+from stepwell.dialects.builtin import new_context
+from stepwell.dialects.device import Gpu
+from stepwell.passes.algorithm import Algorithm
+from stepwell.passes.graph.choose_algorithms import ChooseAlgorithms
+from stepwell.passes.graph.outlining import kind_of
+from stepwell.passes.preset_schedules import PresetSchedules
+from stepwell.pipelines.comparison import compare
+from stepwell.pipelines.pipeline import GRAPH_PHASES, Pipeline
+from stepwell.pipelines.stepping import Blocks, calls_with_memory
+from stepwell.pipelines.survey import Call
+from stepwell.pipelines.targets import Target, describe_target, require_runnable
+from stepwell.pipelines.tuning.machine_lock import machine
+from stepwell.pipelines.tuning.records import Scope, Status
+from stepwell.pipelines.tuning.rigs import Footprint, Rig, build_rig
+from stepwell.pipelines.tuning.specimens import Specimen
+from stepwell.pipelines.tuning.timing import duel
+from stepwell.runtime.cuda.device import open_device
+from stepwell.runtime.errors import UsageError
+from stepwell.runtime.memory import Array
+
+_TURNS, _CONFIRMING_TURNS = 3, 11
+_CONFIRMING_FACTOR = 8
+_SCAFFOLDING = ("copy", "halo")  # a layer has these only because it was cut out of its model
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where trials are to run, in the words of `compile`'s arguments."""
+
+    target: str
+    threads: int | None
+    precision: str
+    device: int
+
+    def described(self) -> Target:
+        """Called in a worker, whose machine may not be the tuner's."""
+        target = describe_target(self.target, self.threads, self.precision, self.device)
+        require_runnable(target)
+        if isinstance(target, Gpu):
+            open_device(self.device)
+        return target
+
+    def machine_name(self) -> str:
+        target = self.described()
+        part = open_device(self.device).name if isinstance(target, Gpu) else target.cpu
+        return f"{os.uname().nodename} ({part})"
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What all trials of a run share."""
+
+    site: Site
+    scope: Scope
+    opt_level: int
+    footprint: Footprint
+    repeat_seconds: float
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Trial:
+    specimen: Specimen
+    pipeline: Pipeline = field(compare=False)
+    conditions: Conditions
+    choice: Any = None
+    """A schedule or an algorithm. None asks only for the time of the default."""
+    is_confirming: bool = False
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status
+    seconds: float | None = None
+    default_seconds: float | None = None
+    detail: str = ""
+    machine: str = ""
+
+
+def run_trial(trial: Trial) -> Outcome:
+    site = trial.conditions.site
+    if (own := Scope.of(site.described())) != trial.conditions.scope:
+        raise UsageError(
+            f"the workers differ: {site.machine_name()} is {own}, and another is "
+            f"{trial.conditions.scope}. Use machines of one kind, with one version of Stepwell."
+        )
+    return replace(_outcome(trial), machine=site.machine_name())
+
+
+def _outcome(trial: Trial) -> Outcome:
+    conditions = trial.conditions
+    with machine(alone=False):
+        default = _default(replace(trial, choice=None, is_confirming=False))
+        candidate = default if trial.choice is None else _Contestant(trial)
+        for got, expected in zip(candidate.outputs, default.outputs, strict=True):
+            found = compare(got, expected, conditions.opt_level, conditions.site.precision)
+            if not found.agrees:
+                return Outcome("wrong", detail=found.detail)
+    with machine(alone=True):
+        for each in default, candidate:
+            each.warm_up()
+        seconds = conditions.repeat_seconds * (_CONFIRMING_FACTOR if trial.is_confirming else 1)
+        turns = _CONFIRMING_TURNS if trial.is_confirming else _TURNS
+        result = duel(default.time, functools.partial(candidate.time), seconds, turns)
+    status: Status = "kept" if result.is_won else "dropped"
+    return Outcome(
+        status if trial.is_confirming else "measured", result.seconds, result.default_seconds
+    )
+
+
+class _Contestant:
+    """A specimen, compiled with one choice and run once on its random data."""
+
+    def __init__(self, trial: Trial) -> None:
+        self._conditions, pipeline = trial.conditions, _with_choice(trial.pipeline, trial.choice)
+        with new_context():
+            module = ir.Module.parse(trial.specimen.text)
+            with _time_limit(self._conditions.timeout):
+                pipeline.run(module, *GRAPH_PHASES)
+                self._rig: Rig = build_rig(module, pipeline, self._conditions.site.device)
+            main, arrays = func.functions(module)[func.MAIN], _random_arrays(trial.specimen)
+            steps = list(calls_with_memory(module, arrays, arrays))
+            for call, blocks in steps:
+                with _time_limit(self._conditions.timeout):
+                    self._rig.run(call, blocks)
+            self._blocks: Blocks = steps[-1][1]
+            self._calls = _timed([call for call, blocks in steps if blocks is self._blocks])
+            self.outputs: list[Array] = [
+                block.view(np.dtype(role[func.DTYPE]))
+                for block, role in zip(self._blocks, main.argument_roles, strict=True)
+                if func.OUTPUT in role
+            ]
+
+    def warm_up(self) -> None:
+        self._rig.warm_up(self._conditions.footprint)
+
+    def time(self) -> float:
+        with _time_limit(self._conditions.timeout):
+            footprint = self._conditions.footprint
+            return sum(self._rig.time(call, self._blocks, footprint) for call in self._calls)
+
+
+_default = functools.lru_cache(maxsize=4)(_Contestant)
+_random_arrays = functools.lru_cache(maxsize=4)(Specimen.random_arrays)
+
+
+def _with_choice(pipeline: Pipeline, choice: Any) -> Pipeline:
+    """A function among its passes also keeps each candidate's code out of the cache."""
+    if choice is None:
+        return pipeline
+    if isinstance(choice, Algorithm):
+        pipeline = replace(
+            pipeline, optimize=(ChooseAlgorithms(lambda _: choice), *pipeline.optimize)
+        )
+    schedule = None if isinstance(choice, Algorithm) else choice
+    return replace(pipeline, schedule=(PresetSchedules(lambda *_: schedule), *pipeline.schedule))
+
+
+def _timed(calls: Sequence[Call]) -> Sequence[Call]:
+    return [call for call in calls if kind_of(call.kernel) not in _SCAFFOLDING] or calls
+
+
+@contextlib.contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    """The alarm kills this process, whatever code it is in, and even if the tuner has gone."""
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
