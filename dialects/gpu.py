@@ -107,15 +107,21 @@ class DeviceBuilder(Builder):
 
     def each_item(self, count: int, body: Callable[[Affine], None]) -> None:
         """Deal items to all the threads of the grid, neighbouring items to neighbouring threads."""
-        threads = self.grid.blocks * self.grid.threads
+        own = self.block * self.grid.threads + self.thread
+        self._deal(count, self.grid.blocks * self.grid.threads, own, body)
 
+    def each_in_block(self, count: int, body: Callable[[Affine], None], team: int = 1) -> None:
+        """Deal items to this block's threads, or to its teams of `team` threads."""
+        self._deal(count, self.grid.threads // team, self.thread // team, body)
+
+    def _deal(self, count: int, hands: int, own: Affine, body: Callable[[Affine], None]) -> None:
         def turn(number: Affine) -> None:
-            item = number * threads + self.block * self.grid.threads + self.thread
+            item = number * hands + own
             self.when(
                 [self.within(item, count)], lambda: body(self.variable(self.index(item), count))
             )
 
-        self.each(ceil_div(count, threads), turn)
+        self.each(ceil_div(count, hands), turn)
 
     def barrier(self) -> None:
         gpu.barrier()

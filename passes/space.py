@@ -62,6 +62,11 @@ class Space(ABC, Generic[T]):
         return choice if legal == point else None
 
 
+def within(part: int, pick: Pick) -> Pick:
+    """For the knobs of one of a schedule's parts, which `point_of` names by its number."""
+    return lambda knob, options, usual: pick(f"{part}.{knob}", options, usual)
+
+
 def nearest(options: Sequence[Value], wanted: Value) -> Value:
     if wanted in options:
         return options[options.index(wanted)]
@@ -83,6 +88,9 @@ def point_of(fields: Mapping[str, Any]) -> Point:
     for name, value in fields.items():
         if isinstance(value, Mapping):
             point |= point_of(value)
+        elif isinstance(value, tuple) and value and isinstance(value[0], Mapping):
+            for number, part in enumerate(map(point_of, value)):
+                point |= {f"{number}.{knob}": picked for knob, picked in part.items()}
         else:
             point[name] = tuple(value) if isinstance(value, list) else value
     return point

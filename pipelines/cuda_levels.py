@@ -8,6 +8,7 @@ from stepwell.passes.cuda.narrow_operands import NarrowOperands
 from stepwell.passes.cuda.pack_operands import PackOperands
 from stepwell.passes.cuda.split_reductions import SplitReductions
 from stepwell.passes.graph.fuse_kernels import FuseKernels
+from stepwell.passes.graph.fuse_rows import FuseRows
 from stepwell.passes.graph.plan_memory import PlanMemory
 from stepwell.passes.graph.predicate import Predicate
 from stepwell.pipelines.levels import graph_passes, require_level
@@ -35,9 +36,10 @@ def cuda_pipeline(level: int) -> Pipeline:
     # reductions are split, so that partial sums stay float32.
     packing = (PackOperands(), NarrowOperands(), SplitReductions())
     choosing = (ChooseGpuSchedules(),) if level >= 2 else ()
+    fusing = FuseKernels(whole_winograd=False) if level else FuseKernels(most_ops=1)
     return Pipeline(
         optimize=(Predicate(), *graph_passes(level, *packing)),
-        outline=(FuseKernels(whole_winograd=False) if level else FuseKernels(most_ops=1),),
+        outline=(fusing, FuseRows()) if level >= 2 else (fusing,),
         plan=(PlanMemory(_LINE_BYTES, BUFFER_ALIGNMENT, fold_halos=level >= 1),),
         schedule=(*choosing, EmitGpuKernels(fast_math=level >= 4)),
         lower=(MakeGpuModule(), *TO_NVVM, PassTensorMapsByValue()),

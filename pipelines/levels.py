@@ -10,12 +10,15 @@ from stepwell.passes.cpu.lower_entry_points import LowerEntryPoints
 from stepwell.passes.cpu.lower_to_loops import LowerToLoops
 from stepwell.passes.cpu.make_tasks import MakeTasks
 from stepwell.passes.cpu.pack_weights import PackWeights
+from stepwell.passes.graph.absorb_transposes import AbsorbTransposes
 from stepwell.passes.graph.assign_layouts import AssignLayouts
 from stepwell.passes.graph.fold_scales import FoldScales
 from stepwell.passes.graph.fuse_kernels import FuseKernels
+from stepwell.passes.graph.fuse_rows import FuseRows
 from stepwell.passes.graph.hoist_weights import HoistWeights
 from stepwell.passes.graph.outline_whole import OutlineWhole
 from stepwell.passes.graph.plan_memory import PlanMemory
+from stepwell.passes.graph.sink_reshapes import SinkReshapes
 from stepwell.passes.graph.split_phases import SplitPhases
 from stepwell.passes.graph.winograd import Winograd
 from stepwell.pipelines.pipeline import Pipeline
@@ -60,6 +63,8 @@ def graph_passes(level: int, *packing: Pass) -> tuple[Pass, ...]:
         (1, FoldScales()),
         (1, SplitPhases()),
         (2, AssignLayouts()),
+        (2, AbsorbTransposes()),
+        (2, SinkReshapes()),
         (3, Winograd()),
         *((2, each) for each in packing),
         (1, Upstream("cse")),
@@ -76,6 +81,6 @@ def cpu_pipeline(level: int) -> Pipeline:
     return replace(
         PLAIN,
         optimize=graph_passes(level, PackWeights()),
-        outline=(FuseKernels(),),
+        outline=(FuseKernels(), FuseRows()) if level >= 2 else (FuseKernels(),),
         schedule=(*emitters, LowerToLoops()),
     )

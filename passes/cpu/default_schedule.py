@@ -8,19 +8,32 @@ from stepwell.dialects.window import ceil_div
 from stepwell.dialects.winograd import WinogradLayer
 from stepwell.passes.cpu.choose_tile import choose_tile
 from stepwell.passes.cpu.kernel import Kernel
-from stepwell.passes.cpu.schedule import RegisterTile, Schedule, TileSchedule, WinogradSchedule
+from stepwell.passes.cpu.schedule import (
+    ChainSchedule,
+    RegisterTile,
+    Schedule,
+    TileSchedule,
+    WinogradSchedule,
+)
+from stepwell.passes.nests.chain import Chain
 from stepwell.passes.nests.nest import Access, Nest
 from stepwell.passes.nests.reader import WinogradKernel
+from stepwell.passes.space import even_shares
+from stepwell.runtime.memory import round_up
 
 _LEAST_SHARED_WORK = 1 << 15  # scalar steps; below this, waking threads costs more than it saves
 _ITEMS_PER_THREAD = 16
 _MOST_WINOGRAD_ROWS = 14
+_PRODUCT_BLOCK = 72  # rows; more would save nothing on reading the other operand again
+_ROW_BLOCK = 8  # enough sums side by side to hide the latency of an addition
 _UNROLLED_STEPS = 48  # vector steps in the body of an innermost loop
 
 
 def default_schedule(kernel: Kernel, machine: Machine) -> Schedule:
     if isinstance(kernel, WinogradKernel):
         return winograd_schedule(kernel.layer, machine)
+    if isinstance(kernel, Chain):
+        return _chain_schedule(kernel, machine)
     alone = len(kernel) == 1
     return tuple(schedule_around(n, choose_tile(n, machine), machine, alone) for n in kernel)
 
@@ -113,6 +126,33 @@ def _unroll(nest: Nest, tile: RegisterTile, machine: Machine) -> tuple[int, ...]
         most = steps if 2 * slots + steps < machine.vector_registers else 1
     factor = max(n for n in range(1, most + 1) if steps % n == 0 or (n > 1 and steps > 8 * n))
     return *(1 for _ in outer), factor
+
+
+def _chain_schedule(chain: Chain, machine: Machine) -> ChainSchedule:
+    block = chain_block(chain, machine)
+    nests = (nest.merged() for nest in chain.block_nests(block))
+    stages = tuple(schedule_around(n, choose_tile(n, machine), machine, alone=False) for n in nests)
+    return ChainSchedule(block, stages, is_chain_shared(chain, machine))
+
+
+def chain_block(chain: Chain, machine: Machine) -> int:
+    """Threads play no part, since the block decides the tiles and so the order of sums."""
+    rows, last = chain.run_length, chain.stages[-1].nest
+    result_bytes = last.count(last.parallel) // math.prod(chain.rows) * last.output.dtype.itemsize
+    row_bytes = sum(chain.inner_bytes(1)) + 2 * result_bytes  # an input is about as large
+    in_l2 = machine.l2_bytes // 2 // row_bytes
+    if chain.has_products:
+        most, tile_rows = max(12, min(_PRODUCT_BLOCK, in_l2)), 6
+    else:
+        most, tile_rows = max(1, min(_ROW_BLOCK, in_l2), machine.l1_bytes // 2 // row_bytes), 4
+    fitting = [size for size in even_shares(rows) if size <= most]
+    large = [size for size in reversed(fitting) if 2 * size > fitting[-1]]
+    return min(large, key=lambda size: ceil_div(rows, size) * round_up(size, tile_rows))
+
+
+def is_chain_shared(chain: Chain, machine: Machine) -> bool:
+    work = sum(math.prod(stage.nest.extents) for stage in chain.stages)
+    return machine.threads > 1 and work >= _LEAST_SHARED_WORK
 
 
 def winograd_schedule(layer: WinogradLayer, machine: Machine) -> WinogradSchedule:

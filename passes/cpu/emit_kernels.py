@@ -9,10 +9,12 @@ from stepwell.dialects.func import Function
 from stepwell.dialects.machine import Machine
 from stepwell.dialects.vector import Builder
 from stepwell.passes.base import Pass
+from stepwell.passes.cpu.emit_chain import emit_chain
 from stepwell.passes.cpu.emit_tiles import NestEmitter
 from stepwell.passes.cpu.emit_winograd import WinogradEmitter
 from stepwell.passes.cpu.kernel import read_kernel
-from stepwell.passes.cpu.schedule import Schedule, WinogradSchedule, read_schedule
+from stepwell.passes.cpu.schedule import ChainSchedule, Schedule, WinogradSchedule, read_schedule
+from stepwell.passes.nests.chain import Chain
 from stepwell.passes.nests.evaluator import Evaluator
 from stepwell.passes.nests.reader import WinogradKernel
 
@@ -36,6 +38,8 @@ class EmitKernels(Pass):
         with ir.InsertionPoint(function.block):
             if isinstance(kernel, WinogradKernel) and isinstance(schedule, WinogradSchedule):
                 WinogradEmitter(evaluator, kernel, schedule, machine).emit()
+            elif isinstance(kernel, Chain) and isinstance(schedule, ChainSchedule):
+                emit_chain(evaluator, kernel, schedule)
             elif isinstance(kernel, tuple) and isinstance(schedule, tuple):
                 for nest, nest_schedule in zip(kernel, schedule, strict=True):
                     NestEmitter(evaluator, nest, nest_schedule).emit()

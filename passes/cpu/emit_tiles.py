@@ -19,7 +19,10 @@ class NestEmitter:
     That needs no remainder code, and is safe because no kernel reads what it writes.
     """
 
-    def __init__(self, evaluator: Evaluator, nest: Nest, schedule: TileSchedule) -> None:
+    def __init__(
+        self, evaluator: Evaluator, nest: Nest, schedule: TileSchedule, fixed: Sequence[Affine] = ()
+    ) -> None:
+        self._origin = Lanes.origin(nest, fixed).point
         self._evaluator, self._builder = evaluator, evaluator.builder
         self._nest, self._schedule, self._tile = nest, schedule, schedule.tile
         row_tiles = ceil_div(nest.count(self._tile.row_loops), self._tile.rows)
@@ -62,7 +65,7 @@ class NestEmitter:
         )
         at, last_start = dict(named), extents[tile.column_loop] - tile.columns
         at[tile.column_loop] = self._builder.at_most(column_tile * tile.columns, last_start)
-        origin = Lanes((Affine(),) * len(extents), tile.vector_loop, tile.width).at(at)
+        origin = Lanes(self._origin, tile.vector_loop, tile.width).at(at)
         guards, block = self._nest.guards, counters[outer:inner]
         if (short := self._short_last_panel()) is None:
             return self._rows(origin, block, tile.columns, guards)

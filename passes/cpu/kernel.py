@@ -1,17 +1,18 @@
 """Which kernels the CPU's emitters take."""
 
 from stepwell.dialects.func import Function
+from stepwell.passes.nests.chain import Chain
 from stepwell.passes.nests.nest import Nest
 from stepwell.passes.nests.reader import Declined, ScatterLoop, WinogradKernel, read_parts
 
-Kernel = tuple[Nest, ...] | WinogradKernel
+Kernel = tuple[Nest, ...] | WinogradKernel | Chain
 
 
 def read_kernel(function: Function) -> Kernel | Declined:
     match parts := read_parts(function):
         case Declined():
             return parts
-        case (WinogradKernel() as kernel,):
+        case (WinogradKernel() | Chain() as kernel,):
             return kernel
         case (ScatterLoop(), *_):
             return Declined("no emitter: a scatter's updates must be made in order")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 from stepwell.dialects.builtin import get_attribute, set_attribute
 from stepwell.dialects.func import SCHEDULE, Function
@@ -69,21 +70,33 @@ class WinogradSchedule:
     parallel: bool
 
 
-Schedule = tuple[TileSchedule, ...] | WinogradSchedule
+@dataclass(frozen=True)
+class ChainSchedule:
+    block: int
+    """Rows that go through all the stages together."""
+    stages: tuple[TileSchedule, ...]
+    parallel: bool
+
+
+Schedule = tuple[TileSchedule, ...] | WinogradSchedule | ChainSchedule
 """Tiled kernels have one schedule for each nest."""
 
 
 def write_schedule(kernel: Function, schedule: Schedule) -> None:
-    if isinstance(schedule, WinogradSchedule):
-        set_attribute(kernel.op, SCHEDULE, dataclasses.asdict(schedule))
-    else:
+    if isinstance(schedule, tuple):
         set_attribute(kernel.op, SCHEDULE, list(map(dataclasses.asdict, schedule)))
+    else:
+        set_attribute(kernel.op, SCHEDULE, dataclasses.asdict(schedule))
 
 
 def read_schedule(kernel: Function) -> Schedule | None:
     fields = get_attribute(kernel.op, SCHEDULE)
-    if fields is None:
-        return None
-    if isinstance(fields, dict):
-        return WinogradSchedule(**fields)
-    return tuple(TileSchedule(**{**each, "tile": RegisterTile(**each["tile"])}) for each in fields)
+    if not isinstance(fields, dict):
+        return None if fields is None else _tile_schedules(fields)
+    if "stages" in fields:
+        return ChainSchedule(**{**fields, "stages": _tile_schedules(fields["stages"])})
+    return WinogradSchedule(**fields)
+
+
+def _tile_schedules(listed: tuple[dict[str, Any], ...]) -> tuple[TileSchedule, ...]:
+    return tuple(TileSchedule(**{**each, "tile": RegisterTile(**each["tile"])}) for each in listed)

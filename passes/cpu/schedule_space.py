@@ -14,14 +14,23 @@ from stepwell.dialects.winograd import WinogradLayer
 from stepwell.passes.cpu.choose_tile import TileModel
 from stepwell.passes.cpu.default_schedule import (
     can_prefetch_weights,
+    chain_block,
+    is_chain_shared,
     schedule_around,
     winograd_schedule,
 )
 from stepwell.passes.cpu.kernel import read_kernel
-from stepwell.passes.cpu.schedule import RegisterTile, Schedule, TileSchedule, WinogradSchedule
+from stepwell.passes.cpu.schedule import (
+    ChainSchedule,
+    RegisterTile,
+    Schedule,
+    TileSchedule,
+    WinogradSchedule,
+)
+from stepwell.passes.nests.chain import Chain
 from stepwell.passes.nests.nest import Nest
 from stepwell.passes.nests.reader import Declined, WinogradKernel
-from stepwell.passes.space import Features, Pick, Space, even_shares
+from stepwell.passes.space import Features, Pick, Space, even_shares, within
 
 _EITHER = (False, True)
 _MOST_UNROLLED_STEPS = 192  # vector steps; more would overflow the decoded-instruction cache
@@ -36,13 +45,15 @@ def schedule_space(function: Function, machine: Machine) -> Space[Schedule] | No
     kernel = read_kernel(function)
     if isinstance(kernel, WinogradKernel):
         return WinogradSpace(kernel.layer, machine)
+    if isinstance(kernel, Chain):
+        return ChainSpace(kernel, machine)
     return None if isinstance(kernel, Declined) or len(kernel) != 1 else TileSpace(*kernel, machine)
 
 
 class TileSpace(Space[Schedule]):
     def __init__(self, nest: Nest, machine: Machine) -> None:
         self._nest, self._machine, self._model = nest, machine, TileModel(nest, machine)
-        self._cycles = functools.cache(self._model.cycles)
+        self.cycles = functools.cache(self._model.cycles)
         self._usual = functools.cache(lambda tile: schedule_around(nest, tile, machine))
         self._tiles = functools.cache(self._tiles_with)
 
@@ -86,7 +97,7 @@ class TileSpace(Space[Schedule]):
         legal = list(filter(begins_so, self._legal_tiles))
         knob = _TILE_KNOBS[min(len(picked), len(_TILE_KNOBS) - 1)]
         likely = list(filter(begins_so, self._model.candidates())) or legal
-        return sorted({getattr(tile, knob) for tile in legal}), min(likely, key=self._cycles)
+        return sorted({getattr(tile, knob) for tile in legal}), min(likely, key=self.cycles)
 
     @functools.cached_property
     def _legal_tiles(self) -> list[RegisterTile]:
@@ -112,7 +123,7 @@ class TileSpace(Space[Schedule]):
         panels = nest.count(schedule.inner_loops) * column_tiles
         rows = nest.count(tile.row_loops)
         return {
-            "cycles": self._cycles(tile) / math.prod(nest.extents),
+            "cycles": self.cycles(tile) / math.prod(nest.extents),
             "slots": tile.slots,
             "is_product": nest.product is not None,
             "depth": depth,
@@ -127,6 +138,38 @@ class TileSpace(Space[Schedule]):
             "outer_count": nest.count(schedule.outer_loops),
             "sweep_count": nest.count(schedule.sweep_loops),
             "results": nest.count(nest.parallel),
+        }
+
+
+class ChainSpace(Space[Schedule]):
+    def __init__(self, chain: Chain, machine: Machine) -> None:
+        self._chain, self._machine = chain, machine
+        self._stages = functools.cache(self._stage_spaces)
+        self._usual_block = chain_block(chain, machine)
+        largest = max(self._usual_block, 2 * machine.l2_bytes // sum(chain.inner_bytes(1)))
+        self._blocks = [size for size in even_shares(chain.run_length) if size <= largest]
+
+    def draw(self, pick: Pick) -> Schedule:
+        block = pick("block", self._blocks, self._usual_block)
+        drawn = [space.draw(within(n, pick)) for n, space in enumerate(self._stages(block))]
+        shared = is_chain_shared(self._chain, self._machine)
+        parallel = pick("parallel", _EITHER[: self._machine.threads], shared)
+        return ChainSchedule(
+            block, tuple(each[0] for each in drawn if isinstance(each, tuple)), parallel
+        )
+
+    def _stage_spaces(self, block: int) -> list[TileSpace]:
+        alone = replace(self._machine, threads=1)
+        return [TileSpace(nest.merged(), alone) for nest in self._chain.block_nests(block)]
+
+    def features(self, choice: Schedule) -> Features:
+        assert isinstance(choice, ChainSchedule)
+        stages = zip(self._stages(choice.block), choice.stages, strict=True)
+        blocks = ceil_div(self._chain.run_length, choice.block)
+        return {
+            "cycles": sum(space.cycles(each.tile) for space, each in stages) / choice.block,
+            "block_bytes": sum(self._chain.inner_bytes(choice.block)),
+            "row_overlap": blocks * choice.block / self._chain.run_length,
         }
 
 

@@ -1,17 +1,23 @@
 """The default schedule of each kernel, from its shapes and the size of the GPU."""
 
-from stepwell.dialects.device import PIECE_BYTES, WARP, Gpu
+import math
+
+from stepwell.dialects.device import WARP, Gpu
 from stepwell.passes.cuda.choose_gemm import gemm_schedule
+from stepwell.passes.cuda.emit_chain import chain_shared_bytes
+from stepwell.passes.cuda.emit_teams import widest_term
 from stepwell.passes.cuda.emit_threads import vector_loop
 from stepwell.passes.cuda.gemm import ROW_BYTES, Gemm
 from stepwell.passes.cuda.kernel import Kernel
 from stepwell.passes.cuda.results import result_width
-from stepwell.passes.cuda.schedule import Schedule, TeamSchedule, ThreadSchedule
+from stepwell.passes.cuda.schedule import ChainSchedule, Schedule, TeamSchedule, ThreadSchedule
+from stepwell.passes.nests.chain import PRODUCT_ROWS, Chain
 from stepwell.passes.nests.nest import Nest, formula_size
 
 _BUSY_THREADS = 1024  # on each multiprocessor, to hide the latency of memory
 LARGEST_TEAM = 512
 _LONG_REDUCTION = 128
+_LONG_ROW = 2048
 _MOST_ROWS = 4
 _SECTOR_BYTES = 32  # the least that memory delivers
 _CODE_BUDGET = 600  # scalar ops that the formulas of one thread may come to
@@ -20,6 +26,8 @@ _TERMS_IN_FLIGHT = 288  # elements, each of which may need a register
 
 def default_schedule(kernel: Kernel, gpu: Gpu) -> Schedule:
     nest = kernel.main
+    if isinstance(nest, Chain):
+        return _chain_schedule(nest, gpu)
     if not isinstance(nest, Nest):
         return ThreadSchedule()
     if (gemm := Gemm.of(nest)) and gemm.is_worth_tiling:
@@ -42,16 +50,19 @@ def _team_schedule(nest: Nest, gpu: Gpu) -> TeamSchedule | None:
     return TeamSchedule(team, width, unroll=_divisor_up_to(4, vectors // team))
 
 
-def widest_term(nest: Nest) -> int | None:
-    """The widest aligned load of the largest operand, if the reduction runs along its memory."""
-    loop, extent = nest.reduced[-1], nest.extents[nest.reduced[-1]]
-    access = max(nest.term_accesses, key=lambda each: each.buffer.layout.span, default=None)
-    if access is None or access.stride(loop) != 1 or extent < WARP // 4:
-        return None
-    width = PIECE_BYTES // access.dtype.itemsize
-    while width > 1 and (extent % width or not access.is_aligned(loop, width)):
-        width //= 2
-    return width
+def _chain_schedule(chain: Chain, gpu: Gpu) -> ChainSchedule:
+    """A product needs a tile of rows. Otherwise a warp takes each row, or a block a long one."""
+    if chain.has_products:
+        wanted, threads = PRODUCT_ROWS, 256
+    else:
+        longest = max(math.prod(stage.nest.extents) for stage in chain.stages) // math.prod(
+            chain.rows
+        )
+        wanted, threads = (1, 256) if longest >= _LONG_ROW else (4, 4 * WARP)
+    block = min(wanted, chain.run_length)
+    while block > 1 and chain_shared_bytes(chain, block) > gpu.shared_bytes // 2:
+        block //= 2
+    return ChainSchedule(block, threads, "fma" if gpu.precision == "fp32" else "mma")
 
 
 def thread_schedule(nest: Nest, gpu: Gpu) -> ThreadSchedule:

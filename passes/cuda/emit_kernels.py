@@ -10,6 +10,7 @@ from stepwell.dialects.device import Gpu
 from stepwell.dialects.func import Function
 from stepwell.dialects.gpu import DeviceBuilder, Grid
 from stepwell.passes.base import Pass
+from stepwell.passes.cuda.emit_chain import ChainEmitter
 from stepwell.passes.cuda.emit_gemm import GemmEmitter
 from stepwell.passes.cuda.emit_scatter import ScatterEmitter
 from stepwell.passes.cuda.emit_teams import TeamEmitter
@@ -19,12 +20,14 @@ from stepwell.passes.cuda.gemm import Gemm
 from stepwell.passes.cuda.kernel import Kernel, read_kernel
 from stepwell.passes.cuda.results import result_width
 from stepwell.passes.cuda.schedule import (
+    ChainSchedule,
     GemmSchedule,
     Schedule,
     TeamSchedule,
     ThreadSchedule,
     read_schedule,
 )
+from stepwell.passes.nests.chain import Chain
 from stepwell.passes.nests.evaluator import Evaluator
 from stepwell.passes.nests.nest import Nest
 from stepwell.passes.nests.reader import ScatterLoop, WinogradTransform
@@ -74,6 +77,10 @@ def emitter_for(kernel: Kernel, schedule: Schedule) -> _Emitter:
             return TeamEmitter(nest, teams)
         case Nest() as nest, GemmSchedule() as tiles if gemm := Gemm.of(nest):
             return GemmEmitter(gemm, tiles)
+        case Chain() as chain, ChainSchedule() as blocks:
+            return ChainEmitter(chain, blocks)
+        case Chain() as chain, ThreadSchedule() as threads:
+            return ChainEmitter(chain, ChainSchedule(1, threads.threads, "fma"))
         case WinogradTransform() as transform, ThreadSchedule() as threads:
             return TransformEmitter(transform, threads)
         case ScatterLoop() as scatter, ThreadSchedule() as threads:

@@ -1,12 +1,13 @@
 """The emitter for long reductions: a team of threads shares each result's terms."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from mlir import ir
 
 from stepwell.dialects import affine
 from stepwell.dialects.affine import Affine, delinearize
-from stepwell.dialects.device import WARP
+from stepwell.dialects.device import PIECE_BYTES, WARP
 from stepwell.dialects.gpu import DeviceBuilder, Grid
 from stepwell.dialects.scalar import Index, map_indices, select
 from stepwell.dialects.window import ceil_div
@@ -17,6 +18,18 @@ from stepwell.passes.nests.evaluator import Evaluator, Lanes
 from stepwell.passes.nests.nest import Nest
 
 _LEAST_THREADS = 128
+
+
+def widest_term(nest: Nest) -> int | None:
+    """The widest aligned load of the largest operand, if the reduction runs along its memory."""
+    loop, extent = nest.reduced[-1], nest.extents[nest.reduced[-1]]
+    access = max(nest.term_accesses, key=lambda each: each.buffer.layout.span, default=None)
+    if access is None or access.stride(loop) != 1 or extent < WARP // 4:
+        return None
+    width = PIECE_BYTES // access.dtype.itemsize
+    while width > 1 and (extent % width or not access.is_aligned(loop, width)):
+        width //= 2
+    return width
 
 
 class TeamEmitter:
@@ -32,17 +45,22 @@ class TeamEmitter:
         self.grid = Grid(blocks, threads, exchanged)
 
     def emit(self, builder: DeviceBuilder, evaluator: Evaluator) -> None:
+        team = self._schedule.team
+        number = builder.block * (self.grid.threads // team) + builder.thread // team
+        self.emit_result(builder, evaluator, number)
+
+    def emit_result(
+        self,
+        builder: DeviceBuilder,
+        evaluator: Evaluator,
+        number: Affine,
+        fixed: Sequence[Affine] = (),
+    ) -> None:
         nest, team, results = self._nest, self._schedule.team, self._nest.count(self._nest.parallel)
-        number, member = (
-            builder.block * (self.grid.threads // team) + builder.thread // team,
-            builder.thread % team,
-        )
         # Teams past the last result repeat it, since a shuffle needs the whole warp.
-        coordinates = delinearize(
-            builder.at_most(number, results - 1), nest.extents_of(nest.parallel)
-        )
-        origin = Lanes((Affine(),) * len(nest.extents), nest.spare, 1)
-        result = origin.at(dict(zip(nest.parallel, coordinates, strict=True)))
+        real, member = builder.at_most(number, results - 1), builder.thread % team
+        coordinates = delinearize(real, nest.extents_of(nest.parallel))
+        result = Lanes.origin(nest, fixed).at(dict(zip(nest.parallel, coordinates, strict=True)))
         share = self._members_share()
         lanes = Lanes(
             (*result.point, member, Affine(), Affine()), share.reduced[-1], self._schedule.width
@@ -81,7 +99,7 @@ class TeamEmitter:
         self, builder: DeviceBuilder, evaluator: Evaluator, part: ir.Value
     ) -> ir.Value:
         warps, thread = self._schedule.team // WARP, builder.thread
-        parts = builder.shared_buffer(self.grid.threads // WARP, self._term.dtype)
+        parts = builder.shared_buffer(builder.grid.threads // WARP, self._term.dtype)
         leads = builder.within(thread % WARP, 1)
         builder.when([leads], lambda: builder.store(part, parts, thread // WARP))
         builder.barrier()

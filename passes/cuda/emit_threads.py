@@ -1,6 +1,7 @@
 """The emitter that takes any nest: each thread computes a few vectors of results by itself."""
 
 import math
+from collections.abc import Sequence
 
 from stepwell.dialects.affine import Affine, delinearize
 from stepwell.dialects.gpu import DeviceBuilder, Grid
@@ -29,12 +30,13 @@ class ThreadEmitter:
         self._nest, self._schedule = nest, schedule
         self._taken = {schedule.row_loop: schedule.rows, vector_loop(nest): schedule.width}
         self._counts = [ceil_div(nest.extents[n], self._taken.get(n, 1)) for n in nest.parallel]
-        self.grid = grid_for(math.prod(self._counts), schedule.threads)
+        self.items = math.prod(self._counts)
+        self.grid = grid_for(self.items, schedule.threads)
 
     def emit(self, builder: DeviceBuilder, evaluator: Evaluator) -> None:
-        builder.each_item(math.prod(self._counts), lambda item: self._item(evaluator, item))
+        builder.each_item(self.items, lambda item: self.emit_item(evaluator, item))
 
-    def _item(self, evaluator: Evaluator, item: Affine) -> None:
+    def emit_item(self, evaluator: Evaluator, item: Affine, fixed: Sequence[Affine] = ()) -> None:
         nest, schedule = self._nest, self._schedule
         at = {
             loop: evaluator.builder.at_most(count * taken, nest.extents[loop] - taken)
@@ -43,7 +45,7 @@ class ThreadEmitter:
             for loop, count in zip(nest.parallel, delinearize(item, self._counts), strict=True)
             for taken in [self._taken.get(loop, 1)]
         }
-        first = Lanes((Affine(),) * len(nest.extents), vector_loop(nest), schedule.width).at(at)
+        first = Lanes(Lanes.origin(nest, fixed).point, vector_loop(nest), schedule.width).at(at)
         rows = [first, *(first.advanced(schedule.row_loop, n) for n in range(1, schedule.rows))]
         if nest.term is None:
             return store_results(evaluator, nest, list(map(Slot, rows)))

@@ -8,7 +8,7 @@ from mlir import ir
 from mlir.dialects import llvm, nvgpu, nvvm, vector
 
 from stepwell.dialects.affine import Affine
-from stepwell.dialects.builtin import FLOAT32, INT32, INT64, create, element_type
+from stepwell.dialects.builtin import FLOAT32, INT32, INT64, DType, create, element_type
 from stepwell.dialects.device import PIECE_BYTES, WARP
 from stepwell.dialects.gpu import DeviceBuilder
 from stepwell.dialects.scalar import Const
@@ -55,7 +55,7 @@ class FmaEngine(Engine):
         return FmaEngine._SIDE**2
 
     def zeros(self) -> Values:
-        return [_zeros(len(self._rows), len(self._columns))]
+        return [zero_matrix(len(self._rows), len(self._columns))]
 
     def multiply(self, step: Affine, totals: Values) -> Values:
         def one_piece(piece: Affine, totals: Values) -> Values:
@@ -89,7 +89,7 @@ class FmaEngine(Engine):
     def _by_depth(self, step: Affine, lines: Sequence[Affine], piece: Affine) -> Values:
         """For each term of the piece, a vector with an element from each line."""
         ring, depth = self._ring, self._gemm.piece
-        matrix = _zeros(len(lines), depth)
+        matrix = zero_matrix(len(lines), depth)
         for number, line in enumerate(lines):
             loaded = self._builder.load(ring.memory, ring.offset(step, line, piece), depth)
             matrix = vector.insert(loaded, matrix, [], [number])
@@ -113,7 +113,7 @@ class MmaEngine(Engine):
 
     def zeros(self) -> Values:
         rows, columns = self._corners()
-        return [_zeros(2, 2)] * (len(rows) * len(columns))
+        return [zero_matrix(2, 2)] * (len(rows) * len(columns))
 
     def multiply(self, step: Affine, totals: Values) -> Values:
         (rows, columns), lane = self._corners(), self._lane
@@ -229,9 +229,9 @@ def _matrix_type(*shape: int) -> ir.Type:
     return ir.VectorType.get(list(shape), element_type(FLOAT32))
 
 
-def _zeros(rows: int, columns: int) -> ir.Value:
-    zero = ir.FloatAttr.get(element_type(FLOAT32), 0)
-    value = ir.DenseElementsAttr.get_splat(_matrix_type(rows, columns), zero)
+def zero_matrix(rows: int, columns: int, dtype: DType = FLOAT32) -> ir.Value:
+    zero = ir.FloatAttr.get(element_type(dtype), 0)
+    value = ir.DenseElementsAttr.get_splat(ir.VectorType.get([rows, columns], zero.type), zero)
     return create("arith.constant", [], [value.type], value=value).result
 
 

@@ -6,6 +6,7 @@ from stepwell.dialects.affine import Affine
 from stepwell.dialects.func import Function
 from stepwell.dialects.scalar import indices_of
 from stepwell.passes.cuda.gemm import Gemm
+from stepwell.passes.nests.chain import Chain
 from stepwell.passes.nests.nest import Nest
 from stepwell.passes.nests.reader import (
     Declined,
@@ -22,7 +23,7 @@ _NARROW_INDEX_LIMIT = 1 << 30
 
 @dataclass(frozen=True)
 class Kernel:
-    main: Nest | WinogradTransform | ScatterLoop
+    main: Nest | Chain | WinogradTransform | ScatterLoop
     """What decides the grid."""
     fills: tuple[Nest, ...]
     """Borders of pads, which the same threads fill afterwards."""
@@ -41,6 +42,8 @@ def read_kernel(function: Function) -> Kernel:
         gemm = Gemm.of(main)
         main = main.merged(reduced_too=not (gemm and gemm.is_worth_tiling))
         reach = max(reach, _largest_index(main))
+    elif isinstance(main, Chain):
+        reach = max(reach, *(_largest_index(stage.nest) for stage in main.stages))
     return Kernel(main, fills, reach >= _NARROW_INDEX_LIMIT)
 
 

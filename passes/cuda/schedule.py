@@ -47,11 +47,21 @@ class GemmSchedule:
     """For mma: how many warps share the tile, down and across. None means the usual number."""
 
 
-Schedule = ThreadSchedule | TeamSchedule | GemmSchedule
+@dataclass(frozen=True)
+class ChainSchedule:
+    """Each block of `threads` takes `block` rows through all the stages."""
+
+    block: int
+    threads: int
+    engine: Engine
+
+
+Schedule = ThreadSchedule | TeamSchedule | GemmSchedule | ChainSchedule
 _KINDS: dict[str, type[Schedule]] = {
     "thread": ThreadSchedule,
     "team": TeamSchedule,
     "gemm": GemmSchedule,
+    "chain": ChainSchedule,
 }
 
 

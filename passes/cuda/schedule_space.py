@@ -8,25 +8,30 @@ from stepwell.dialects.device import WARP, Gpu
 from stepwell.dialects.func import Function
 from stepwell.passes.cuda import default_schedule as defaults
 from stepwell.passes.cuda.choose_gemm import RESERVED_BYTES, candidates
+from stepwell.passes.cuda.emit_chain import chain_shared_bytes
 from stepwell.passes.cuda.emit_gemm import shared_bytes
 from stepwell.passes.cuda.emit_kernels import emitter_for
+from stepwell.passes.cuda.emit_teams import widest_term
 from stepwell.passes.cuda.emit_threads import vector_loop
 from stepwell.passes.cuda.gemm import PIECES, Gemm
 from stepwell.passes.cuda.kernel import Kernel, read_kernel
 from stepwell.passes.cuda.results import result_width
 from stepwell.passes.cuda.schedule import (
+    ChainSchedule,
     GemmSchedule,
     Schedule,
     TeamSchedule,
     ThreadSchedule,
     kind_of,
 )
+from stepwell.passes.nests.chain import Chain
 from stepwell.passes.nests.nest import Nest
 from stepwell.passes.nests.reader import ScatterLoop
 from stepwell.passes.space import Features, Pick, Space
 
 _BLOCK_SIZES = (32, 64, 128, 256)  # up to here, each thread may have all its 255 registers
 _MOST_STAGES = 8
+_MOST_CHAIN_ROWS = 64
 _MOST_TOTALS = 64  # in one thread's registers
 _WARP_TILE_SIDE = 16
 
@@ -48,6 +53,8 @@ class GpuSpace(Space[Schedule]):
 
     def draw(self, pick: Pick) -> Schedule:
         nest, usual = self._kernel.main, self._default
+        if isinstance(nest, Chain) and isinstance(usual, ChainSchedule):
+            return self._chain(pick, nest, usual)
         has_teams = isinstance(nest, Nest) and nest.count(nest.reduced) >= WARP
         kinds = ["gemm"] if self._tiles else ["thread", "team"][: 1 + has_teams]
         kind = pick("kind", kinds, kind_of(usual))
@@ -77,11 +84,24 @@ class GpuSpace(Space[Schedule]):
             warps=pick("warps", sorted({*_warp_grids(usual), usual.warps}), usual.warps),
         )
 
+    def _chain(self, pick: Pick, chain: Chain, usual: ChainSchedule) -> ChainSchedule:
+        room, most = (
+            self._gpu.shared_bytes - RESERVED_BYTES,
+            min(chain.run_length, _MOST_CHAIN_ROWS),
+        )
+        blocks = {n for n in _powers_of_two(most) if chain_shared_bytes(chain, n) <= room}
+        pick("kind", ["chain"], "chain")
+        return ChainSchedule(
+            block=pick("block", sorted({*blocks, usual.block}), usual.block),
+            threads=pick("threads", _BLOCK_SIZES, usual.threads),
+            engine=pick("engine", [usual.engine], usual.engine),
+        )
+
     def _team(self, pick: Pick, nest: Nest) -> TeamSchedule:
         usual = (
             self._default if isinstance(self._default, TeamSchedule) else TeamSchedule(WARP, 1, 1)
         )
-        width = pick("width", _powers_of_two(defaults.widest_term(nest) or 1), usual.width)
+        width = pick("width", _powers_of_two(widest_term(nest) or 1), usual.width)
         vectors = nest.count(nest.reduced) // width
         team = pick("team", _powers_of_two(min(vectors, defaults.LARGEST_TEAM))[1:], usual.team)
         return TeamSchedule(team, width, pick("unroll", range(1, 5), usual.unroll))

@@ -1,7 +1,7 @@
 """Moves ops into kernel functions. Kernels are named by content, so equal ones are one."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from mlir import ir
 
@@ -92,8 +92,17 @@ class KernelTable:
             self.by_name[name] = function
         return name
 
-    def outline(self, ops: Sequence[ir.Operation], results: Sequence[ir.Value], kind: str) -> None:
-        """Call a kernel, after the last of `ops`, in place of `results`. The ops stay, unused."""
+    def outline(
+        self,
+        ops: Sequence[ir.Operation],
+        results: Sequence[ir.Value],
+        kind: str,
+        notes: Mapping[ir.Value, Mapping[str, object]] | None = None,
+    ) -> None:
+        """Call a kernel, after the last of `ops`, in place of `results`. The ops stay, unused.
+
+        `notes` go on the ops in the kernel that compute those values.
+        """
         copier = Copier(self.new_function(), self.by_name)
         for op in ops:
             if op.name == "func.call":
@@ -101,6 +110,9 @@ class KernelTable:
             elif func.DECLINED in (copy := copier.copy(op)).attributes:
                 del copy.attributes[func.DECLINED]
         _require_tensors(copier.sources)
+        for value, listed in (notes or {}).items():
+            for note, content in listed.items():
+                set_attribute(copier.value(value).owner, f"stepwell.{note}", content)
         copier.target.finish([copier.value(result) for result in results])
         name = self.intern(copier.target, kind)
         location = ir.Location.fused([op.location for op in ops])

@@ -13,7 +13,7 @@ from stepwell.dialects.linalg import Reduction, scalar_op
 from stepwell.dialects.scalar import Apply, Const, Expr, Index, arithmetic, select, walk
 from stepwell.dialects.vector import Builder, is_vector, lanes_type, width_of
 from stepwell.passes.nests.approximations import approximated
-from stepwell.passes.nests.nest import Access, Buffer
+from stepwell.passes.nests.nest import Access, Buffer, Nest
 
 LARGEST_SHUFFLED_STRIDE = 4  # up to here, whole vectors and a shuffle beat a gather
 
@@ -25,6 +25,12 @@ class Lanes:
     point: tuple[Affine, ...]
     loop: int
     width: int
+
+    @staticmethod
+    def origin(nest: Nest, fixed: Sequence[Affine] = ()) -> Lanes:
+        """The nest's first point. `fixed` gives the loops just before the spare one."""
+        zeros = (Affine(),) * (nest.spare - len(fixed))
+        return Lanes((*zeros, *fixed, Affine()), nest.spare, 1)
 
     def at(self, values: Mapping[int, Affine]) -> Lanes:
         point = tuple(values.get(loop, index) for loop, index in enumerate(self.point))

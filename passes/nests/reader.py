@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from mlir import ir
 
 from stepwell.dialects import affine, memref, winograd
-from stepwell.dialects.builtin import dtype_of
+from stepwell.dialects.affine import Affine
+from stepwell.dialects.builtin import dtype_of, users
 from stepwell.dialects.func import Function
 from stepwell.dialects.layout import Strided
 from stepwell.dialects.linalg import Generic, spread_as_generic
@@ -16,6 +18,8 @@ from stepwell.dialects.scalar import Expr, indices_of, rewrite, walk
 from stepwell.dialects.scatter import Scatter
 from stepwell.dialects.tensor import Load, Spread, Tensor, dense_value, fill_value, read_literal
 from stepwell.dialects.winograd import WinogradLayer
+from stepwell.passes.nests.chain import NOTE as ROWS
+from stepwell.passes.nests.chain import Chain, Stage, inner_buffer
 from stepwell.passes.nests.loop_space import LoopSpace
 from stepwell.passes.nests.nest import Access, Buffer, Nest, Reduced, with_accesses
 from stepwell.runtime.memory import Array
@@ -62,7 +66,7 @@ class Declined:
     why: str
 
 
-Part = Nest | WinogradKernel | WinogradTransform | ScatterLoop
+Part = Nest | Chain | WinogradKernel | WinogradTransform | ScatterLoop
 
 
 def read_parts(function: Function) -> tuple[Part, ...] | Declined:
@@ -82,13 +86,14 @@ class _Reader:
         self._buffers: dict[Tensor, Buffer] = {}
         self._elementwise: dict[Tensor, Generic] = {}  # each with its producers inlined
         self._reductions: dict[Tensor, Generic] = {}
+        self._stages: list[Stage] = []
 
     def read(self, function: Function) -> tuple[Part, ...]:
         parts: list[Part] = []
         for op in function.operations:
             is_literal = op.name == "arith.constant" and read_literal(op.result)
             if op.name == "bufferization.materialize_in_destination":
-                parts.append(self._stored(Tensor.of(op.operands[0]), _buffer(op.operands[1])))
+                parts.append(self._part(Tensor.of(op.operands[0]), _buffer(op.operands[1])))
             elif op.name == "linalg.fill" and not len(op.results):
                 parts.append(_fill_nest(op))
             elif not (op.name in _PLUMBING or is_literal or Scatter.of(op)):
@@ -110,6 +115,9 @@ class _Reader:
             body = generic.body if generic.window else _without_unit_loops(generic)
             inlined = replace(generic, body=rewrite(body, self._inline))
             (self._reductions if generic.window else self._elementwise)[tensor] = inlined
+            is_final = any(user.name.startswith("bufferization.") for user in users(op.result))
+            if ROWS in generic.notes and not is_final:
+                self._add_stage(tensor, inner_buffer(tensor, generic.notes[ROWS]))
         else:
             raise _DeclineError(f"the kernel holds {op.name}")
 
@@ -121,7 +129,24 @@ class _Reader:
         source = self._elementwise[node.tensor]
         return source.body if node.is_identity else source.body_at(node.map)
 
-    def _stored(self, tensor: Tensor, destination: Buffer) -> Part:
+    def _part(self, tensor: Tensor, destination: Buffer) -> Part:
+        if not self._stages:
+            return self._stored(tensor, destination)
+        self._add_stage(tensor, destination)
+        if not (chain := Chain(tuple(self._stages))).works_by_row:
+            raise _DeclineError("the stages of a chain do not work on the same rows")
+        return chain
+
+    def _add_stage(self, tensor: Tensor, destination: Buffer) -> None:
+        generic = self._elementwise.get(tensor) or self._reductions.get(tensor)
+        rows = generic.notes.get(ROWS) if generic else None
+        if rows is None or not isinstance(nest := self._stored(tensor, destination, rows), Nest):
+            raise _DeclineError("a chain is incomplete")
+        self._stages.append(Stage(nest, rows))
+        self._elementwise.pop(tensor, None)
+        self._buffers[tensor] = destination
+
+    def _stored(self, tensor: Tensor, destination: Buffer, whole: Sequence[int] = ()) -> Part:
         point = affine.loops(tensor.rank)
         space, output = LoopSpace.of(tensor.shape), destination.at(*point)
         if scatter := Scatter.of(tensor.producer):
@@ -138,7 +163,7 @@ class _Reader:
         result = self._flat(rewrite(formula, lambda n: Reduced(n.dtype) if n in inner else n))
         if winograd.NOTE in anchor.notes and len(anchor.window) > 1:
             return self._winograd(anchor, Nest.over(space, output, result))
-        return reduction_nest(anchor, output, result, self._flat(anchor.body))
+        return reduction_nest(anchor, output, result, self._flat(anchor.body), whole)
 
     def _flat(self, formula: Expr) -> Expr:
         if any(isinstance(n, Load) and n.tensor not in self._buffers for n in walk(formula)):
@@ -170,16 +195,26 @@ class _Reader:
         return WinogradKernel(layer, self._buffers[image], self._buffers[filters], epilogue)
 
 
-def reduction_nest(anchor: Generic, output: Access, result: Expr, term: Expr) -> Nest:
-    """With the loops that the term divides split, where that is safe."""
+def reduction_nest(
+    anchor: Generic, output: Access, result: Expr, term: Expr, whole: Sequence[int] = ()
+) -> Nest:
+    """With the loops that the term divides split, where that is safe, but for those in `whole`."""
     space = LoopSpace.of(anchor.shape, anchor.window)
     nest = Nest.over(
-        space.split_divisions(indices_of(term)), output, result, term, anchor.reduction
+        space.split_divisions([i for i in indices_of(term) if not _divides(i, whole)]),
+        output,
+        result,
+        term,
+        anchor.reduction,
     )
     # A split rounds loops up, and terms are computed at the extra points too.
     if nest.guards and not all(each.stays_inside(nest.extents) for each in nest.term_accesses):
         return Nest.over(space, output, result, term, anchor.reduction)
     return nest
+
+
+def _divides(index: Affine, loops: Sequence[int]) -> bool:
+    return any(division.numerator.loops.intersection(loops) for division in index.divisions)
 
 
 def _without_unit_loops(generic: Generic) -> Expr:

@@ -49,6 +49,16 @@ def test_layout_chain(seed):
     check_on_some_gpu(random_models.layout_chain, seed)
 
 
+@seeds(10)
+def test_normalisation(seed):
+    check_on_some_gpu(random_models.normalisation, seed)
+
+
+@seeds(10)
+def test_attention(seed):
+    check_on_some_gpu(random_models.attention, seed)
+
+
 @pytest.mark.parametrize("operator", OPERATORS)
 def test_node_cases(operator):
     with simulated_gpu():

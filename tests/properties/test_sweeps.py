@@ -43,3 +43,13 @@ def test_reduction(seed):
 @seeds(70)
 def test_layout_chain(seed):
     check_on_some_cpu(random_models.layout_chain, seed)
+
+
+@seeds(16)
+def test_normalisation(seed):
+    check_on_some_cpu(random_models.normalisation, seed)
+
+
+@seeds(16)
+def test_attention(seed):
+    check_on_some_cpu(random_models.attention, seed)

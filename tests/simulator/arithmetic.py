@@ -49,7 +49,8 @@ _ELEMENTWISE = {
         for op in ["sin", "cos", "tan", "sinh", "cosh", "tanh"]
     },
     **dict.fromkeys(["arith.index_cast", "llvm.inttoptr", "llvm.addrspacecast"], np.asarray),
-    **dict.fromkeys(["vector.fma", "llvm.intr.fmuladd"], lambda a, b, c: a * b + c),
+    # In float64, so that it is rounded once, as a GPU rounds it.
+    **dict.fromkeys(["vector.fma", "llvm.intr.fmuladd"], lambda a, b, c: np.float64(a) * b + c),
     **dict.fromkeys(["arith.remf", "arith.remsi"], np.fmod),
     "math.absf": np.abs,
     "arith.fptoui": lambda x: x.astype(np.uint64),
@@ -65,7 +66,7 @@ _ELEMENTWISE = {
     "arith.shrsi": np.right_shift,
     "arith.shrui": _on_unsigned(np.right_shift),
     "arith.negf": np.negative,
-    "arith.select": np.where,
+    "arith.select": lambda flag, a, b: np.where(flag[(..., *[None] * (a.ndim - flag.ndim))], a, b),
     "math.powf": np.power,
     "math.roundeven": np.rint,
     "math.erf": np.vectorize(math.erf),

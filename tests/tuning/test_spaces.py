@@ -27,8 +27,10 @@ CASE = graph(
     c = Conv <group = 40, pads = [1,1,1,1], strides = [2,1]> (r, w_c)
     d = Conv (c, w_d)  up = ConvTranspose <strides = [2,2]> (d, w_e)
     pooled = MaxPool <kernel_shape = [2,3]> (d)
-    rows = Flatten <axis = 2> (r)  product = MatMul (rows, w_f)  soft = Softmax (x)""",
-    "up, pooled, product, soft",
+    rows = Flatten <axis = 2> (r)  product = MatMul (rows, w_f)  soft = Softmax (x)
+    xt = Transpose <perm = [0,1,3,2]> (soft)  scores = MatMul (soft, xt)  p = Softmax (scores)
+    attended = MatMul (p, x)""",
+    "up, pooled, product, attended",
 )
 LAYER = graph(
     "float[1,64,9,11] x, float[72,64,3,3] w_a, float[1,72,9,11] skip",

@@ -2,6 +2,16 @@
 
 from support.random_models.chains import layout_chain
 from support.random_models.matrices import matmul, reduction
+from support.random_models.rows import attention, normalisation
 from support.random_models.windowed import conv, conv_transpose, pools
 
-__all__ = ["conv", "conv_transpose", "layout_chain", "matmul", "pools", "reduction"]
+__all__ = [
+    "attention",
+    "conv",
+    "conv_transpose",
+    "layout_chain",
+    "matmul",
+    "normalisation",
+    "pools",
+    "reduction",
+]

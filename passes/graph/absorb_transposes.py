@@ -1,0 +1,37 @@
+"""Has a matrix product write its result in the order in which it is wanted."""
+
+from dataclasses import dataclass, replace
+
+from mlir import ir
+
+from stepwell.dialects import affine
+from stepwell.dialects.builtin import users
+from stepwell.dialects.linalg import Generic
+from stepwell.dialects.tensor import Load
+from stepwell.passes.base import Pass
+from stepwell.passes.graph.rewriting import rewrite_generics
+
+
+@dataclass(frozen=True)
+class AbsorbTransposes(Pass):
+    """Only where the last axis stays last, as when attention's heads are put side by side."""
+
+    name = "absorb-transposes"
+
+    def apply(self, module: ir.Module) -> None:
+        rewrite_generics(module, _absorbed)
+
+
+def _absorbed(copy: Generic) -> Generic | None:
+    load = copy.body
+    if copy.window or not copy.rank or not isinstance(load, Load) or load.map is None:
+        return None
+    loops = affine.loops(copy.rank)
+    permutes = len(load.map) == copy.rank and set(load.map) == set(loops)
+    if not permutes or load.map[-1] != loops[-1] or load.tensor.size != copy.size:
+        return None
+    source = Generic.of(load.tensor.producer)
+    if source is None or len(source.window) != 1 or len(users(load.tensor.value)) != 1:
+        return None
+    body = source.body_at([*load.map, affine.loop(copy.rank)])
+    return replace(source, shape=copy.shape, body=body)
