@@ -6,14 +6,20 @@ from dataclasses import dataclass, replace
 
 from stepwell.dialects import affine
 from stepwell.dialects.affine import Affine
+from stepwell.dialects.builtin import INT32
 from stepwell.dialects.linalg import Generic
 from stepwell.dialects.scalar import Apply, Const, Expr, Index, cast, select
 from stepwell.dialects.tensor import Load
 
+_WIDENINGS = ("arith.extf", "arith.extsi", "arith.extui")
+
 
 @dataclass(frozen=True)
 class Product:
-    """`left * right` where each index of `limits` is below its bound, and zero elsewhere."""
+    """`left * right` where each index of `limits` is below its bound, and zero elsewhere.
+
+    Either of floats, or of two narrow integers that are extended to int32.
+    """
 
     left: Expr
     right: Expr
@@ -24,6 +30,10 @@ class Product:
         match term:
             case Apply("arith.mulf", (left, right)):
                 return Product(left, right)
+            case Apply("arith.muli", (left, right), dtype) if (
+                dtype == INT32 and _is_narrow_integer(left) and _is_narrow_integer(right)
+            ):
+                return Product(left, right)
             case Apply(
                 "arith.select",
                 (Apply("arith.cmpi", (Index(index), Const(bound)), _, "slt"), inner, Const(0)),
@@ -32,10 +42,22 @@ class Product:
         return None
 
     @property
+    def is_integer(self) -> bool:
+        return self.left.dtype.kind != "f"
+
+    @property
+    def unsigned(self) -> tuple[bool, bool]:
+        """For each operand. MLIR's integers have no sign, so only the extension tells."""
+        left, right = (
+            isinstance(each, Apply) and each.op == "arith.extui" for each in (self.left, self.right)
+        )
+        return left, right
+
+    @property
     def as_stored(self) -> Product:
         """Without the widening of operands that are stored in a narrower type."""
         left, right = (
-            each.operands[0] if isinstance(each, Apply) and each.op == "arith.extf" else each
+            each.operands[0] if isinstance(each, Apply) and each.op in _WIDENINGS else each
             for each in (self.left, self.right)
         )
         return Product(left, right, self.limits)
@@ -48,9 +70,19 @@ class Product:
         return result
 
 
+def _is_narrow_integer(operand: Expr) -> bool:
+    extended = isinstance(operand, Apply) and operand.op in _WIDENINGS
+    return extended and operand.children[0].dtype.kind in "iu"
+
+
+def extended(code: Expr, unsigned: bool) -> Expr:
+    """A narrow integer as an int32."""
+    return Apply("arith.extui" if unsigned else "arith.extsi", (code,), INT32)
+
+
 @dataclass(frozen=True)
 class Contraction:
-    """A generic that sums the products of two float operands, both read through indexing maps.
+    """A generic that sums a `Product` of two operands, both read through indexing maps.
 
     The importer puts a convolution's filters, and a product's right-hand matrix, second.
     """
@@ -62,7 +94,7 @@ class Contraction:
 
     @staticmethod
     def of(generic: Generic | None) -> Contraction | None:
-        if generic is None or generic.reduction is None or not generic.reduction.is_float_sum:
+        if generic is None or generic.reduction is None or generic.reduction.kind != "add":
             return None
         product = Product.of(generic.body)
         match product and product.as_stored:
@@ -77,13 +109,26 @@ class Contraction:
         return self.data, self.weights
 
     @property
+    def is_integer(self) -> bool:
+        return self.generic.body.dtype.kind != "f"
+
+    @property
+    def unsigned(self) -> tuple[bool, bool]:
+        product = Product.of(self.generic.body)
+        assert product is not None
+        return product.unsigned
+
+    @property
     def feature_loop(self) -> int | None:
         """The result's axis that picks a filter, or a column of the right-hand matrix."""
         bare = [index.bare_loop for index in self.weights.map or ()]
         return max((n for n in bare if n is not None and n < self.generic.rank), default=None)
 
     def with_operands(self, data: Expr, weights: Expr) -> Generic:
-        left, right = (cast(operand, self.generic.body.dtype) for operand in (data, weights))
+        if self.is_integer:
+            left, right = map(extended, (data, weights), self.unsigned)
+        else:
+            left, right = (cast(operand, self.generic.body.dtype) for operand in (data, weights))
         return replace(self.generic, body=Product(left, right, self.limits).term)
 
 

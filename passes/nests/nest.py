@@ -161,7 +161,7 @@ class Nest:
     @functools.cached_property
     def product(self) -> Product | None:
         """The term, if this is a contraction of two buffers."""
-        summed = self.term and self.reduction and self.reduction.is_float_sum
+        summed = self.term and self.reduction and self.reduction.kind == "add"
         product = Product.of(self.term) if self.term and summed else None
         stored = product.as_stored if product else None
         plain = stored and isinstance(stored.left, Access) and isinstance(stored.right, Access)
