@@ -2,6 +2,7 @@
 
 import ast
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -39,6 +40,11 @@ def test_only_the_referee_imports_another_engine():
 def test_the_runtime_loads_neither_mlir_nor_onnx():
     script = "import sys, stepwell; stepwell.load; print({'mlir', 'onnx'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_the_table_of_operators_is_current():
+    script = runpy.run_path(ROOT / "docs/operator_table.py")
+    assert script["current_page"]() == script["PAGE"].read_text(), "run docs/operator_table.py"
 
 
 def test_the_manual_lists_every_pass():

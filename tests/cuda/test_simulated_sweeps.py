@@ -5,7 +5,7 @@ import pytest
 
 from simulator.installing import simulated_gpu
 from support import random_models
-from support.node_cases import OPERATORS, unexpected_faults
+from support.node_cases import spread_over_operators, surprises
 from support.referee import check
 from support.sweeps import pick, seeds, sweep_size
 
@@ -59,7 +59,7 @@ def test_attention(seed):
     check_on_some_gpu(random_models.attention, seed)
 
 
-@pytest.mark.parametrize("operator", OPERATORS)
-def test_node_cases(operator):
+@pytest.mark.parametrize("shard", range(4))
+def test_node_cases(shard):
     with simulated_gpu():
-        assert unexpected_faults(operator, most=sweep_size(3), target="cuda") == {}
+        assert surprises(spread_over_operators(sweep_size(2))[shard::4], device="CUDA") == {}

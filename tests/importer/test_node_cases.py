@@ -1,9 +1,22 @@
+"""Every node case of ONNX passes, or fails just as one of the two lists beside this file says."""
+
 import pytest
 
-from support.node_cases import OPERATORS, unexpected_faults
+from support.node_cases import all_cases, expected_failures, spread_over_operators, surprises
+
+SHARDS = 24
 
 
-@pytest.mark.parametrize("level", [0, 3])
-@pytest.mark.parametrize("operator", OPERATORS)
-def test_onnx_node_cases(operator, level):
-    assert unexpected_faults(operator, opt_level=level) == {}
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_every_case(shard):
+    cases = all_cases()
+    assert surprises(cases[len(cases) * shard // SHARDS : len(cases) * (shard + 1) // SHARDS]) == {}
+
+
+def test_each_operator_on_the_plain_path():
+    assert surprises(spread_over_operators(2), opt_level=0) == {}
+
+
+def test_the_lists_name_real_cases_and_few():
+    assert expected_failures().keys() <= {case.name for case in all_cases()}
+    assert len(all_cases()) - len(expected_failures()) >= 1900

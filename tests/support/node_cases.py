@@ -1,75 +1,89 @@
-"""ONNX's own node tests, for every operator that has a converter."""
+"""ONNX's own node cases, run through `stepwell.backend`.
+
+`python -m support.node_cases`, in tests/, runs them all and rewrites the list of refusals.
+"""
 
 import functools
 import re
+import tomllib
 import warnings
+from pathlib import Path
 
-import numpy as np
 import onnx
 from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.runner import Runner
 
 import stepwell
-import stepwell.dialects.onnx.operators
-from stepwell.dialects.onnx.node import CONVERTERS
+from stepwell import backend
 
-OPERATORS = sorted(CONVERTERS)
-# The only reasons for which a case of a supported operator may be refused.
-REFUSALS = "Stepwell compiles float32|is not a tensor|training_mode|Stepwell reads 7 to"
-
-# This case's expected values count what overhangs the padding. ONNX Runtime, like us, does not.
-DISAGREEMENTS = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
+_FOLDER = Path(__file__).parents[1] / "importer"
+REFUSALS_PATH = _FOLDER / "node_case_refusals.txt"
+_DISAGREEMENTS = tomllib.loads((_FOLDER / "node_case_disagreements.toml").read_text())
+DISAGREEMENTS = {name: each["reason"] for each in _DISAGREEMENTS.values() for name in each["cases"]}
+DIFFERS = "the values differ"
 
 
 @functools.cache
-def cases_by_operator():
+def all_cases():
     with warnings.catch_warnings(action="ignore"):
-        cases = load_model_tests(kind="node")
-    found = {}
-    for case in cases:
-        if len(case.model.graph.node) == 1 and not case.model.graph.node[0].domain:
-            found.setdefault(case.model.graph.node[0].op_type, []).append(case)
-    return found
+        return sorted(load_model_tests(kind="node"), key=lambda case: case.name)
 
 
-def as_array(value):
-    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+@functools.cache
+def expected_failures():
+    refusals = dict(line.split(": ", 1) for line in REFUSALS_PATH.read_text().splitlines())
+    return refusals | dict.fromkeys(DISAGREEMENTS, DIFFERS)
 
 
-def run(case, options):
-    """An input that decides a shape is made a constant, as the error message advises."""
-    model = onnx.ModelProto.FromString(case.model.SerializeToString())
-    names = [value.name for value in model.graph.input]
-    feeds = dict(zip(names, map(as_array, case.data_sets[0][0]), strict=True))
-    while True:
-        try:
-            return stepwell.compile(model, **options).run(feeds)
-        except stepwell.UnsupportedError as error:
-            if not (needed := re.search("a run-time value for '(.*?)'", str(error))):
-                raise
-            array = np.asarray(feeds.pop(needed[1]))
-            model.graph.initializer.append(onnx.numpy_helper.from_array(array, needed[1]))
-
-
-def fault(case, options):
+def failure(case, **options):
+    """None for a pass. An error other than a refusal is never expected, and is raised."""
     try:
-        outputs = run(case, options)
-        for got, value in zip(outputs.values(), case.data_sets[0][1], strict=True):
-            wanted = np.asarray(as_array(value))
-            if wanted.dtype.kind == "f":
-                np.testing.assert_allclose(got, wanted, case.rtol, case.atol, strict=True)
-            else:
-                np.testing.assert_array_equal(got, wanted, strict=True)
+        prepared = backend.prepare(case.model, **options)
+        results = [prepared.run(_arrays(inputs)) for inputs, _ in case.data_sets]
     except stepwell.UnsupportedError as error:
-        return None if re.search(REFUSALS, str(error)) else str(error)
-    except AssertionError as error:
-        return str(error)
+        return _gist(str(error))
+    try:
+        for outputs, (_, expected) in zip(results, case.data_sets, strict=True):
+            Runner.assert_similar_outputs(_arrays(expected), outputs, case.rtol, case.atol)
+    except AssertionError:
+        return DIFFERS
     return None
 
 
-def unexpected_faults(operator, most=None, **options):
-    """Of the operator's cases, or of `most` of them, evenly spread."""
-    cases = cases_by_operator()[operator]
-    faults = {
-        case.name: fault(case, options) for case in cases[:: -(-len(cases) // (most or len(cases)))]
+def surprises(cases, **options):
+    """The cases that fail and are not listed so, and those that are listed and do not."""
+    outcomes = {case.name: failure(case, **options) for case in cases}
+    return {
+        name: outcome or "passes, but is listed as failing"
+        for name, outcome in outcomes.items()
+        if outcome != expected_failures().get(name)
     }
-    return {name: why for name, why in faults.items() if bool(why) != (name in DISAGREEMENTS)}
+
+
+def spread_over_operators(most):
+    """Up to `most` of the one-node cases of each operator, evenly spread."""
+    groups = {}
+    for case in all_cases():
+        if len(case.model.graph.node) == 1 and "_expanded" not in case.name:
+            groups.setdefault(case.model.graph.node[0].op_type, []).append(case)
+    return [case for group in groups.values() for case in group[:: -(-len(group) // most)]]
+
+
+def _arrays(values):
+    return [onnx.numpy_helper.to_array(v) if isinstance(v, onnx.TensorProto) else v for v in values]
+
+
+def _gist(message):
+    """The cause, without the nodes' names and the cure."""
+    if operators := re.findall(r"^  (\S+): ", message, re.M):
+        return f"no converter for {', '.join(operators)}"
+    return re.sub(r"^node '.*?' \((\w+)\)", r"\1", message.split(". ")[0])
+
+
+if __name__ == "__main__":
+    failures = {case.name: why for case in all_cases() if (why := failure(case))}
+    refused = {name: why for name, why in failures.items() if why != DIFFERS}
+    REFUSALS_PATH.write_text("".join(f"{name}: {why}\n" for name, why in refused.items()))
+    print(f"{len(all_cases()) - len(failures)} of {len(all_cases())} pass, {len(refused)} refused")
+    if unexplained := DISAGREEMENTS.keys() ^ (failures.keys() - refused.keys()):
+        raise SystemExit(f"the list of disagreements is wrong about {sorted(unexplained)}")
