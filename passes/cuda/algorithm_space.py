@@ -8,7 +8,8 @@ from stepwell.dialects.device import Gpu
 from stepwell.dialects.linalg import Generic
 from stepwell.dialects.winograd import ConvolutionShape
 from stepwell.passes.algorithm import Algorithm
-from stepwell.passes.cuda.gemm import ROW_BYTES
+from stepwell.passes.cuda.gemm import PIECES
+from stepwell.passes.cuda.pack_operands import packed_piece
 from stepwell.passes.cuda.split_reductions import splits, splittable
 from stepwell.passes.cuda.winograd_cost import choose_algorithm, tiles_for
 from stepwell.passes.space import Pick, Space
@@ -24,6 +25,6 @@ class GpuAlgorithms(Space[Algorithm]):
     def draw(self, pick: Pick) -> Algorithm:
         if tile := pick("tile", (0, *self._tiles), self._estimated.tile if self._estimated else 0):
             return Algorithm(tile)
-        step_length = ROW_BYTES // self._gpu.operand_dtype.itemsize
-        ways = splits(self._generic.window, step_length) if splittable(self._generic) else ()
+        gemm = splittable(self._generic)
+        ways = splits(self._generic.window, PIECES * packed_piece(gemm, self._gpu)) if gemm else ()
         return Algorithm(split=pick("split", sorted({0, *map(math.prod, ways)}), 0))

@@ -7,17 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mlir import ir
-from mlir.dialects import nvgpu, vector
+from mlir.dialects import vector
 
 from stepwell.dialects.affine import Affine, delinearize
-from stepwell.dialects.builtin import FLOAT32
 from stepwell.dialects.device import WARP
 from stepwell.dialects.gpu import DeviceBuilder
 from stepwell.dialects.scalar import Const
 from stepwell.dialects.vector import Values
 from stepwell.dialects.window import ceil_div
-from stepwell.passes.cuda.engines import zero_matrix
 from stepwell.passes.cuda.gemm import Gemm
+from stepwell.passes.cuda.products import CORNERS, mma, zero_matrix
 from stepwell.passes.cuda.results import Slot, store_results
 from stepwell.passes.nests.accumulate import Accumulator
 from stepwell.passes.nests.chain import PRODUCT_ROWS, is_matrix_product
@@ -42,7 +41,7 @@ class BlockProduct:
         if gemm is None or not gemm.is_worth_tiling or gemm.limits or len(nest.reduced) != 1:
             return None
         by_piece = gemm.loads_by_piece(gemm.left) and gemm.loads_by_piece(gemm.right)
-        return BlockProduct(gemm, engine == "mma" and by_piece)
+        return BlockProduct(gemm, (engine == "mma" or gemm.is_integer) and by_piece)
 
     def emit(self, builder: DeviceBuilder, evaluator: Evaluator, fixed: Sequence[Affine]) -> None:
         nest, gemm = self.gemm.nest, self.gemm
@@ -93,7 +92,6 @@ class _Tile:
     def by_mma(self) -> Values:
         """A sum takes its terms in any order, so each lane simply brings 16 adjacent bytes."""
         gemm, pieces = self._gemm, self._nest.extents[self._depth] // self._gemm.piece
-        shape, tf32 = [16, 8, 2 * gemm.piece], gemm.left.dtype == FLOAT32
 
         def step(number: Affine, totals: Values) -> Values:
             piece = number * _QUAD + self._member
@@ -104,15 +102,14 @@ class _Tile:
                 left = self._registers([(row, word) for word in (low, low + 1) for row in rows])
                 rights = (self._registers([(each, low), (each, low + 1)]) for each in columns)
                 totals = [
-                    nvgpu.mma_sync(total.type, left, right, total, shape, tf32_enabled=tf32)
+                    mma(gemm, left, right, total)
                     for right, total in zip(rights, totals, strict=True)
                 ]
             return totals
 
-        zeros = [zero_matrix(2, 2, FLOAT32)] * len(self._lefts)
+        zeros = [zero_matrix(2, 2, gemm.total_dtype)] * len(self._lefts)
         totals = self._builder.fold(ceil_div(pieces, _QUAD), zeros, step)
-        corners = list(itertools.product((0, 1), repeat=2))
-        return [vector.extract(total, [], list(corner)) for total in totals for corner in corners]
+        return [vector.extract(total, [], corner) for total in totals for corner in CORNERS]
 
     def store(self, totals: Values) -> None:
         within, count = self._builder.within, self._nest.count

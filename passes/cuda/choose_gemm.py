@@ -22,8 +22,9 @@ def gemm_schedule(gemm: Gemm, gpu: Gpu) -> GemmSchedule:
 
 def candidates(gemm: Gemm, gpu: Gpu) -> Iterator[tuple[float, GemmSchedule]]:
     """Each legal schedule, after its estimated cycles."""
-    engine, nest = preferred_engine(gpu), gemm.nest
-    if engine == "wgmma" and (views := tensor_views(gemm)):
+    engine, nest = preferred_engine(gpu, gemm.is_integer), gemm.nest
+    # wgmma takes bytes of mixed signs only from PTX 8.4, which our oldest driver cannot read.
+    if engine == "wgmma" and len(set(gemm.operand_types)) == 1 and (views := tensor_views(gemm)):
         for tile in TILES[engine]:
             row_tiles, box = _best_box(views[0].spans, tile[0])
             yield _priced(gemm, gpu, engine, tile, row_tiles, math.prod(box_steps(gemm)), box)

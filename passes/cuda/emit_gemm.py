@@ -18,7 +18,7 @@ from stepwell.passes.cuda.tensor_view import tensor_views
 from stepwell.passes.cuda.tiles import BlockTile, Ring, Tiling
 from stepwell.passes.nests.evaluator import Evaluator, Lanes
 
-_ROW_PADDING = 8  # floats, which spread a warp's fragments over the banks
+_ROW_PADDING = 8  # totals, which spread a warp's fragments over the banks
 _SLOTS_IN_FLIGHT = 4
 
 
@@ -52,7 +52,7 @@ class GemmEmitter:
 
         # Going through shared memory lets each thread finish and store whole 16-byte pieces.
         pitch = schedule.columns + _ROW_PADDING
-        totals = builder.shared_buffer(schedule.rows * pitch, FLOAT32)
+        totals = builder.shared_buffer(schedule.rows * pitch, gemm.total_dtype)
         builder.barrier()
         for row, column, value in fragments:
             builder.store(value, totals, row * pitch + column)

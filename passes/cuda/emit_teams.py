@@ -10,7 +10,10 @@ from stepwell.dialects.affine import Affine, delinearize
 from stepwell.dialects.device import PIECE_BYTES, WARP
 from stepwell.dialects.gpu import DeviceBuilder, Grid
 from stepwell.dialects.scalar import Index, map_indices, select
+from stepwell.dialects.vector import Values
 from stepwell.dialects.window import ceil_div
+from stepwell.passes.cuda.gemm import Gemm
+from stepwell.passes.cuda.products import WORD_BYTES, dp4a
 from stepwell.passes.cuda.results import Slot, store_results
 from stepwell.passes.cuda.schedule import TeamSchedule
 from stepwell.passes.nests.accumulate import Accumulator
@@ -65,7 +68,12 @@ class TeamEmitter:
         lanes = Lanes(
             (*result.point, member, Affine(), Affine()), share.reduced[-1], self._schedule.width
         )
-        (part,) = Accumulator(evaluator, share, [lanes], [self._schedule.unroll, 1]).run()
+        gemm = Gemm.of(share)
+        whole = gemm and not any(lanes.loop in index.loops for index, _ in gemm.limits)
+        if gemm and whole and gemm.is_integer and lanes.width % WORD_BYTES == 0:
+            part = self._by_dp4a(evaluator, gemm, lanes)
+        else:
+            (part,) = Accumulator(evaluator, share, [lanes], [self._schedule.unroll, 1]).run()
         total = self._across_lanes(builder, evaluator, part, min(team, WARP))
         if team > WARP:
             total = self._across_warps(builder, evaluator, total)
@@ -87,6 +95,28 @@ class TeamEmitter:
         if vectors % team:
             term = select(Index(position) < vectors, term, self._reduction.identity)
         return replace(nest, extents=extents, reduced=(first + 1, first + 2), term=term)
+
+    def _by_dp4a(self, evaluator: Evaluator, share: Gemm, lanes: Lanes) -> ir.Value:
+        """A member's part of a sum of products of bytes."""
+        builder, loop = evaluator.builder, share.nest.reduced[0]
+        turns, unroll = share.nest.extents[loop], self._schedule.unroll
+
+        def add(first: Affine, count: int, totals: Values) -> Values:
+            (total,) = totals
+            for at in (lanes.at({loop: first + n}) for n in range(count)):
+                operands = [evaluator.evaluate(each, at) for each in (share.left, share.right)]
+                real = [builder.within(i.substitute(at.point), end) for i, end in share.limits]
+                added = total
+                for start in range(0, lanes.width, WORD_BYTES):
+                    word = range(start, start + WORD_BYTES)
+                    left, right = (builder.shuffle(each, each, word) for each in operands)
+                    added = dp4a(share, left, right, added)
+                total = builder.choose(real, added, total)
+            return [total]
+
+        zero = [builder.constant(self._reduction.identity)]
+        totals = builder.fold(turns // unroll, zero, lambda n, t: add(n * unroll, unroll, t))
+        return add(Affine.of(turns - turns % unroll), turns % unroll, totals)[0]
 
     def _across_lanes(
         self, builder: DeviceBuilder, evaluator: Evaluator, part: ir.Value, lanes: int

@@ -8,12 +8,13 @@ from mlir import ir
 from mlir.dialects import llvm, nvgpu, nvvm, vector
 
 from stepwell.dialects.affine import Affine
-from stepwell.dialects.builtin import FLOAT32, INT32, INT64, DType, create, element_type
+from stepwell.dialects.builtin import FLOAT32, INT32, INT64, create, element_type
 from stepwell.dialects.device import PIECE_BYTES, WARP
 from stepwell.dialects.gpu import DeviceBuilder
 from stepwell.dialects.scalar import Const
 from stepwell.dialects.vector import Values
 from stepwell.passes.cuda.gemm import PIECES, ROW_BYTES, Gemm
+from stepwell.passes.cuda.products import mma, registers_type, zero_matrix
 from stepwell.passes.cuda.schedule import GemmSchedule
 from stepwell.passes.cuda.tiles import Ring
 
@@ -113,11 +114,10 @@ class MmaEngine(Engine):
 
     def zeros(self) -> Values:
         rows, columns = self._corners()
-        return [zero_matrix(2, 2)] * (len(rows) * len(columns))
+        return [zero_matrix(2, 2, self._gemm.total_dtype)] * (len(rows) * len(columns))
 
     def multiply(self, step: Affine, totals: Values) -> Values:
         (rows, columns), lane = self._corners(), self._lane
-        shape, tf32 = [16, 8, 2 * self._gemm.piece], self._gemm.left.dtype == FLOAT32
         for piece in range(0, PIECES, 2):
             left = [self._load(step, row + lane % 16, lane // 16 + piece) for row in rows]
             lines = [
@@ -126,7 +126,7 @@ class MmaEngine(Engine):
             pairs = [self._load(step, line, lane // 8 % 2 + piece) for line in lines]
             right = [_half(pair, first) for pair in pairs for first in (0, 2)]
             totals = [
-                nvgpu.mma_sync(total.type, a, b, total, shape, tf32_enabled=tf32)
+                mma(self._gemm, a, b, total)
                 for (a, b), total in zip(itertools.product(left, right), totals, strict=True)
             ]
         return totals
@@ -167,8 +167,7 @@ class WgmmaEngine(Engine):
         return schedule.rows // WgmmaEngine._GROUP_ROWS * WgmmaEngine._GROUP_THREADS
 
     def zeros(self) -> Values:
-        fields = ", ".join(["f32"] * (self._schedule.columns // 2))
-        return [llvm.mlir_zero(ir.Type.parse(f"!llvm.struct<({fields})>"))]
+        return [llvm.mlir_zero(registers_type(self._schedule.columns // 2, self._gemm.total_dtype))]
 
     def multiply(self, step: Affine, totals: Values) -> Values:
         (total,), dtype = totals, self._gemm.left.dtype
@@ -182,12 +181,10 @@ class WgmmaEngine(Engine):
         shape = ir.Attribute.parse(
             f"#nvvm.shape<{sides}, k = {self._DEPTH_BYTES // dtype.itemsize}>"
         )
-        kind = nvvm.WGMMATypes.tf32 if dtype == FLOAT32 else nvvm.WGMMATypes.f16
+        types = *self._gemm.operand_types, "s32" if self._gemm.is_integer else "f32"
         unscaled = nvvm.WGMMAScaleOut.one, nvvm.WGMMAScaleIn.one, nvvm.WGMMAScaleIn.one
         settings = (
-            kind,
-            kind,
-            nvvm.WGMMATypes.f32,
+            *(nvvm.WGMMATypes[name] for name in types),
             *unscaled,
             nvvm.MMALayout.row,
             nvvm.MMALayout.col,
@@ -202,14 +199,13 @@ class WgmmaEngine(Engine):
     def fragments(self, totals: Values) -> Iterator[Fragment]:
         nvvm.wgmma_wait_group_sync_aligned(0)
         row, column = self._warp * 16 + self._lane // 4, self._lane % 4 * 2
+        element = element_type(self._gemm.total_dtype)
         for first in range(0, self._schedule.columns // 2, 2):
-            pair = [
-                llvm.extractvalue(element_type(FLOAT32), totals[0], [first + n]) for n in (0, 1)
-            ]
+            pair = [llvm.extractvalue(element, totals[0], [first + n]) for n in (0, 1)]
             yield (
                 row + first % 4 * 4,
                 column + first // 4 * 8,
-                vector.from_elements(_matrix_type(2), pair),
+                vector.from_elements(ir.VectorType.get([2], element), pair),
             )
 
     def _descriptor(self, byte_offset: Affine) -> ir.Value:
@@ -227,12 +223,6 @@ ENGINES: dict[str, type[Engine]] = {"fma": FmaEngine, "mma": MmaEngine, "wgmma":
 
 def _matrix_type(*shape: int) -> ir.Type:
     return ir.VectorType.get(list(shape), element_type(FLOAT32))
-
-
-def zero_matrix(rows: int, columns: int, dtype: DType = FLOAT32) -> ir.Value:
-    zero = ir.FloatAttr.get(element_type(dtype), 0)
-    value = ir.DenseElementsAttr.get_splat(ir.VectorType.get([rows, columns], zero.type), zero)
-    return create("arith.constant", [], [value.type], value=value).result
 
 
 def _half(matrices: ir.Value, first: int) -> ir.Value:

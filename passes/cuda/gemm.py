@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from stepwell.dialects.affine import Affine
-from stepwell.dialects.builtin import FLOAT32
+from stepwell.dialects.builtin import FLOAT32, INT32, DType
+from stepwell.dialects.contraction import Product
 from stepwell.dialects.device import PIECE_BYTES
 from stepwell.dialects.linalg import Generic
 from stepwell.dialects.window import ceil_div
@@ -31,15 +32,17 @@ class Gemm:
     columns: tuple[int, ...]
     """The loops that only `right` depends on."""
     limits: tuple[tuple[Affine, int], ...]
+    operand_types: tuple[str, ...]
+    """Of `left` and `right`, as PTX names them for tensor cores."""
 
     @staticmethod
     def of(nest: Nest) -> Gemm | None:
-        if nest.product is None or not nest.reduced or nest.product.left.dtype != FLOAT32:
+        if nest.product is None or not nest.reduced:
             return None
         product = nest.product.as_stored
         left, right = product.left, product.right
         assert isinstance(left, Access) and isinstance(right, Access)
-        if left.gathered or right.gathered or left.dtype != right.dtype:
+        if left.gathered or right.gathered or not (types := _operand_types(nest.product)):
             return None
         limited = {loop for index, _ in product.limits for loop in index.loops}
         free = [loop for loop in nest.parallel if loop not in limited]
@@ -47,14 +50,22 @@ class Gemm:
         columns = tuple(loop for loop in free if loop in right.loops - left.loops)
         batch = tuple(loop for loop in nest.parallel if loop not in rows + columns)
         if rows and rows[-1] == nest.parallel[-1]:  # results are stored along the columns
-            return Gemm(nest, right, left, batch, columns, rows, product.limits)
-        return Gemm(nest, left, right, batch, rows, columns, product.limits)
+            return Gemm(nest, right, left, batch, columns, rows, product.limits, types[::-1])
+        return Gemm(nest, left, right, batch, rows, columns, product.limits, types)
 
     @staticmethod
     def planned_for(generic: Generic) -> Gemm | None:
         """What a reduction's kernel will see, for the passes that run before there is one."""
         _, nest = planned_nest(generic)
         return Gemm.of(nest)
+
+    @property
+    def is_integer(self) -> bool:
+        return self.left.dtype.kind != "f"
+
+    @property
+    def total_dtype(self) -> DType:
+        return INT32 if self.is_integer else FLOAT32
 
     @property
     def is_matrix_product(self) -> bool:
@@ -88,3 +99,13 @@ class Gemm:
         whole = self.nest.extents[last] % self.piece == 0
         unlimited = all(last not in index.loops for index, _ in self.limits)
         return whole and unlimited and operand.is_aligned(last, self.piece)
+
+
+def _operand_types(product: Product) -> tuple[str, ...]:
+    """Empty if no engine takes them."""
+    stored = product.as_stored
+    sizes = stored.left.dtype.itemsize, stored.right.dtype.itemsize
+    if product.is_integer:
+        return tuple("u8" if each else "s8" for each in product.unsigned) if sizes == (1, 1) else ()
+    floats = {(4, 4): ("tf32", "tf32"), (2, 2): ("f16", "f16")}
+    return floats.get(sizes, ()) if product.left.dtype == FLOAT32 else ()

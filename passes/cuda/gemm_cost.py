@@ -40,10 +40,14 @@ class GemmSize:
     rows: int
     columns: int
     steps: int
+    is_integer: bool = False
 
 
-def preferred_engine(gpu: Gpu) -> Engine:
-    return "fma" if gpu.precision == "fp32" else "wgmma" if gpu.has_wgmma else "mma"
+def preferred_engine(gpu: Gpu, is_integer: bool) -> Engine:
+    """Tensor cores multiply integers exactly, so those use them at every precision."""
+    return (
+        "fma" if gpu.precision == "fp32" and not is_integer else "wgmma" if gpu.has_wgmma else "mma"
+    )
 
 
 def tiled_cycles(engine: Engine, tile: tuple[int, int], blocks: int, steps: int, gpu: Gpu) -> float:
@@ -61,7 +65,7 @@ def block_count(size: GemmSize, tile: tuple[int, int]) -> int:
 
 
 def best_cycles(size: GemmSize, gpu: Gpu) -> float:
-    engine = preferred_engine(gpu)
+    engine = preferred_engine(gpu, size.is_integer)
     return min(
         tiled_cycles(engine, t, block_count(size, t), size.steps, gpu) for t in TILES[engine]
     )

@@ -103,7 +103,7 @@ class _Narrowing:
 
 def _is_matrix_product(generic: Generic) -> bool:
     gemm = Gemm.planned_for(generic) if Contraction.of(generic) else None
-    return gemm is not None and gemm.is_matrix_product
+    return gemm is not None and gemm.is_matrix_product and not gemm.is_integer
 
 
 def _leaves(tensor: Tensor) -> list[Tensor]:

@@ -25,6 +25,7 @@ from stepwell.passes.nests.repacking import loops_among, planned_nest, repacked
 from stepwell.runtime.memory import round_up
 
 _MOST_PADDING = 3  # times the real channels; beyond that, copying by element is cheaper
+_COLOURS = 3  # an image's channels, which are worth a piece however narrow they are
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class PackOperands(Pass):
     name = "pack-operands"
 
     def apply(self, module: ir.Module) -> None:
-        main, piece = main_function(module), PIECE_BYTES // Gpu.of(module).operand_dtype.itemsize
+        main, gpu = main_function(module), Gpu.of(module)
         constants = constant_values(main)
         for op, generic in reductions(main):
             contraction = Contraction.of(generic)
@@ -47,9 +48,14 @@ class PackOperands(Pass):
             with before(op):
                 gemm = Gemm.planned_for(generic)
                 if gemm and gemm.is_worth_tiling:
-                    contraction = _with_depth_last(contraction, piece, fixed)
+                    contraction = _with_depth_last(contraction, packed_piece(gemm, gpu), fixed)
                 replace_result(op, _with_constants_repacked(contraction, fixed).build())
         erase_unused(main.block)
+
+
+def packed_piece(gemm: Gemm, gpu: Gpu) -> int:
+    """Elements in 16 bytes of an operand, once it has been narrowed."""
+    return gemm.piece if gemm.is_integer else PIECE_BYTES // gpu.operand_dtype.itemsize
 
 
 def _with_depth_last(contraction: Contraction, piece: int, fixed: Collection[bool]) -> Contraction:
@@ -57,7 +63,7 @@ def _with_depth_last(contraction: Contraction, piece: int, fixed: Collection[boo
     loop, depth = len(generic.extents) - 1, generic.window[-1]
     paddable = all(affine.loop(loop) in (each.map or ()) for each in contraction.operands)
     padded = round_up(depth, piece)
-    if not paddable or padded > _MOST_PADDING * depth:
+    if not paddable or (padded > _MOST_PADDING * depth and depth < _COLOURS):
         padded = depth
     data, weights = (
         _rearranged(operand, loop, padded - depth, keep_order=is_fixed or depth == 1)

@@ -77,7 +77,7 @@ def _cycles(gemm: Gemm, parts: Shape, gpu: Gpu) -> float:
     count, total = gemm.nest.count, math.prod(parts)
     sides = count(gemm.batch) * total, count(gemm.rows), count(gemm.columns)
     adding = streaming_cycles(math.prod(sides) * FLOAT32.itemsize, gpu) if total > 1 else 0
-    return best_cycles(GemmSize(*sides, ceil_div(gemm.steps, total)), gpu) + adding
+    return best_cycles(GemmSize(*sides, ceil_div(gemm.steps, total), gemm.is_integer), gpu) + adding
 
 
 def _split(generic: Generic, parts: Shape) -> Tensor:

@@ -11,7 +11,7 @@ from stepwell.runtime.origin import Origin
 from stepwell.runtime.weights_file import WeightTable, sealed_size
 
 _ALIGNMENT = 256  # as cuMemAlloc gives
-_TENSOR_MAP_TYPES = {2: 6, 4: 7, 8: 8}  # CUtensorMapDataType, by the bytes of a float
+_TENSOR_MAP_TYPES = {1: 0, 2: 6, 4: 7, 8: 8}  # CUtensorMapDataType, by the bytes of an element
 
 
 def cuda_interface(program: CudaProgram, table: WeightTable, origin: Origin) -> Interface:

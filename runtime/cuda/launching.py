@@ -99,7 +99,8 @@ class Launcher:
 def _encoded(description: TensorMap, buffer_address: int) -> Array:
     """Through ctypes, since some releases of the bindings do not align the result to 64 bytes."""
     cuda, encoded = bindings(), allocate(_TENSOR_MAP_BYTES, "a tensor map")
-    element = f"CU_TENSOR_MAP_DATA_TYPE_FLOAT{8 * description.element_bytes}"
+    kind = "UINT" if description.element_bytes == 1 else "FLOAT"  # a copy ignores the sign
+    element = f"CU_TENSOR_MAP_DATA_TYPE_{kind}{8 * description.element_bytes}"
     status = native_function(_ENCODE, 12000, *_ENCODE_TYPES)(
         address_of(encoded),
         getattr(cuda.CUtensorMapDataType, element).value,

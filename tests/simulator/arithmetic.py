@@ -114,6 +114,14 @@ def _insert(op, part, whole):
     return result
 
 
+def _dp4a(op, a, b, total):
+    a, b = (
+        (unsigned(parts) if "unsigned" in op.attributes[kind] else parts).astype(np.int64)
+        for parts, kind in ((a, "a_type"), (b, "b_type"))
+    )
+    return (total + (a * b).sum(-1)).astype(np.int32)
+
+
 def _slice(op, source):
     (first,), (size,) = op.attributes["offsets"], op.attributes["sizes"]
     return source[:, :, first : first + size]
@@ -125,6 +133,8 @@ PURE_OPS = {
         np.asarray(op.attributes["value"]).astype(op.dtype), (1, 1, *op.shape)
     ),
     "arith.bitcast": lambda op, value: value.view(op.dtype),
+    "llvm.bitcast": lambda op, parts: np.ascontiguousarray(parts).view(op.dtype)[..., 0],
+    "nvvm.dot.accumulate.4way": _dp4a,
     "arith.cmpi": _compare_integers,
     "arith.cmpf": _compare_floats,
     "vector.broadcast": lambda op, value: np.broadcast_to(value[..., None], value.shape + op.shape),

@@ -1,5 +1,6 @@
 """Copies a kernel out of MLIR into plain data, which is far quicker to walk."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -72,7 +73,8 @@ def _type(mlir_type):
         return dtype_of(mlir_type.element_type), tuple(mlir_type.shape)
     if isinstance(mlir_type, ir.FloatType | ir.IntegerType | ir.IndexType):
         return dtype_of(mlir_type), ()
-    return None, (str(mlir_type).count("f32"),)  # which matters for a struct of totals
+    fields = re.findall(r"[fi]32", str(mlir_type))  # of a struct of totals
+    return dtype_of(ir.Type.parse(fields[0])) if fields else None, (len(fields),)
 
 
 def _attribute(attribute):

@@ -8,6 +8,8 @@ from simulator import require
 from simulator.memory_ops import read, swizzled
 from simulator.shared_memory import BASE
 
+_WGMMA_TYPES = {"f16": np.float16, "tf32": np.float32, "s8": np.int8, "u8": np.uint8}
+
 
 @dataclass
 class Totals:
@@ -24,6 +26,8 @@ def _whole(warp, value):
 
 def _as_multiplied(values):
     """Tensor cores ignore the low 13 bits of a float32."""
+    if values.dtype.kind != "f":
+        return values.astype(np.int64)
     if values.dtype == np.float16:
         return values.astype(np.float32)
     return (np.ascontiguousarray(values).view(np.int32) & ~0x1FFF).view(np.float32)
@@ -55,6 +59,31 @@ def _mma(warp, op, left, right, total):
     return total + (a @ b.swapaxes(1, 2)).reshape(-1, 2, 32, 2).swapaxes(1, 2)
 
 
+def _integer_mma(warp, op, *registers):
+    """The manual's formulas for m16n8k32, where i counts a lane's elements of each matrix."""
+    settings = op.attributes
+    require("m = 16, n = 8, k = 32" in settings["shape"], "an unknown shape of mma")
+    require("row" in settings["layoutA"] and "col" in settings["layoutB"], "an unknown layout")
+    require(settings["operandSegmentSizes"] == (4, 2, 4), "the wrong number of registers")
+    words = np.stack([_whole(warp, each) for each in registers], -1).reshape(-1, 32, 10)
+    group, member = np.divmod(np.arange(32)[:, None], 4)
+    a, b = np.zeros((len(words), 16, 32), np.int64), np.zeros((len(words), 32, 8), np.int64)
+
+    def elements(part, name):
+        signed = "s8" in settings[f"multiplicand{name}PtxType"]
+        return np.ascontiguousarray(part).view(np.int8 if signed else np.uint8)  # low byte first
+
+    i = np.arange(16)
+    rows = np.where((i < 4) | ((i >= 8) & (i < 12)), group, group + 8)
+    a[:, rows, member * 4 + (i & 3) + 16 * (i >= 8)] = elements(words[..., :4], "A")
+    i = np.arange(8)
+    b[:, member * 4 + (i & 3) + 16 * (i >= 4), group] = elements(words[..., 4:6], "B")
+    i = np.arange(4)
+    sums = words[..., 6:] + (a @ b)[:, group + 8 * (i >= 2), member * 2 + (i & 1)]
+    require("wrapped" in settings["intOverflowBehavior"], "saturation is not simulated")
+    return Totals(sums.astype(np.int32).reshape(len(warp.rows), -1, 4))
+
+
 def _described_matrix(warp, descriptor, lines, dtype):
     bits = warp.uniform(descriptor)
     require(bits >> 62 == 1, "only the 128-byte swizzle is simulated")
@@ -72,15 +101,17 @@ def _wgmma(warp, op, total, left, right):
     require(warp.active.all() and warp.shared.warps % 4 == 0, "wgmma needs whole warpgroups")
     require(warp.fenced, "wgmma without wgmma.fence")
     columns = 2 * total.values.shape[-1]
-    dtype = np.float16 if "f16" in op.attributes["typeA"] else np.float32
+    require("satfinite" not in op.attributes, "saturation is not simulated")
+    dtype, other = (_WGMMA_TYPES[op.attributes[f"type{n}"].split("<")[1][:-1]] for n in "AB")
     require(f"n = {columns}, k = {32 // dtype().itemsize}" in op.attributes["shape"], "a bad shape")
     a, rows_read = _described_matrix(warp, left, warp.number % 4 * 16 + np.arange(16), dtype)
-    b, columns_read = _described_matrix(warp, right, np.arange(columns), dtype)
+    b, columns_read = _described_matrix(warp, right, np.arange(columns), other)
     # Register 4j + 2h + e of lane 4r + q holds row 8h + r, column 8j + 2q + e.
     product = (
         (a @ b.swapaxes(1, 2)).reshape(-1, 2, 8, columns // 8, 4, 2).transpose(0, 2, 4, 3, 1, 5)
     )
-    result = Totals(total.values + product.reshape(len(product), 32, -1), ready=False)
+    sums = total.values + product.reshape(len(product), 32, -1)
+    result = Totals(sums.astype(op.dtype), ready=False)
 
     def finish():
         result.ready = True
@@ -105,7 +136,8 @@ WARP_OPS = {
     "nvvm.elect.sync": _elect,
     "nvgpu.ldmatrix": _load_matrices,
     "nvgpu.mma.sync": _mma,
-    "llvm.mlir.zero": lambda warp, op: Totals(np.zeros((1, 1, *op.shape), np.float32)),
+    "llvm.mlir.zero": lambda warp, op: Totals(np.zeros((1, 1, *op.shape), op.dtype)),
+    "nvvm.mma.sync": _integer_mma,
     "llvm.extractvalue": _extract_total,
     "nvvm.wgmma.fence.aligned": lambda warp, op: setattr(warp, "fenced", True),
     "nvvm.wgmma.mma_async": _wgmma,
