@@ -16,10 +16,12 @@ CONTRACTIONS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 COPIED = {
     "stepwell/__init__.py": ROOT / "stepwell/__init__.py",
     "stepwell/runtime": ROOT / "runtime",
+    **{f"stepwell/{name}": ROOT / name for name in ("dialects/__init__.py", "dialects/formats.py")},
     "support": ROOT / "tests/support",
     "cases": ROOT / "tests/cases",
     **{name: ROOT / "examples" / name for name in ("networks.py", "layers.py")},
     **{name: HERE / name for name in ("check_kit.py", "kit_models.py", "kit_timing.py")},
+    "kit_layers.py": HERE / "kit_layers.py",
 }
 
 
@@ -45,17 +47,17 @@ def save_bundles(folder: Path, name: str, architectures: list[str]) -> None:
 
 def main() -> None:
     sys.path += [str(ROOT / "examples"), str(ROOT / "tests")]
-    from kit_models import CASES, TIMED_NETWORKS
+    from kit_models import NAMES
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, help="a new folder")
     parser.add_argument("--architectures", nargs="+", default=["sm_80", "sm_90"], metavar="sm_NN")
-    parser.add_argument("--models", nargs="+", choices=[*CASES, *TIMED_NETWORKS], metavar="NAME")
+    parser.add_argument("--models", nargs="+", choices=NAMES, metavar="NAME")
     options = parser.parse_args()
     if options.folder.exists():
         parser.error(f"{options.folder} exists. Remove it, or choose another name")
     copy_sources(options.folder)
-    for name in options.models or [*CASES, *TIMED_NETWORKS]:
+    for name in options.models or NAMES:
         print(name, flush=True)
         save_bundles(options.folder, name, options.architectures)
     size = sum(path.stat().st_size for path in options.folder.rglob("*") if path.is_file())

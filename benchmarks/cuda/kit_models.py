@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+from kit_layers import LAYERS
 from networks import NETWORKS
 
 from support.models import CASE_PATHS, Case, load_case
@@ -10,6 +11,7 @@ CASES = {path.stem: path for path in CASE_PATHS}
 TIMED_NETWORKS = [
     f"{name}-b{batch}" for name in ("resnet18", "resnet50", "mobilenet_v2") for batch in (1, 32)
 ]
+NAMES = [*CASES, *LAYERS, *TIMED_NETWORKS]
 UPSAMPLING = "depthwise-deconv-upsample16"
 LARGE = {
     UPSAMPLING,
@@ -21,6 +23,8 @@ LARGE = {
 def make_case(name: str) -> Case:
     if name in CASES:
         return load_case(CASES[name], shrink=False)
+    if name in LAYERS:
+        return LAYERS[name]()
     network, _, batch = name.rpartition("-b")
     model = NETWORKS[network]()
     (image,), (output,) = model.graph.input, model.graph.output

@@ -95,8 +95,12 @@ def test_the_kit_is_built_here_and_checked_with_its_own_files(tmp_path, monkeypa
         runpy.run_path(ROOT / "benchmarks/cuda/build_kit.py", run_name="__main__")
         assert runpy.run_path(tmp_path / "kit/check_kit.py")["main"](["--steps", "check"]) == 0
     assert "4 bundles ran, 0 wrong" in capsys.readouterr().out
-    script = "import check_kit, sys; print(check_kit.stepwell.__file__, 'mlir' in sys.modules)"
+    script = (
+        "import check_kit, sys\n"
+        "for name, module in sys.modules.items():\n"
+        "    if name.startswith(('stepwell', 'mlir')): print(module.__file__)"
+    )
     printed = subprocess.check_output(
         [sys.executable, "-c", script], cwd=tmp_path / "kit", text=True
     )
-    assert printed == f"{tmp_path / 'kit/stepwell/__init__.py'} False\n"
+    assert {Path(file).is_relative_to(tmp_path / "kit") for file in printed.splitlines()} == {True}
