@@ -12,10 +12,12 @@ from stepwell.passes.cpu.make_tasks import MakeTasks
 from stepwell.passes.cpu.pack_weights import PackWeights
 from stepwell.passes.graph.absorb_transposes import AbsorbTransposes
 from stepwell.passes.graph.assign_layouts import AssignLayouts
+from stepwell.passes.graph.contract_integers import ContractIntegers
 from stepwell.passes.graph.fold_scales import FoldScales
 from stepwell.passes.graph.fuse_kernels import FuseKernels
 from stepwell.passes.graph.fuse_rows import FuseRows
 from stepwell.passes.graph.hoist_weights import HoistWeights
+from stepwell.passes.graph.move_codes import MoveCodes
 from stepwell.passes.graph.outline_whole import OutlineWhole
 from stepwell.passes.graph.plan_memory import PlanMemory
 from stepwell.passes.graph.sink_reshapes import SinkReshapes
@@ -56,10 +58,13 @@ def require_level(level: int) -> None:
 
 def graph_passes(level: int, *packing: Pass) -> tuple[Pass, ...]:
     """The optimize stage. Targets differ only in how they pack operands, from -O2."""
+    # Quantised layers go first, before anything is folded into their dequantised weights.
     # Scales are folded while each chain still has the importer's shape. Phases come before
     # layouts, so that only real pixels are converted; Winograd needs channels last; packing takes
     # the layers that Winograd left; hoisting collects the weight work of them all.
     passes: list[tuple[int, Pass]] = [
+        (2, MoveCodes()),
+        (2, ContractIntegers()),
         (1, FoldScales()),
         (1, SplitPhases()),
         (2, AssignLayouts()),

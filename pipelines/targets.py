@@ -23,6 +23,12 @@ class _Baseline:
     cpu: str
     features: frozenset[str]
     """What a host must have to run the code."""
+    extension: str = ""
+    """One more feature, which `cpu` does not imply."""
+
+    @property
+    def required(self) -> frozenset[str]:
+        return self.features | {self.extension} if self.extension else self.features
 
 
 _V2 = frozenset({"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16"})
@@ -31,8 +37,11 @@ _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 _BASELINES = {
     "cpu:x86-64-v2": _Baseline("x86_64", "x86-64-v2", _V2),
     "cpu:x86-64-v3": _Baseline("x86_64", "x86-64-v3", _V3),
+    "cpu:x86-64-v3-vnni": _Baseline("x86_64", "x86-64-v3", _V3, "avxvnni"),
     "cpu:x86-64-v4": _Baseline("x86_64", "x86-64-v4", _V4),
+    "cpu:x86-64-v4-vnni": _Baseline("x86_64", "x86-64-v4", _V4, "avx512vnni"),
     "cpu:aarch64": _Baseline("aarch64", "generic", frozenset()),
+    "cpu:aarch64-dotprod": _Baseline("aarch64", "generic", frozenset(), "dotprod"),
 }
 TARGETS = ("cpu", *_BASELINES)
 
@@ -93,7 +102,7 @@ def require_runnable(target: Target) -> None:
 def cpu_of(machine: Machine) -> Cpu:
     """What it takes to run the machine's code."""
     baseline = _BASELINES.get(name := _name_of(machine) or "cpu")
-    features = baseline.features if baseline else host_features()
+    features = baseline.required if baseline else host_features()
     return Cpu(name, machine.triple, tuple(sorted(features)))
 
 
@@ -116,7 +125,8 @@ def machine_for(target: str, threads: int | None) -> Machine:
     if baseline := _BASELINES.get(target):
         if architecture_of(triple) != baseline.architecture:
             triple = f"{baseline.architecture}-unknown-linux-gnu"
-        cpu, features, enabled, caches = baseline.cpu, "", baseline.features, _USUAL_CACHES
+        cpu, enabled, caches = baseline.cpu, baseline.features, _USUAL_CACHES
+        features = baseline.extension and f"+{baseline.extension}"
     vector_bytes = 64 if enabled >= _V4 else 32 if "avx2" in enabled else 16
     registers = 16 if triple.startswith("x86_64") and vector_bytes < 64 else 32
     return Machine(triple, cpu, features, vector_bytes, registers, caches[1], caches[2], threads)

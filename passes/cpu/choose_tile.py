@@ -24,6 +24,9 @@ _PAGE = 4096
 _MOST_ROWS = 16
 _MOST_VECTORS = 8
 _CODE_BUDGET = 400  # vector ops that the formulas of one tile may come to
+_REQUANTIZING_BUDGETS = 8  # an integer layer's formula is long, and its tile must stay whole
+_PLAIN_INTEGER_OPS = 3  # a product that no dot instruction makes: widen, multiply and add
+_WIDENING_CYCLES = 0.25  # for a vector of 8-bit weights
 
 
 def choose_tile(nest: Nest, machine: Machine, repackable: Collection[Buffer] = ()) -> RegisterTile:
@@ -65,7 +68,8 @@ class TileModel:
         self._result_ops = formula_size(nest.result)
         most_slots = machine.vector_registers // (1 if nest.product else 2 if every_tile else 4)
         ops = self._result_ops + (4 * self._term_ops if nest.term else 2)
-        self._most_slots = max(1, min(most_slots, _CODE_BUDGET // ops))
+        budget = _CODE_BUDGET * (_REQUANTIZING_BUDGETS if nest.integer_operands else 1)
+        self._most_slots = max(1, min(most_slots, budget // ops))
 
     def candidates(self) -> Iterator[RegisterTile]:
         nest = self._nest
@@ -140,11 +144,14 @@ class TileModel:
         """The totals, a register for passing values, and the operand that every row reuses."""
         reused = [a for a in self._nest.term_accesses if not a.loops.intersection(tile.row_loops)]
         held = sum(self._loads(access, tile) for access in reused) if tile.rows > 1 else 1
-        return tile.slots + held + 1
+        products = 1 if self._nest.integer_operands else 0  # may be made before they are added
+        return tile.slots + held + 1 + products
 
     def _access_cycles(self, access: Access, loop: int, width: int) -> float:
         stride = access.stride(loop)
         if width == 1 or stride in (0, 1) or access.buffer in self._repackable:
+            return 1 / _LOADS_PER_CYCLE
+        if access in (self._nest.integer_operands or ()) and self._nest.depth_group(loop) > 1:
             return 1 / _LOADS_PER_CYCLE
         if stride is not None and abs(stride) <= LARGEST_SHUFFLED_STRIDE:
             return abs(stride)
@@ -156,7 +163,7 @@ class TileModel:
         tiles = nest.count([loop for loop in nest.parallel if loop not in tiled])
         tiles *= ceil_div(nest.count(tile.row_loops), tile.rows)
         tiles *= ceil_div(nest.extents[tile.column_loop], tile.columns)
-        steps = nest.count(nest.reduced) if nest.term else 0
+        steps = nest.count(nest.stepped_loops(tile.vector_loop)) if nest.term else 0
         finish = self._finish_cycles(tile)
         if tile.vector_loop in nest.reduced:
             extent = nest.extents[tile.vector_loop]
@@ -170,9 +177,20 @@ class TileModel:
             for access in self._nest.term_accesses
         )
         computing = tile.slots * self._term_ops / _FMAS_PER_CYCLE
+        if self._nest.integer_operands:
+            computing *= 1 if self._has_dots(tile) else _PLAIN_INTEGER_OPS
+            computing += tile.vectors * _WIDENING_CYCLES
         # The two overlap, but never perfectly; and vectors, unlike broadcasts, come from L2.
         streaming = tile.vectors * tile.width / self._lanes
         return max(computing, loading, _FMA_LATENCY) + 0.1 * loading + 0.1 * streaming
+
+    def _has_dots(self, tile: RegisterTile) -> bool:
+        """Whether the tile's integer products are dot instructions, or will be after packing."""
+        assert self._nest.integer_operands is not None
+        data, weights = self._nest.integer_operands
+        if weights.buffer in self._repackable:
+            return data.stride(tile.vector_loop) == 0
+        return self._nest.depth_group(tile.vector_loop) > 1
 
     def _finish_cycles(self, tile: RegisterTile) -> float:
         """For one slot: the fused formula and the store."""

@@ -84,12 +84,13 @@ def can_prefetch_weights(nest: Nest, tile: RegisterTile) -> bool:
     """Whether a tile reads one unbroken run of the weights."""
     if (weights := _streamed_weights(nest, tile)) is None:
         return False
-    stride = tile.columns
-    for loop in reversed(nest.reduced):
+    group, loops = nest.depth_group(tile.vector_loop), nest.stepped_loops(tile.vector_loop)
+    stride = tile.columns * group
+    for loop in reversed(loops):
         if weights.stride(loop) != stride:
             return False
         stride *= nest.extents[loop]
-    return bool(nest.reduced) and weights.stride(tile.vector_loop) == 1
+    return bool(loops) and weights.stride(tile.vector_loop) == group
 
 
 def _row_block(
@@ -115,17 +116,16 @@ def _row_block(
 
 
 def _unroll(nest: Nest, tile: RegisterTile, machine: Machine) -> tuple[int, ...]:
-    if not nest.reduced:
-        return ()
-    lanes_reduce, slots = tile.is_dot_product, tile.slots
-    *outer, last = nest.reduced
+    if not (loops := nest.stepped_loops(tile.vector_loop)):
+        return (1,) * len(nest.reduced)
+    lanes_reduce, slots, last = tile.is_dot_product, tile.slots, loops[-1]
     steps = nest.extents[last] // (tile.width if lanes_reduce else 1)
     most = max(1, min(_UNROLLED_STEPS // slots, 8 if nest.product else 4))
     if _streamed_weights(nest, tile) is None and not lanes_reduce and steps <= 7:
         # A short window: neighbouring rows then share their loads, if those fit in registers.
         most = steps if 2 * slots + steps < machine.vector_registers else 1
     factor = max(n for n in range(1, most + 1) if steps % n == 0 or (n > 1 and steps > 8 * n))
-    return *(1 for _ in outer), factor
+    return tuple(factor if loop == last else 1 for loop in nest.reduced)
 
 
 def _chain_schedule(chain: Chain, machine: Machine) -> ChainSchedule:

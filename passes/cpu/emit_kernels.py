@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from mlir import ir
 
 from stepwell.dialects import func
+from stepwell.dialects.dot import Dot
 from stepwell.dialects.func import Function
 from stepwell.dialects.machine import Machine
 from stepwell.dialects.vector import Builder
@@ -34,7 +35,7 @@ class EmitKernels(Pass):
     def _emit(self, function: Function, schedule: Schedule, machine: Machine) -> None:
         kernel, old = read_kernel(function), function.operations
         function.terminator.erase()
-        evaluator = Evaluator(Builder(function), self.fast_math)
+        evaluator = Evaluator(Builder(function), self.fast_math, Dot.of(machine))
         with ir.InsertionPoint(function.block):
             if isinstance(kernel, WinogradKernel) and isinstance(schedule, WinogradSchedule):
                 WinogradEmitter(evaluator, kernel, schedule, machine).emit()

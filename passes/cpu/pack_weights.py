@@ -1,13 +1,14 @@
 """Stores the constant operand of each contraction in the order in which its kernel reads it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mlir import ir
 
 from stepwell.dialects import winograd
 from stepwell.dialects.builtin import before, erase_unused
 from stepwell.dialects.contraction import Contraction
+from stepwell.dialects.dot import Dot
 from stepwell.dialects.linalg import Generic
 from stepwell.dialects.machine import Machine
 from stepwell.dialects.scalar import Expr
@@ -15,6 +16,7 @@ from stepwell.dialects.tensor import Load
 from stepwell.passes.algorithm import Algorithm, without_algorithm
 from stepwell.passes.base import Pass
 from stepwell.passes.cpu.choose_tile import choose_tile
+from stepwell.passes.cpu.depth_groups import with_depth_groups
 from stepwell.passes.graph.rewriting import (
     constant_values,
     main_function,
@@ -72,22 +74,37 @@ def default_panel(generic: Generic, weights: Load, machine: Machine) -> Panel | 
 def _with_packed_weights(
     contraction: Contraction, constants: set[ir.Value], machine: Machine
 ) -> Generic:
+    if contraction.is_integer and (generic := _packed_for_dots(contraction, machine)):
+        return without_algorithm(generic)
     operands: Sequence[Expr] = contraction.operands
     if weights := constant_operand(contraction, constants):
-        packed = _packed(contraction.generic, weights, machine)
+        panel = default_panel(contraction.generic, weights, machine)
+        packed = _packed(contraction.generic, weights, panel)
         operands = [packed if load == weights else load for load in operands]
     return without_algorithm(contraction.with_operands(*operands))
 
 
-def _packed(generic: Generic, weights: Load, machine: Machine) -> Expr:
+def _packed_for_dots(contraction: Contraction, machine: Machine) -> Generic | None:
+    """A dot instruction is worth packing the second operand for, even in every run."""
+    panel, dot = default_panel(contraction.generic, contraction.weights, machine), Dot.of(machine)
+    if not (panel and dot and (grouped := with_depth_groups(contraction, dot))):
+        return None
+    if panel.loop >= len(contraction.generic.extents):  # a split loop: those follow the new one
+        panel = replace(panel, loop=panel.loop + 1)
+    packed = _packed(grouped.generic, grouped.weights, panel, inside_panel=1)
+    return grouped.with_operands(grouped.data, packed)
+
+
+def _packed(generic: Generic, weights: Load, panel: Panel | None, inside_panel: int = 0) -> Expr:
+    """The last `inside_panel` loops of the window run faster than a panel's columns."""
     space, nest = planned_nest(generic)
     order = loops_among(weights, space, (*nest.parallel, *space.reduced))
-    if panel := default_panel(generic, weights, machine):
+    if panel:
         chosen = Algorithm.of(generic) or Algorithm()
         space = space.split(
             panel.loop, chosen.panel if chosen.panel and not chosen.tile else panel.width
         )
-        order.append(len(space.extents) - 1)
+        order.insert(len(order) - inside_panel, len(space.extents) - 1)
     return repacked(weights, generic, space, order)
 
 

@@ -105,15 +105,16 @@ class TileSpace(Space[Schedule]):
 
     def _unrollings(self, tile: RegisterTile) -> list[tuple[int, ...]]:
         """The innermost loop by any factor; or it and its neighbours whole, if they are short."""
-        steps = self._nest.extents_of(self._nest.reduced)
+        steps = self._nest.extents_of(self._nest.stepped_loops(tile.vector_loop))
+        group = (1,) * (len(self._nest.reduced) - len(steps))
         if not steps:
-            return [()]
+            return [group]
         steps[-1] = max(1, steps[-1] // (tile.width if tile.is_dot_product else 1))
         room = max(1, _MOST_UNROLLED_STEPS // tile.slots)
         factors = range(1, min(steps[-1], room, _MOST_UNROLL) + 1)
         whole = [steps[n:] for n in range(len(steps) - 1) if math.prod(steps[n:]) <= room]
         tails = [*([n] for n in factors if steps[-1] % n == 0 or steps[-1] > 8 * n), *whole]
-        return [(*[1] * (len(steps) - len(tail)), *tail) for tail in tails]
+        return [(*[1] * (len(steps) - len(tail)), *tail, *group) for tail in tails]
 
     def features(self, choice: Schedule) -> Features:
         assert isinstance(choice, tuple)

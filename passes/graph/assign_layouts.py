@@ -216,7 +216,8 @@ class _Assignment:
         if max(convolution.features, group_channels) < few:  # vectors will run along the image
             return self._following(image, rank), {}
         order = moved_last(convolution.feature_loop, rank)
-        if convolution.channels < few:  # pixels are broadcast, which any order allows
+        # Pixels are broadcast, which any order allows; but integers go a few channels at a time.
+        if convolution.channels < few and not convolution.contraction.is_integer:
             return order, {}
         return order, {image.tensor: moved_last(convolution.channel_axis, image.tensor.rank)}
 

@@ -6,14 +6,16 @@ from dataclasses import dataclass, field
 from mlir import ir
 
 from stepwell.dialects import control, func, winograd
-from stepwell.dialects.builtin import FLOAT16, erase_unused, users
+from stepwell.dialects.builtin import FLOAT16, INT8, INT16, before, erase_unused, users
 from stepwell.dialects.contraction import Contraction
 from stepwell.dialects.func import Function
 from stepwell.dialects.linalg import Generic
+from stepwell.dialects.quantized import Quantized
 from stepwell.dialects.scalar import Apply
 from stepwell.dialects.tensor import Load, Tensor, read_movement
 from stepwell.passes.base import Pass
 from stepwell.passes.graph.outlining import KernelTable, is_repeatable, is_stored_constant
+from stepwell.passes.graph.rewriting import holds_bytes
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class FuseKernels(Pass):
     def apply(self, module: ir.Module) -> None:
         kernels = KernelTable(module)
         for function in func.entry_points(module):
+            _dequantize_for_each_reader(function)
             groups = reversed(_Grouping(function, self).groups)
             # Constants go last, so that each kernel that starts from one still gets its own copy.
             for group in sorted(groups, key=lambda each: is_repeatable(each.ops[0])):
@@ -116,6 +119,21 @@ class _Grouping:
         if len(reads) == 1 and _inlines_for_free(generic, reads[0][0].generic, reads[0][1]):
             return _Member(group, generic, in_epilogue=False)
         return None
+
+
+def _dequantize_for_each_reader(function: Function) -> None:
+    """Repeating so little arithmetic costs less than storing floats."""
+    for op in function.graph_operations if holds_bytes(function) else ():
+        if op.name != "linalg.generic" or len(op.results) != 1 or len(users(op.result)) < 2:
+            continue
+        if quantized := Quantized.of(Tensor.of(op.result), (INT8, INT16)):
+            for reader in users(op.result)[1:]:
+                generic = Generic.of(reader)
+                if generic and not generic.window and op.result in list(reader.operands):
+                    with before(op):
+                        copy = quantized.build().value
+                    for position, operand in enumerate(reader.operands):
+                        reader.operands[position] = copy if operand == op.result else operand
 
 
 def _needs_a_kernel(op: ir.Operation) -> bool:

@@ -6,7 +6,9 @@ from mlir import ir
 
 from stepwell.dialects import func
 from stepwell.dialects.builtin import (
+    INT8,
     before,
+    element_type,
     erase_unused,
     free_values,
     get_attribute,
@@ -42,6 +44,13 @@ def reductions(function: Function) -> Iterator[tuple[ir.Operation, Generic]]:
         )
         if reduces and (generic := Generic.of(op)):
             yield op, generic
+
+
+def holds_bytes(function: Function) -> bool:
+    """A quick test that spares a graph with nothing quantised in it a closer look."""
+    values = [*function.arguments, *(r for op in function.graph_operations for r in op.results)]
+    types = (value.type for value in values if isinstance(value.type, ir.RankedTensorType))
+    return element_type(INT8) in (each.element_type for each in types)
 
 
 def replace_result(op: ir.Operation, replacement: Tensor) -> None:

@@ -8,6 +8,7 @@ from mlir import ir
 
 from stepwell.dialects.affine import Affine
 from stepwell.dialects.contraction import Product
+from stepwell.dialects.dot import Dot
 from stepwell.dialects.linalg import Reduction
 from stepwell.dialects.machine import CACHE_LINE
 from stepwell.dialects.vector import Values, width_of
@@ -50,6 +51,9 @@ class Accumulator:
         self._reduction: Reduction = nest.reduction
         self._product, self._stops = self._take_limits(nest.product)
         self._term = nest.term
+        self._integer_term = self._product.term if self._product else nest.term
+        self._dot = self._fitting_dot()
+        self._loops = nest.reduced[:-1] if self._dot else nest.reduced
         steps = math.prod(map(self._steps, nest.reduced))
         self._in_runs = self._reduction.is_float_sum and steps > _LONGEST_PLAIN_SUM
 
@@ -78,6 +82,13 @@ class Accumulator:
             stops[loops[0]] = stop
         return product and replace(product, limits=()), stops
 
+    def _fitting_dot(self) -> Dot | None:
+        dot, product, nest = self._evaluator.dot, self._product, self._nest
+        if not dot or not product or nest.depth_group(self._slots[0].loop) != dot.group:
+            return None
+        fits = product.unsigned == (dot.unsigned, False) and nest.reduced[-1] not in self._stops
+        return dot if fits else None
+
     def _identities(self) -> Values:
         return [
             self._builder.constant(self._reduction.identity, slot.width) for slot in self._slots
@@ -91,16 +102,16 @@ class Accumulator:
 
     def _loop(self, level: int, at: Mapping[int, Affine], totals: Values, width: int) -> Values:
         """Run the reduction loops from `level` in. `width` lanes are real, if they are reduced."""
-        if level == len(self._nest.reduced):
-            return self._add_terms(at, totals, width)
-        loop = self._nest.reduced[level]
+        if level == len(self._loops):
+            return self._add_dots(at, totals) if self._dot else self._add_terms(at, totals, width)
+        loop = self._loops[level]
         extent, stride, unroll = self._nest.extents[loop], self._stride(loop), self._unroll[loop]
 
         def enter(position: Affine, totals: Values, lanes: int = width) -> Values:
             return self._loop(level + 1, {**at, loop: position}, totals, lanes)
 
         def iteration(number: Affine, totals: Values) -> Values:
-            if level + 1 == len(self._nest.reduced):
+            if level + 1 == len(self._loops):
                 self._fetch_ahead({**at, loop: number * (stride * unroll)}, unroll)
             for step in range(unroll):
                 totals = enter((number * unroll + step) * stride, totals)
@@ -146,11 +157,30 @@ class Accumulator:
             if partial:
                 term = self._padded(evaluate(self._term, lanes.narrowed(width)), slot.width)
                 results.append(self._combine(total, term))
-            elif product := self._product:
+            elif (product := self._product) and product.is_integer:
+                results.append(self._combine(total, evaluate(self._integer_term, lanes)))
+            elif product:
                 right, left = evaluate(product.right, lanes), evaluate(product.left, lanes)
                 results.append(self._builder.multiply_add(left, right, total))
             else:
                 results.append(self._combine(total, evaluate(self._term, lanes)))
+        return results
+
+    def _add_dots(self, at: Mapping[int, Affine], totals: Values) -> Values:
+        """A whole group of the depth for each slot."""
+        dot, builder, results = self._dot, self._builder, []
+        assert dot is not None and self._nest.integer_operands is not None
+        data, weights = self._nest.integer_operands
+
+        def run(access: Access, lanes: Lanes, length: int) -> ir.Value:
+            memory = self._evaluator.memory(access.buffer)
+            return builder.load(memory, access.offset.substitute(lanes.point), length)
+
+        for slot, total in zip(self._slots, totals, strict=True):
+            lanes = slot.at(at)
+            right = dot.widen_weights(builder, run(weights, lanes, slot.width * dot.group))
+            left = dot.spread_data(builder, run(data, lanes, dot.group))
+            results.append(dot.add(builder, total, left, right))
         return results
 
     def _combine(self, total: ir.Value, term: ir.Value) -> ir.Value:
@@ -176,9 +206,9 @@ class Accumulator:
         if self._prefetch is None:
             return
         weights, turns, first = self._prefetch.weights, self._prefetch.turns, self._slots[0]
-        row = weights.offset.factor(self._nest.reduced[-1])
+        row = weights.offset.factor(self._loops[-1])
         panel, start = (
-            row * self._nest.count(self._nest.reduced),
+            row * self._nest.count(self._loops),
             weights.offset.substitute(first.point),
         )
         progress = weights.offset.substitute(first.at(at).point) - start

@@ -9,6 +9,7 @@ from mlir import ir
 
 from stepwell.dialects.affine import Affine, Division
 from stepwell.dialects.builtin import INT32, INT64, DType
+from stepwell.dialects.dot import Dot
 from stepwell.dialects.linalg import Reduction, scalar_op
 from stepwell.dialects.scalar import Apply, Const, Expr, Index, arithmetic, select, walk
 from stepwell.dialects.vector import Builder, is_vector, lanes_type, width_of
@@ -54,8 +55,8 @@ class _Operand(Expr):
 class Evaluator:
     """A value that all lanes share stays a scalar until it meets a vector."""
 
-    def __init__(self, builder: Builder, fast_math: bool) -> None:
-        self.builder, self._fast_math = builder, fast_math
+    def __init__(self, builder: Builder, fast_math: bool, dot: Dot | None = None) -> None:
+        self.builder, self._fast_math, self.dot = builder, fast_math, dot
         self._orders: dict[Expr, list[Expr]] = {}
         self._steps: dict[Reduction, Expr] = {}
 

@@ -168,6 +168,32 @@ class Nest:
         return product if plain else None
 
     @functools.cached_property
+    def integer_operands(self) -> tuple[Access, Access] | None:
+        """The data and the weights, if this is a contraction of narrow integers."""
+        match self.product and self.product.is_integer and self.product.as_stored:
+            case Product(Access() as data, Access() as weights):
+                return data, weights
+        return None
+
+    def depth_group(self, vector_loop: int) -> int:
+        """The extent of the innermost loop if one dot instruction can do all of it, or else 1.
+
+        The data must then fill one lane, and the weights of all the lanes must lie in one run.
+        """
+        if not self.integer_operands or not self.reduced or vector_loop in self.reduced:
+            return 1
+        (data, weights), loop = self.integer_operands, self.reduced[-1]
+        group = self.extents[loop]
+        strides = [each.stride(n) for each in (data, weights) for n in (vector_loop, loop)]
+        sizes = group * data.dtype.itemsize, weights.dtype.itemsize
+        plain = data.gathered is None and weights.gathered is None
+        return group if plain and strides == [0, 1, group, 1] and sizes == (4, 1) else 1
+
+    def stepped_loops(self, vector_loop: int) -> tuple[int, ...]:
+        """The reduction loops that are left around the instructions."""
+        return self.reduced[:-1] if self.depth_group(vector_loop) > 1 else self.reduced
+
+    @functools.cached_property
     def term_accesses(self) -> list[Access]:
         return accesses(self.term)
 

@@ -7,6 +7,7 @@ from stepwell.dialects.formats import integer_range, is_narrow
 from stepwell.dialects.narrow import narrow
 from stepwell.dialects.onnx.delegation import convert_as
 from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.onnx.operators.quantization import is_symmetric
 from stepwell.dialects.onnx.widening import widened
 from stepwell.dialects.scalar import Expr, apply, at_least, at_most, cast
 from stepwell.dialects.tensor import Tensor, reshape
@@ -48,7 +49,9 @@ def _convolved(node: Node, positions: Sequence[int]) -> Tensor:
     image, filters = (node.input(position, least_rank=3) for position in positions[::2])
     image_zero, filter_zero = (node.optional(position) for position in positions[1::2])
     image = _centred(node, image, image_zero and _single(node, image_zero))
-    filters = _centred(node, filters, filter_zero and _along(node, filter_zero, filters.shape, 0))
+    offsets = filter_zero and _along(node, filter_zero, filters.shape, 0)
+    symmetric = filter_zero and is_symmetric(node, filters, filter_zero)
+    filters = _centred(node, filters, None if symmetric else offsets)
     return convert_as(node, "Conv", image, filters, node.optional(8))
 
 
@@ -57,7 +60,9 @@ def _multiplied(node: Node, positions: Sequence[int]) -> Tensor:
     operands = []
     for data, zero_point, axis in (*positions[:2], -2), (*positions[2:], -1):
         matrix, zero = node.input(data, least_rank=1), node.optional(zero_point)
-        operands.append(_centred(node, matrix, zero and _per_line(node, zero, matrix, axis)))
+        offsets = zero and _per_line(node, zero, matrix, axis)
+        symmetric = zero and is_symmetric(node, matrix, zero)
+        operands.append(_centred(node, matrix, None if symmetric else offsets))
     if operands[0].dtype != operands[1].dtype:  # one of them is float8
         operands = [node.map(lambda x: cast(x, FLOAT32), each) for each in operands]
     return convert_as(node, "MatMul", *operands)

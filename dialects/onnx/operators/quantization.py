@@ -1,8 +1,8 @@
-"""QuantizeLinear and DequantizeLinear. Scales and zero points stay weights: none is folded."""
+"""QuantizeLinear and DequantizeLinear. Scales and zero points stay weights, unless symmetric."""
 
 import numpy as np
 
-from stepwell.dialects.builtin import FLOAT32, INT32, DType
+from stepwell.dialects.builtin import FLOAT32, INT8, INT32, DType
 from stepwell.dialects.formats import FLOAT_FORMATS, integer_range, working_dtype
 from stepwell.dialects.linalg import Point, compute
 from stepwell.dialects.onnx.node import Node, converts
@@ -45,11 +45,21 @@ def dequantize(node: Node) -> Tensor:
     def element(at: Point) -> Expr:
         value = cast(source[at], exact)
         if zero:
-            value -= cast(_parameter(node, zero, at), exact)
+            offset = cast(_parameter(node, zero, at), exact)
+            value = value if is_symmetric(node, source, zero) else value - offset
         factor = _rounded(_parameter(node, scale, at), dtype)
         return cast(cast(value, factor.dtype) * factor, dtype)
 
     return compute(source.shape, element)
+
+
+def is_symmetric(node: Node, codes: Tensor, zero: Tensor) -> bool:
+    """Whether these are int8 weights whose zero points are all 0, and so can be left out.
+
+    Any other zero point of the weights costs a sum over the activations in every run.
+    """
+    folder = node.main.folder
+    return codes.dtype == INT8 and folder.is_defined(codes) and folder.holds_zeros(zero)
 
 
 def _named_type(node: Node, attribute: str, default: DType) -> DType:

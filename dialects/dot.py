@@ -1,0 +1,93 @@
+"""Each CPU's instruction that adds the products of a few narrow integers to each int32 lane."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from mlir import ir
+
+from stepwell.dialects.builtin import INT8, INT16, INT32, DType, create, to_attribute
+from stepwell.dialects.machine import Machine
+from stepwell.dialects.tensor import segments
+from stepwell.dialects.vector import Builder, lanes_type, width_of
+
+_PAIRS = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
+_VNNI_FEATURES = {32: "+avxvnni", 64: "+avx512vnni"}
+
+
+@dataclass(frozen=True)
+class Dot:
+    """Weights are always signed bytes. None of these instructions saturates."""
+
+    intrinsic: str
+    lanes: int
+    data: DType
+    unsigned: bool = False
+    """Whether the data is."""
+
+    @staticmethod
+    def of(machine: Machine) -> Dot | None:
+        """None for plain NEON, whose widening multiply-add LLVM finds by itself."""
+        features, size = machine.features.split(","), machine.vector_bytes
+        lanes = machine.lanes(INT32)
+        if not machine.is_x86:
+            return Dot("llvm.aarch64.neon.sdot", lanes, INT8) if "+dotprod" in features else None
+        if _VNNI_FEATURES.get(size) in features:
+            return Dot(f"llvm.x86.avx512.vpdpbusd.{8 * size}", lanes, INT8, unsigned=True)
+        return Dot(f"llvm.x86.{_PAIRS[size]}", lanes, INT16)
+
+    @property
+    def group(self) -> int:
+        """How many products go into a lane."""
+        return INT32.itemsize // self.data.itemsize
+
+    def spread_data(self, builder: Builder, group: ir.Value) -> ir.Value:
+        """One group of data in every lane."""
+
+        def make() -> ir.Value:
+            word = _bitcast(group, ir.VectorType.get([1], lanes_type(INT32, 1)))
+            words = builder.broadcast(builder.shuffle(word, word, [0]), self.lanes)
+            return _bitcast(words, lanes_type(self.data, self.lanes * self.group))
+
+        return builder.shared((self, "data", group), make)
+
+    def widen_weights(self, builder: Builder, groups: ir.Value) -> ir.Value:
+        """A group of weights for each lane, in the data's type."""
+
+        def make() -> ir.Value:
+            whole = _filled_up(builder, groups, self.lanes * self.group)
+            wide = lanes_type(self.data, self.lanes * self.group)
+            return whole if whole.type == wide else create("arith.extsi", [whole], [wide]).result
+
+        return builder.shared((self, "weights", groups), make)
+
+    def add(self, builder: Builder, total: ir.Value, data: ir.Value, weights: ir.Value) -> ir.Value:
+        """`total` may have fewer lanes than the instruction."""
+        width = width_of(total)
+        if self.data == INT16:
+            products = builder.leading_lanes(self._call(data, weights), width)
+            return builder.op("arith.addi", total, products)
+        whole = _filled_up(builder, total, self.lanes)
+        return builder.leading_lanes(self._call(whole, data, weights), width)
+
+    def _call(self, *operands: ir.Value) -> ir.Value:
+        return create(
+            "llvm.call_intrinsic",
+            operands,
+            [lanes_type(INT32, self.lanes)],
+            intrin=to_attribute(self.intrinsic),
+            op_bundle_sizes=segments(),
+            operandSegmentSizes=segments(len(operands), 0),
+        ).result
+
+
+def _bitcast(vector: ir.Value, result: ir.Type) -> ir.Value:
+    return create("vector.bitcast", [vector], [result]).result
+
+
+def _filled_up(builder: Builder, vector: ir.Value, width: int) -> ir.Value:
+    """The further lanes hold anything."""
+    if (real := width_of(vector)) == 1:
+        return builder.broadcast(vector, width)
+    lanes = [*range(real), *[-1] * (width - real)]
+    return vector if real == width else builder.shuffle(vector, vector, lanes)

@@ -1,0 +1,117 @@
+"""A view of a tensor that is computed from narrow integers as `(code - zero) * scale`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from stepwell.dialects import affine
+from stepwell.dialects.affine import Affine
+from stepwell.dialects.builtin import FLOAT32, INT8, INT16, INT32, DType
+from stepwell.dialects.contraction import extended
+from stepwell.dialects.linalg import Generic, compute
+from stepwell.dialects.scalar import Apply, Const, Expr, cast, loops_of, map_indices
+from stepwell.dialects.tensor import Load, Pad, Tensor
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """`zero` and `scale` are formulas over the tensor's own axes."""
+
+    codes: Tensor
+    """Of 8 bits, or of 16 once they are `centred`."""
+    unsigned: bool
+    zero: Expr | None
+    """An int32 within the range of the codes."""
+    scale: Expr | None
+    """None where the tensor is of int32, as the operands of ConvInteger are."""
+
+    @staticmethod
+    def of(tensor: Tensor, code_types: Sequence[DType] = (INT8,)) -> Quantized | None:
+        generic = Generic.of(tensor.producer)
+        if generic is None or generic.window:
+            return None
+        value, zero, scale = generic.body, None, None
+        match value:
+            case Apply("arith.mulf", (Apply("arith.sitofp", (whole,)), factor), dtype) if (
+                dtype == FLOAT32
+            ):
+                value, scale = whole, factor
+        if isinstance(value, Apply) and value.op == "arith.subi":
+            value, zero = value.operands
+        match value:
+            case Apply("arith.extsi" | "arith.extui" as op, (Load() as code,), dtype) if (
+                code.dtype in code_types
+                and dtype == INT32
+                and code.tensor.shape == tensor.shape
+                and code.is_identity
+                and (zero is None or _is_extended_byte(zero, op))
+            ):
+                return Quantized(code.tensor, op == "arith.extui", _folded(zero), scale)
+        return None
+
+    @property
+    def parameter_loops(self) -> frozenset[int]:
+        """The axes along which the zero point or the scale varies."""
+        return frozenset().union(*(loops_of(each) for each in (self.zero, self.scale) if each))
+
+    def seen_at(self, point: Sequence[Affine]) -> Quantized:
+        """With the parameters over the loops of an op that reads the tensor at `point`."""
+        zero, scale = (
+            each and map_indices(each, lambda index: index.substitute(point))
+            for each in (self.zero, self.scale)
+        )
+        return replace(self, zero=zero, scale=scale)
+
+    def difference(self, point: Sequence[Affine]) -> Expr:
+        """`code - zero`, as an int32."""
+        code, zero = extended(self.codes[point], self.unsigned), self.seen_at(point).zero
+        return code - zero if zero else code
+
+    def build(self) -> Tensor:
+        value = self.difference(affine.loops(self.codes.rank))
+        if self.scale:
+            value = cast(value, FLOAT32) * self.scale
+        return Generic(self.codes.shape, value).build()
+
+    # The same values, in other codes
+
+    def centred(self) -> Quantized:
+        codes = compute(self.codes.shape, lambda at: cast(self.difference(at), INT16))
+        return Quantized(codes, False, None, self.scale)
+
+    def with_sign(self, unsigned: bool) -> Quantized:
+        if unsigned == self.unsigned:
+            return self
+        codes = compute(self.codes.shape, lambda at: self.codes[at] ^ -128)
+        zero = (self.zero or Const(0, INT32)) + (128 if unsigned else -128)
+        return Quantized(codes, unsigned, _folded(zero), self.scale)
+
+    def padded(self, low: Sequence[int], high: Sequence[int]) -> Quantized:
+        """Inside a border of the zero point, which must be one number."""
+
+        def bordered(codes: Tensor, fill: float) -> Tensor:
+            return Pad(codes, tuple(low), tuple(high), Const(fill, codes.dtype)).build()
+
+        if self.zero is None or isinstance(self.zero, Const):
+            return replace(self, codes=bordered(self.codes, self.zero.value if self.zero else 0))
+        # A border is a literal. Bytes wrap, so taking the zero point off and on again is exact.
+        byte = cast(self.zero, INT8)
+        inner = bordered(compute(self.codes.shape, lambda at: self.codes[at] - byte), 0)
+        return replace(self, codes=compute(inner.shape, lambda at: inner[at] + byte))
+
+
+def _is_extended_byte(value: Expr, op: str) -> bool:
+    if isinstance(value, Const):
+        return -128 <= value.value - 128 * (op == "arith.extui") < 128
+    return isinstance(value, Apply) and value.op == op and value.operands[0].dtype == INT8
+
+
+def _folded(zero: Expr | None) -> Expr | None:
+    """A zero point that is made of literals as one literal, or as None if that is 0."""
+    match zero:
+        case Apply("arith.extsi" | "arith.extui" as op, (Const(value),)):
+            zero = Const(value % 256 if op == "arith.extui" else value, INT32)
+        case Apply("arith.addi", (Const(left), Const(right))):
+            zero = Const(left + right, INT32)
+    return None if zero == Const(0, INT32) else zero
