@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from stepwell.pipelines.tuning.tuner import tune
     from stepwell.runtime.loading import load
     from stepwell.runtime.model import Model
+    from stepwell.tools.quantizing.quantizer import quantize
 
 __version__ = "0.1.0"
 __all__ = [
@@ -70,6 +71,7 @@ __all__ = [
     "get_available_providers",
     "get_device",
     "load",
+    "quantize",
     "set_default_logger_severity",
     "standard_pipeline",
     "tune",
@@ -100,6 +102,7 @@ _HOMES = {
     ),
     "Pipeline": "pipelines.pipeline",
     "tune": "pipelines.tuning.tuner",
+    "quantize": "tools.quantizing.quantizer",
     "load": "runtime.loading",
     "Model": "runtime.model",
 }

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 
 import stepwell
-from stepwell.tools import bench, blame, compile, inspect, opt, profile, run, tune
+from stepwell.tools import bench, blame, compile, inspect, opt, profile, quantize, run, tune
 
 _BAD_INPUT, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
 
@@ -39,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="stepwell", description=stepwell.__doc__)
     parser.add_argument("--version", action="version", version=f"stepwell {stepwell.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in run, compile, bench, profile, tune, inspect, blame, opt:
+    for module in run, compile, bench, profile, tune, quantize, inspect, blame, opt:
         name, summary = module.__name__.rpartition(".")[2], module.__doc__
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         module.add_arguments(command)

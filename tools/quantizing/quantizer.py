@@ -1,0 +1,158 @@
+"""`quantize`: from a float model and samples to a QDQ model and its report."""
+
+import difflib
+import fnmatch
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import onnx
+
+from stepwell.dialects.onnx.external import embed_external_data
+from stepwell.dialects.onnx.importer import checked_opset
+from stepwell.dialects.onnx.loading import Source, load_model
+from stepwell.dialects.onnx.signature import Shapes, Signature
+from stepwell.pipelines.compilation import Settings
+from stepwell.pipelines.compiler import compile_with
+from stepwell.pipelines.targets import require_runnable
+from stepwell.runtime.errors import UnsupportedError, UsageError
+from stepwell.tools.files import replacing
+from stepwell.tools.quantizing.float_graph import FloatGraph
+from stepwell.tools.quantizing.grids import choose_grids
+from stepwell.tools.quantizing.measuring import layer_ratios, observe, output_ratios
+from stepwell.tools.quantizing.plan import find_layers, plan_steps, quantised_tensors
+from stepwell.tools.quantizing.profile import Profile, fingerprint, read_profile
+from stepwell.tools.quantizing.ranges import choose_range
+from stepwell.tools.quantizing.recipe import Recipe
+from stepwell.tools.quantizing.samples import Calibration, Reservoir, read_samples
+from stepwell.tools.quantizing.writer import write_qdq
+
+_SAMPLES_FOR_NOISE = 8
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    operator: str
+    is_quantized: bool
+    snr: float | None
+    """In decibels, when it alone is quantised. None without samples, or if it was kept by name."""
+
+
+@dataclass(frozen=True)
+class Quantized:
+    model: onnx.ModelProto = field(repr=False)
+    profile: Profile = field(repr=False)
+    layers: list[Layer]
+    output_snr: dict[str, float]
+    """Of the whole model against the float one, in decibels. Empty without samples."""
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        if Path(path).suffix.lower() == ".onnxtxt":
+            content = onnx.printer.to_text(self.model).encode()
+        else:
+            content = self.model.SerializeToString()
+        with replacing(Path(path)) as file:
+            file.write(content)
+
+
+def quantize(
+    source: Source,
+    calibration: Calibration | None = None,
+    *,
+    profile: Profile | str | os.PathLike[str] | None = None,
+    method: str = Recipe.method,
+    percentile: float | None = None,
+    keep_float: Iterable[str] = (),
+    keep_worst: int = 0,
+    shapes: Shapes | None = None,
+    threads: int | None = None,
+    target: str = "cpu",
+) -> Quantized:
+    """Quantise a model to int8, in QDQ form.
+
+    `calibration` is a folder of .npy or .npz files, or any iterable of arrays, of dicts of arrays
+    or of paths. It is read once. With the `profile` of an earlier call it serves only to measure
+    noise, and may be left out. `method` is minmax, percentile or entropy. `keep_float` names
+    layers, or gives patterns with *; `keep_worst` also keeps that many of the noisiest.
+    """
+    names = [keep_float] if isinstance(keep_float, str) else list(keep_float)
+    recipe = Recipe(method, percentile, names, keep_worst)
+    settings = Settings(target, shapes=shapes, threads=threads)
+    return quantize_with(source, calibration, profile, recipe, settings)
+
+
+def quantize_with(
+    source: Source,
+    calibration: Calibration | None,
+    saved: Profile | str | os.PathLike[str] | None,
+    recipe: Recipe,
+    settings: Settings,
+) -> Quantized:
+    if calibration is None and saved is None:
+        raise UsageError("there are no samples. Give calibration data, or a saved profile.")
+    if calibration is None and recipe.keep_worst:
+        raise UsageError("the worst layers are found by running samples. Give calibration data.")
+    require_runnable(settings.described())
+    model = _own_copy(source)
+    identity, signature = fingerprint(model), Signature(model.graph, settings.shapes or {})
+    graph = FloatGraph(model)
+    layers = _require_layers(graph)
+    kept = _named_layers(layers, recipe.keep_float)
+
+    tensors, reservoir = quantised_tensors(plan_steps(graph)), Reservoir(_SAMPLES_FOR_NOISE)
+    samples = () if calibration is None else read_samples(calibration, signature)
+    if saved is None:
+        profile = Profile(
+            identity, *observe(graph, tensors, map(reservoir.offer, samples), settings)
+        )
+    else:
+        profile = saved if isinstance(saved, Profile) else read_profile(Path(saved))
+        profile.require_fit(identity, tensors, "the profile" if profile is saved else str(saved))
+        for sample in samples:
+            reservoir.offer(sample)
+    ranges = {n: choose_range(profile.tensors[n], recipe.method, recipe.share) for n in tensors}
+
+    steps, probes = plan_steps(graph, kept), reservoir.kept
+    ratios: dict[str, float] = {}
+    if probes:
+        ratios, expected = layer_ratios(graph, steps, choose_grids(steps, ranges), probes, settings)
+        kept.update(sorted(ratios, key=ratios.__getitem__)[: recipe.keep_worst])
+        steps = plan_steps(graph, kept)
+    result = write_qdq(graph, steps, choose_grids(steps, ranges))
+    overall = output_ratios(compile_with(result, settings), probes, expected) if probes else {}
+    report = [Layer(n.name, n.op_type, n.name not in kept, ratios.get(n.name)) for n in layers]
+    return Quantized(result, profile, report, overall)
+
+
+def _own_copy(source: Source) -> onnx.ModelProto:
+    model = onnx.ModelProto()
+    model.CopyFrom(load_model(source))
+    checked_opset(model)
+    embed_external_data(model)
+    return model
+
+
+def _require_layers(graph: FloatGraph) -> list[onnx.NodeProto]:
+    if layers := find_layers(graph):
+        return layers
+    if any("Quantize" in node.op_type or "Dequantize" in node.op_type for node in graph.nodes):
+        raise UnsupportedError("the model is quantised already. Compile it as it is.")
+    raise UnsupportedError(
+        "the model has nothing to quantise: no Conv, ConvTranspose, MatMul or Gemm in its main "
+        "graph has constant float32 weights."
+    )
+
+
+def _named_layers(layers: Sequence[onnx.NodeProto], patterns: Sequence[str]) -> set[str]:
+    names, chosen = [layer.name for layer in layers], set()
+    for pattern in patterns:
+        found = [pattern] if pattern in names else fnmatch.filter(names, pattern)
+        if not found:
+            nearest = difflib.get_close_matches(pattern, names, cutoff=0)
+            raise UsageError(
+                f"no layer is named {pattern!r}. The nearest are {', '.join(map(repr, nearest))}."
+            )
+        chosen.update(found)
+    return chosen

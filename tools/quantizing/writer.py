@@ -1,0 +1,111 @@
+"""Writes a plan as QuantizeLinear and DequantizeLinear nodes around the float ones."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from stepwell.runtime.errors import ModelError
+from stepwell.runtime.memory import Array
+from stepwell.tools.quantizing.float_graph import (
+    FloatGraph,
+    feature_axis,
+    feature_groups,
+    optional_input,
+)
+from stepwell.tools.quantizing.grids import Grid, on_grid, weight_scales
+from stepwell.tools.quantizing.plan import Step
+
+
+def write_qdq(
+    graph: FloatGraph, steps: Sequence[Step], grids: Mapping[str, Grid]
+) -> onnx.ModelProto:
+    """A quantised result keeps its name, which is then that of its DequantizeLinear's output."""
+    writer = Writer(graph, grids, rounded=[name for step in steps for name in step.results])
+    planned = {id(step.node): step for step in steps}
+    absorbed = {id(step.activation) for step in steps}
+    for node in graph.nodes:
+        if step := planned.get(id(node)):
+            writer.add_step(step, step.results or node.output)
+        elif id(node) not in absorbed:
+            writer.nodes.append(node)
+    return graph.model(writer.nodes, writer.constants)
+
+
+class Writer:
+    def __init__(
+        self, graph: FloatGraph, grids: Mapping[str, Grid], rounded: Sequence[str] = ()
+    ) -> None:
+        """`rounded` are the tensors that will lie on their grids before any step reads them."""
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: dict[str, Array] = {}
+        self._graph, self._grids = graph, grids
+        self._rounded = {name: name for name in rounded}
+        self._parameters: dict[Grid, list[str]] = {}
+        self._weights: dict[tuple[str, int, bytes], str] = {}
+
+    def add_step(self, step: Step, outputs: Sequence[str]) -> None:
+        node = onnx.NodeProto()
+        node.CopyFrom(step.node)
+        node.input[: len(step.operands)] = [self._operand(name) for name in step.operands]
+        if step.is_layer:
+            self._quantise_weights(node, self._grids[step.operands[0]].scale)
+        unrounded = [self._graph.fresh_name(f"{name}_float") for name in step.results]
+        node.output[:] = unrounded or outputs
+        self.nodes.append(node)
+        for name, source, output in zip(step.results, unrounded, outputs, strict=False):
+            self._round(name, source, output)
+
+    def _operand(self, name: str) -> str:
+        """Float nodes go on reading the tensor as it was."""
+        if name not in self._rounded:
+            self._rounded[name] = self._graph.fresh_name(f"{name}_dequantized")
+            self._round(name, name, self._rounded[name])
+        return self._rounded[name]
+
+    def _round(self, name: str, source: str, output: str) -> None:
+        grid, integers = self._grids[name], self._graph.fresh_name(f"{name}_quantized")
+        if grid not in self._parameters:
+            scale, zero = np.array(grid.scale, np.float32), np.array(grid.zero_point, np.uint8)
+            self._parameters[grid] = self._scale_and_zero(name, scale, zero)
+        self._add("QuantizeLinear", name, [source, *self._parameters[grid]], integers)
+        self._add("DequantizeLinear", name, [integers, *self._parameters[grid]], output)
+
+    def _quantise_weights(self, layer: onnx.NodeProto, input_scale: float) -> None:
+        name, axis, groups = layer.input[1], feature_axis(layer), feature_groups(layer)
+        weights = self._graph.constants[name]
+        bias = self._graph.bias(layer, weights.shape[axis] * groups)
+        if not np.isfinite(weights).all() or (bias is not None and not np.isfinite(bias).all()):
+            raise ModelError(
+                f"layer {layer.name!r} has NaN or infinity among its weights. Keep it in float."
+            )
+        scales = weight_scales(weights, axis, bias, input_scale)
+        if (key := (name, axis, scales.tobytes())) not in self._weights:
+            self._weights[key] = self._stored(name, weights, scales, axis, np.int8)
+        layer.input[1] = self._weights[key]
+        if bias is not None and optional_input(layer, 2):
+            bias_scales = np.tile(scales, groups) * np.float32(input_scale)
+            layer.input[2] = self._stored(layer.input[2], bias, bias_scales, 0, np.int32)
+
+    def _stored(
+        self, name: str, values: Array, scales: Array, axis: int, dtype: type[np.integer]
+    ) -> str:
+        integers = self._constant(f"{name}_quantized", on_grid(values, scales, axis, dtype))
+        parameters = self._scale_and_zero(name, scales, np.zeros(len(scales), dtype))
+        output = self._graph.fresh_name(f"{name}_dequantized")
+        self._add("DequantizeLinear", name, [integers, *parameters], output, axis)
+        return output
+
+    def _scale_and_zero(self, name: str, scale: Array, zero: Array) -> list[str]:
+        return [self._constant(f"{name}_scale", scale), self._constant(f"{name}_zero_point", zero)]
+
+    def _constant(self, wish: str, value: Array) -> str:
+        self.constants[name := self._graph.fresh_name(wish)] = value
+        return name
+
+    def _add(
+        self, operator: str, tensor: str, inputs: list[str], output: str, axis: int | None = None
+    ) -> None:
+        name = self._graph.fresh_name(f"{tensor}_{operator}")
+        self.nodes.append(helper.make_node(operator, inputs, [output], name, axis=axis))
