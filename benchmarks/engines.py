@@ -1,4 +1,7 @@
-"""Stepwell and its rivals behind one interface, each at full optimisation in float32."""
+"""Stepwell and its rivals behind one interface, each at full optimisation.
+
+Float layers run in float32, and quantised ones on each engine's default integer kernels.
+"""
 
 import importlib
 import importlib.metadata

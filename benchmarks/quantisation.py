@@ -129,7 +129,9 @@ def main() -> None:
     options = parser.parse_args()
 
     if options.speed:
-        print("| Model | fp32, ms | int8, ms | Speed-up | fp32 file, MB | int8 weights, MB | Share |")
+        print(
+            "| Model | fp32, ms | int8, ms | Speed-up | fp32 file, MB | int8 weights, MB | Share |"
+        )
         print("|---" + "|--:" * 6 + "|")
     else:
         print(f"{options.calibration_crops} crops to calibrate, and {options.crops} others.\n")

@@ -4,6 +4,8 @@ The engines take turns, and each keeps the best of its rounds' medians.
 """
 
 import argparse
+import contextlib
+import io
 import statistics
 import tempfile
 import time
@@ -25,12 +27,14 @@ def median_seconds(engine: str, path: Path, threads: int) -> float:
 
 
 def require_agreement(path: Path, threads: int) -> None:
-    from stepwell.pipelines.comparison import compare
+    """`run --check` allows for the roundings of a quantised model."""
+    from stepwell.tools.main import main as stepwell
 
-    ours, theirs = (loader(e)(path, threads)(read_feeds(path)) for e in ("stepwell", "onnxruntime"))
-    for got, expected in zip(ours, theirs, strict=True):
-        if not (found := compare(got, expected, opt_level=3)).agrees:
-            raise SystemExit(f"Stepwell and ONNX Runtime disagree: {found.detail}")
+    arguments = ["run", path, "--check", "--input", path.with_suffix(".npz"), "--threads", threads]
+    with contextlib.redirect_stdout(io.StringIO()) as report:
+        status = stepwell(list(map(str, arguments)))
+    if status:
+        raise SystemExit(f"Stepwell's outputs did not pass their check:\n{report.getvalue()}")
 
 
 def race(engines: list[str], path: Path, threads: int, rounds: int) -> list[float]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from onnx.numpy_helper import from_array, to_array
 
 from stepwell.dialects.onnx.external import embed_external_data
 from stepwell.pipelines.compilation import Settings, opened
@@ -16,6 +17,12 @@ from stepwell.runtime.errors import UsageError
 from stepwell.runtime.memory import Array
 
 _IR_VERSION = 10  # later versions add only element types, and ONNX Runtime lags them
+# The places of the input's zero point, the weights, and their zero point.
+_INTEGER_PRODUCTS = {
+    "MatMulInteger": (2, 1, 3),
+    "QLinearConv": (2, 3, 5),
+    "QLinearMatMul": (2, 3, 5),
+}
 
 
 def expected_outputs(
@@ -29,7 +36,7 @@ def expected_outputs(
         return "the same IR on the plain path", _run_plainly(source, feeds, weights)
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
-        return _ask_onnxruntime(_for_any_shape(source), feeds)
+        return _ask_onnxruntime(_with_unsigned_weights(_for_any_shape(source)), feeds)
     except ImportError:
         why = "ONNX Runtime is not installed"
     except Exception as error:  # its errors have no common base
@@ -74,4 +81,23 @@ def _for_any_shape(source: onnx.ModelProto) -> onnx.ModelProto:
     for value in *model.graph.input, *model.graph.output:
         if value.type.HasField("tensor_type"):
             value.type.tensor_type.ClearField("shape")
+    return model
+
+
+def _with_unsigned_weights(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The same products. On AVX2, ONNX Runtime's sums of uint8 times int8 saturate."""
+    graph, add = model.graph, model.graph.initializer.append
+    stored = {t.name: t for t in graph.initializer if t.data_type == onnx.TensorProto.INT8}
+    for number, node in enumerate(graph.node):
+        if not (places := _INTEGER_PRODUCTS.get(node.op_type)):
+            continue
+        inputs = [*node.input, *[""] * (places[-1] + 1 - len(node.input))]
+        input_zero, weights, zero = (inputs[place] for place in places)
+        if input_zero in stored or weights not in stored or (zero and zero not in stored):
+            continue
+        for place in places[1:]:
+            signed = to_array(stored[inputs[place]]) if inputs[place] else np.zeros((), np.int8)
+            inputs[place] = f"unsigned input {place} of node {number}"
+            add(from_array(np.asarray(signed.view(np.uint8) ^ 128), inputs[place]))
+        node.input[:] = inputs
     return model

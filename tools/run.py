@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,6 +13,11 @@ from stepwell.runtime.memory import Array
 from stepwell.tools.files import write_arrays
 from stepwell.tools.options import add_input_arguments, add_model_arguments
 from stepwell.tools.report import duration, print_report, printable, table
+
+if TYPE_CHECKING:
+    from stepwell.pipelines.comparison import Comparison
+    from stepwell.tools.subject import Subject
+    from stepwell.tools.trial import Trial
 
 _VALUES_SHOWN = 4
 
@@ -29,9 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from stepwell.pipelines.comparison import compare  # MLIR would slow `--help`
-    from stepwell.tools.referee import expected_outputs
-    from stepwell.tools.trial import start_trial, subject_to_run
+    from stepwell.tools.trial import start_trial, subject_to_run  # MLIR would slow `--help`
 
     if options.check and is_bundle(options.model):
         raise UsageError("a bundle holds no ONNX model to be checked against. Check the model.")
@@ -50,19 +53,43 @@ def execute(options: argparse.Namespace) -> int:
     ]
     passed = True
     if options.check:
-        weights, is_plain = options.weights, subject.settings.is_plain
-        referee, expected = expected_outputs(subject.source, trial.feeds, is_plain, weights)
-        found = {
-            n: compare(a, expected[n], options.opt_level, trial.model.precision)
-            for n, a in trial.outputs.items()
-        }
-        passed = all(each.agrees for each in found.values())
+        referee, found, roundings = _check(subject, trial, options.weights)
+        rows = [*found.items(), *([("(roundings)", roundings)] if roundings else [])]
+        passed = all(each.agrees for _, each in rows)
         details = {name: dataclasses.asdict(each) for name, each in found.items()}
         fields["check"] = {"referee": referee, "passed": passed, "outputs": details}
+        if roundings:
+            fields["check"]["roundings"] = dataclasses.asdict(roundings)
         lines.append(f"check {'passed' if passed else 'FAILED'} against {printable(referee)}")
-        lines += table([[f"  {printable(name)}", each.detail] for name, each in found.items()])
+        lines += table([[f"  {printable(name)}", each.detail] for name, each in rows])
     print_report(options.json, fields, lines)
     return 0 if passed else 1
+
+
+def _check(
+    subject: "Subject", trial: "Trial", weights: Path | None
+) -> "tuple[str, dict[str, Comparison], Comparison | None]":
+    """The referee, and its verdict on each output and, if it came to that, on the roundings."""
+    from stepwell.pipelines.comparison import compare
+    from stepwell.pipelines.compiler import compile_with
+    from stepwell.tools.referee import expected_outputs
+    from stepwell.tools.rounding import has_roundings, review_roundings
+
+    source, feeds = subject.source, trial.feeds
+    settings = dataclasses.replace(subject.settings, instruments=())
+
+    def verdicts(expected: dict[str, Array]) -> "dict[str, Comparison]":
+        level, precision = settings.opt_level, trial.model.precision
+        return {n: compare(a, expected[n], level, precision) for n, a in trial.outputs.items()}
+
+    referee, expected = expected_outputs(source, feeds, settings.is_plain, weights)
+    found = verdicts(expected)
+    if all(each.agrees for each in found.values()) or not has_roundings(source):
+        return referee, found, None
+    review = review_roundings(
+        source, feeds, lambda model: compile_with(model, settings).run(feeds), settings.is_plain
+    )
+    return referee, verdicts(review.expected), review.roundings
 
 
 def _described(name: str, array: Array) -> list[str]:

@@ -19,6 +19,7 @@ from stepwell.pipelines.targets import attach_target, machine_for
 from stepwell.runtime.errors import InputError
 from stepwell.runtime.memory import Array
 from stepwell.tools.blaming.isolation import Breakdown, Note, isolated
+from stepwell.tools.rounding import has_roundings, review_roundings
 
 IMPORTING, RUNNING = "importing", "running"
 
@@ -49,9 +50,9 @@ class Laboratory:
         The failure's place is IMPORTING, RUNNING, or, if `traced`, an `InPass`.
         """
 
-        def experiment(note: Note) -> Breakdown | None:
+        def run(source: onnx.ModelProto, note: Note) -> dict[str, Array]:
             note(IMPORTING)
-            with opened(case.model, self.settings_for(case)) as compilation:
+            with opened(source, self.settings_for(case)) as compilation:
                 note(None)
                 if passes is not None:
                     _finish_plainly(compilation, passes)
@@ -59,10 +60,20 @@ class Laboratory:
                     compilation.pipeline = compilation.pipeline.instrumented(_Trace(note))
                 model = compilation.build()
             note(RUNNING)
+            return model.run(case.feeds)
+
+        def experiment(note: Note) -> Breakdown | None:
             try:
-                return self._difference(model.run(case.feeds), case.expected)
+                outputs = run(case.model, note)
             except InputError as error:  # which the referee did not meet
                 return Breakdown(str(error), RUNNING)
+            difference = self._difference(outputs, case.expected)
+            if difference is None or not has_roundings(case.model):
+                return difference
+            review = review_roundings(case.model, case.feeds, lambda source: run(source, note))
+            if not review.roundings.agrees:
+                return Breakdown(review.roundings.detail, RUNNING)
+            return self._difference(outputs, review.expected)
 
         return isolated(experiment, self.timeout)
 

@@ -21,6 +21,15 @@ _PER_CHANNEL_OPSET, _ITS_IR_VERSION = 13, 7
 _FIRST_IR_WITH_CONSTANTS = 4  # before it, every initializer had to be listed as an input
 
 
+class Names(set[str]):
+    def fresh(self, wish: str) -> str:
+        name, number = wish, 1
+        while name in self:
+            name = f"{wish}_{(number := number + 1)}"
+        self.add(name)
+        return name
+
+
 class FloatGraph:
     def __init__(self, source: onnx.ModelProto) -> None:
         """`source` is taken over, and must hold its own weights."""
@@ -30,17 +39,10 @@ class FloatGraph:
         graph = self._model.graph
         self.outputs = list(dict.fromkeys(value.name for value in graph.output))
         self.constants = {t.name: to_array(t, f"initializer {t.name!r}") for t in graph.initializer}
-        self._taken = set(_names_in(graph))
+        self.names = Names(_names_in(graph))
         del graph.initializer[:]
         self.nodes = [node for node in graph.node if not self._became_constant(node)]
         self._fold_batch_norms()
-
-    def fresh_name(self, wish: str) -> str:
-        name, number = wish, 1
-        while name in self._taken:
-            name = f"{wish}_{(number := number + 1)}"
-        self._taken.add(name)
-        return name
 
     def sole_readers(self) -> dict[str, onnx.NodeProto]:
         """The one node that reads each tensor that nothing else needs."""
@@ -121,7 +123,7 @@ class FloatGraph:
         }
         del layer.input[1:]
         for role, values in folded.items():
-            layer.input.append(self.fresh_name(f"{layer.name}_{role}"))
+            layer.input.append(self.names.fresh(f"{layer.name}_{role}"))
             self.constants[layer.input[-1]] = values.astype(weights.dtype)
         layer.output[0] = norm.output[0]
         return True

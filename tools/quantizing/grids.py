@@ -49,6 +49,25 @@ def weight_scales(weights: Array, axis: int, bias: Array | None, input_scale: fl
     return np.array(np.maximum(scales, _LEAST_SCALE), np.float32)
 
 
-def on_grid(values: Array, scales: Array, axis: int, dtype: type[np.integer]) -> Array:
-    divisors = scales.reshape([-1 if each == axis else 1 for each in range(values.ndim)])
-    return np.array(np.rint(values / divisors.astype(np.float64)), dtype)
+def round_weights(weights: Array, scales: Array, axis: int) -> Array:
+    """Up or down, so that the errors of each window cancel, and those of each feature too.
+
+    Neighbouring pixels are alike, and inputs share a mean, so errors that lean one way would add
+    up in the result. This is the idea of SQuant (Guo and others, 2022), and needs no data.
+    """
+    by_feature = np.moveaxis(weights, axis, 0)
+    exact = by_feature.reshape(*by_feature.shape[:2], -1) / scales[:, None, None].astype(np.float64)
+    exact = exact.clip(-_LARGEST_WEIGHT, _LARGEST_WEIGHT)
+    windows = exact.sum(axis=-1)
+    rounded = _rounded_to_totals(exact, _rounded_to_totals(windows, np.rint(windows.sum(axis=-1))))
+    return np.moveaxis(rounded.astype(np.int8).reshape(by_feature.shape), 0, axis)
+
+
+def _rounded_to_totals(values: Array, totals: Array) -> Array:
+    """Along the last axis, those with the largest fractions go up, until the sum is the total."""
+    if values.shape[-1] == 1:
+        return totals[..., None]
+    floors: Array = np.floor(values)
+    ranks = np.argsort(np.argsort(floors - values, kind="stable"))
+    goes_up: Array = (ranks < (totals - floors.sum(axis=-1))[..., None]) & (floors < values)
+    return floors + goes_up

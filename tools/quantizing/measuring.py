@@ -76,7 +76,7 @@ def layer_ratios(
     writer, pairs = Writer(graph, grids), []
     for step in (each for each in steps if each.is_layer):
         exact = (step.results or step.node.output)[0]
-        writer.add_step(step, [twin := graph.fresh_name(f"{exact}_twin")])
+        writer.add_step(step, [twin := writer.names.fresh(f"{exact}_twin")])
         pairs.append((step.node.name, exact, twin, _Energies()))
     watched = [name for _, exact, twin, _ in pairs for name in (exact, twin)]
     source = graph.model([*graph.nodes, *writer.nodes], writer.constants, watched)

@@ -10,11 +10,12 @@ from stepwell.runtime.errors import ModelError
 from stepwell.runtime.memory import Array
 from stepwell.tools.quantizing.float_graph import (
     FloatGraph,
+    Names,
     feature_axis,
     feature_groups,
     optional_input,
 )
-from stepwell.tools.quantizing.grids import Grid, on_grid, weight_scales
+from stepwell.tools.quantizing.grids import Grid, round_weights, weight_scales
 from stepwell.tools.quantizing.plan import Step
 
 
@@ -40,6 +41,7 @@ class Writer:
         """`rounded` are the tensors that will lie on their grids before any step reads them."""
         self.nodes: list[onnx.NodeProto] = []
         self.constants: dict[str, Array] = {}
+        self.names = Names(graph.names)
         self._graph, self._grids = graph, grids
         self._rounded = {name: name for name in rounded}
         self._parameters: dict[Grid, list[str]] = {}
@@ -51,7 +53,7 @@ class Writer:
         node.input[: len(step.operands)] = [self._operand(name) for name in step.operands]
         if step.is_layer:
             self._quantise_weights(node, self._grids[step.operands[0]].scale)
-        unrounded = [self._graph.fresh_name(f"{name}_float") for name in step.results]
+        unrounded = [self.names.fresh(f"{name}_float") for name in step.results]
         node.output[:] = unrounded or outputs
         self.nodes.append(node)
         for name, source, output in zip(step.results, unrounded, outputs, strict=False):
@@ -60,12 +62,12 @@ class Writer:
     def _operand(self, name: str) -> str:
         """Float nodes go on reading the tensor as it was."""
         if name not in self._rounded:
-            self._rounded[name] = self._graph.fresh_name(f"{name}_dequantized")
+            self._rounded[name] = self.names.fresh(f"{name}_dequantized")
             self._round(name, name, self._rounded[name])
         return self._rounded[name]
 
     def _round(self, name: str, source: str, output: str) -> None:
-        grid, integers = self._grids[name], self._graph.fresh_name(f"{name}_quantized")
+        grid, integers = self._grids[name], self.names.fresh(f"{name}_quantized")
         if grid not in self._parameters:
             scale, zero = np.array(grid.scale, np.float32), np.array(grid.zero_point, np.uint8)
             self._parameters[grid] = self._scale_and_zero(name, scale, zero)
@@ -82,18 +84,19 @@ class Writer:
             )
         scales = weight_scales(weights, axis, bias, input_scale)
         if (key := (name, axis, scales.tobytes())) not in self._weights:
-            self._weights[key] = self._stored(name, weights, scales, axis, np.int8)
+            self._weights[key] = self._stored(
+                name, round_weights(weights, scales, axis), scales, axis
+            )
         layer.input[1] = self._weights[key]
         if bias is not None and optional_input(layer, 2):
             bias_scales = np.tile(scales, groups) * np.float32(input_scale)
-            layer.input[2] = self._stored(layer.input[2], bias, bias_scales, 0, np.int32)
+            integers = np.rint(bias / bias_scales.astype(np.float64)).astype(np.int32)
+            layer.input[2] = self._stored(layer.input[2], integers, bias_scales, 0)
 
-    def _stored(
-        self, name: str, values: Array, scales: Array, axis: int, dtype: type[np.integer]
-    ) -> str:
-        integers = self._constant(f"{name}_quantized", on_grid(values, scales, axis, dtype))
-        parameters = self._scale_and_zero(name, scales, np.zeros(len(scales), dtype))
-        output = self._graph.fresh_name(f"{name}_dequantized")
+    def _stored(self, name: str, values: Array, scales: Array, axis: int) -> str:
+        integers = self._constant(f"{name}_quantized", values)
+        parameters = self._scale_and_zero(name, scales, np.zeros(len(scales), values.dtype))
+        output = self.names.fresh(f"{name}_dequantized")
         self._add("DequantizeLinear", name, [integers, *parameters], output, axis)
         return output
 
@@ -101,11 +104,11 @@ class Writer:
         return [self._constant(f"{name}_scale", scale), self._constant(f"{name}_zero_point", zero)]
 
     def _constant(self, wish: str, value: Array) -> str:
-        self.constants[name := self._graph.fresh_name(wish)] = value
+        self.constants[name := self.names.fresh(wish)] = value
         return name
 
     def _add(
         self, operator: str, tensor: str, inputs: list[str], output: str, axis: int | None = None
     ) -> None:
-        name = self._graph.fresh_name(f"{tensor}_{operator}")
+        name = self.names.fresh(f"{tensor}_{operator}")
         self.nodes.append(helper.make_node(operator, inputs, [output], name, axis=axis))
