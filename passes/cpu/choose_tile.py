@@ -177,9 +177,9 @@ class TileModel:
             for access in self._nest.term_accesses
         )
         computing = tile.slots * self._term_ops / _FMAS_PER_CYCLE
-        if self._nest.integer_operands:
+        if operands := self._nest.integer_operands:
             computing *= 1 if self._has_dots(tile) else _PLAIN_INTEGER_OPS
-            computing += tile.vectors * _WIDENING_CYCLES
+            computing += self._loads(operands[1], tile) * _WIDENING_CYCLES
         # The two overlap, but never perfectly; and vectors, unlike broadcasts, come from L2.
         streaming = tile.vectors * tile.width / self._lanes
         return max(computing, loading, _FMA_LATENCY) + 0.1 * loading + 0.1 * streaming

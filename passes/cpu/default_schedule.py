@@ -27,6 +27,7 @@ _MOST_WINOGRAD_ROWS = 14
 _PRODUCT_BLOCK = 72  # rows; more would save nothing on reading the other operand again
 _ROW_BLOCK = 8  # enough sums side by side to hide the latency of an addition
 _UNROLLED_STEPS = 48  # vector steps in the body of an innermost loop
+_UNROLLED_INTEGER_STEPS = 2  # LLVM reassociates a longer run of integer sums, and then spills
 
 
 def default_schedule(kernel: Kernel, machine: Machine) -> Schedule:
@@ -121,6 +122,8 @@ def _unroll(nest: Nest, tile: RegisterTile, machine: Machine) -> tuple[int, ...]
     lanes_reduce, slots, last = tile.is_dot_product, tile.slots, loops[-1]
     steps = nest.extents[last] // (tile.width if lanes_reduce else 1)
     most = max(1, min(_UNROLLED_STEPS // slots, 8 if nest.product else 4))
+    if nest.integer_operands:
+        most = min(most, _UNROLLED_INTEGER_STEPS)
     if _streamed_weights(nest, tile) is None and not lanes_reduce and steps <= 7:
         # A short window: neighbouring rows then share their loads, if those fit in registers.
         most = steps if 2 * slots + steps < machine.vector_registers else 1
