@@ -45,8 +45,7 @@ class Dot:
         """One group of data in every lane."""
 
         def make() -> ir.Value:
-            word = _bitcast(group, ir.VectorType.get([1], lanes_type(INT32, 1)))
-            words = builder.broadcast(builder.shuffle(word, word, [0]), self.lanes)
+            words = builder.broadcast(_bitcast(group, lanes_type(INT32, 1)), self.lanes)
             return _bitcast(words, lanes_type(self.data, self.lanes * self.group))
 
         return builder.shared((self, "data", group), make)
@@ -82,7 +81,8 @@ class Dot:
 
 
 def _bitcast(vector: ir.Value, result: ir.Type) -> ir.Value:
-    return create("vector.bitcast", [vector], [result]).result
+    """The vector dialect's makes no scalar, without which NEON loads a group byte by byte."""
+    return create("llvm.bitcast", [vector], [result]).result
 
 
 def _filled_up(builder: Builder, vector: ir.Value, width: int) -> ir.Value:

@@ -1,16 +1,27 @@
-"""A view of a tensor that is computed from narrow integers as `(code - zero) * scale`."""
+"""Views of quantisation to 8 bits, and of a tensor that is `(code - zero) * scale`."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from stepwell.dialects import affine
 from stepwell.dialects.affine import Affine
-from stepwell.dialects.builtin import FLOAT32, INT8, INT16, INT32, DType
+from stepwell.dialects.builtin import FLOAT32, INT8, INT16, INT32, UINT8, DType
 from stepwell.dialects.contraction import extended
 from stepwell.dialects.linalg import Generic, compute
-from stepwell.dialects.scalar import Apply, Const, Expr, cast, loops_of, map_indices
+from stepwell.dialects.scalar import (
+    Apply,
+    Const,
+    Expr,
+    Operand,
+    apply,
+    cast,
+    loops_of,
+    map_indices,
+    select,
+    walk,
+)
 from stepwell.dialects.tensor import Load, Pad, Tensor
 
 
@@ -99,6 +110,73 @@ class Quantized:
         byte = cast(self.zero, INT8)
         inner = bordered(compute(self.codes.shape, lambda at: self.codes[at] - byte), 0)
         return replace(self, codes=compute(inner.shape, lambda at: inner[at] + byte))
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """The byte nearest to `ratio + zero`, with ties of `ratio` to even. NaN gives the least."""
+
+    ratio: Expr
+    zero: Expr | None
+    """An int32 within the range of the codes."""
+    unsigned: bool
+
+    @staticmethod
+    def of(generic: Generic) -> Rounding | None:
+        match generic.body:
+            case Apply("arith.trunci", (Apply("arith.fptosi", (value,)),)) if not generic.window:
+                nodes = [node for node in walk(value) if isinstance(node, Apply)]
+            case _:
+                return None
+        rounded = next((n for n in reversed(nodes) if n.op == "math.roundeven"), None)
+        if rounded is None or rounded.dtype != FLOAT32:
+            return None
+        shifts = [n.operands[1] for n in nodes if n.op == "arith.addf" and n.operands[0] is rounded]
+        zero = shifts[0].children[0] if shifts and shifts[0].children else None
+        for unsigned in True, False:
+            found = Rounding(rounded.operands[0], zero, unsigned)
+            if zero and not _is_extended_byte(zero, found._extension):
+                continue
+            if Generic(generic.shape, found.code).computes_as(generic):
+                return found
+        return None
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        return (0, 255) if self.unsigned else (-128, 127)
+
+    @property
+    def code(self) -> Expr:
+        value = apply("math.roundeven", self.ratio)
+        value = clamped(value + cast(self.zero, FLOAT32) if self.zero else value, *self.bounds)
+        return cast(Apply("arith.fptosi", (value,), INT32), UINT8 if self.unsigned else INT8)
+
+    def is_undone_by(self, value: Expr, codes: Tensor) -> bool:
+        """Whether `value` is `code - zero`, where `codes` holds this rounding's results."""
+        zero = None
+        if isinstance(value, Apply) and value.op == "arith.subi":
+            value, zero = value.operands
+        match value:
+            case Apply(self._extension, (Load() as code,), dtype) if dtype == INT32:
+                same_zero = zero_key(zero) == zero_key(self.zero)
+                return same_zero and code.tensor == codes and code.is_identity
+        return False
+
+    @property
+    def _extension(self) -> str:
+        return "arith.extui" if self.unsigned else "arith.extsi"
+
+
+def clamped(value: Expr, low: Operand, high: Operand) -> Expr:
+    """Two instructions. NaN gives `low`."""
+    raised = select(value > low, value, low)
+    return select(raised < high, raised, high)
+
+
+def zero_key(zero: Expr | None) -> tuple[Hashable, ...]:
+    """Equal for zero points that are computed alike."""
+    nodes = walk(folded) if (folded := _folded(zero)) else ()
+    return tuple(node.op if isinstance(node, Apply) else node for node in nodes)
 
 
 def _is_extended_byte(value: Expr, op: str) -> bool:

@@ -13,6 +13,7 @@ from stepwell.passes.cpu.pack_weights import PackWeights
 from stepwell.passes.graph.absorb_transposes import AbsorbTransposes
 from stepwell.passes.graph.assign_layouts import AssignLayouts
 from stepwell.passes.graph.contract_integers import ContractIntegers
+from stepwell.passes.graph.fold_requantization import FoldRequantization
 from stepwell.passes.graph.fold_scales import FoldScales
 from stepwell.passes.graph.fuse_kernels import FuseKernels
 from stepwell.passes.graph.fuse_rows import FuseRows
@@ -65,6 +66,7 @@ def graph_passes(level: int, *packing: Pass) -> tuple[Pass, ...]:
     passes: list[tuple[int, Pass]] = [
         (2, MoveCodes()),
         (2, ContractIntegers()),
+        (2, FoldRequantization()),
         (1, FoldScales()),
         (1, SplitPhases()),
         (2, AssignLayouts()),

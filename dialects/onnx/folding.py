@@ -109,12 +109,9 @@ class Folder:
         self._note_consulted(tensor.value)
         return self._known[tensor.value].view(tensor.dtype)
 
-    def is_defined(self, tensor: Tensor) -> bool:
-        return tensor.value in self._known
-
     def holds_zeros(self, tensor: Tensor) -> bool:
         """Only a tensor that does counts as consulted."""
-        if not self.is_defined(tensor) or self._known[tensor.value].any():
+        if tensor.value not in self._known or self._known[tensor.value].any():
             return False
         self._note_consulted(tensor.value)
         return True

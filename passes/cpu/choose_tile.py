@@ -144,8 +144,18 @@ class TileModel:
         """The totals, a register for passing values, and the operand that every row reuses."""
         reused = [a for a in self._nest.term_accesses if not a.loops.intersection(tile.row_loops)]
         held = sum(self._loads(access, tile) for access in reused) if tile.rows > 1 else 1
-        products = 1 if self._nest.integer_operands else 0  # may be made before they are added
-        return tile.slots + held + 1 + products
+        if self._nest.integer_operands:
+            held += self._integer_temporaries(tile)
+        return tile.slots + held + 1
+
+    def _integer_temporaries(self, tile: RegisterTile) -> int:
+        """x86 makes a product before it adds it, and SSE overwrites an operand to do so.
+
+        For NEON, LLVM loads the data of every row first.
+        """
+        if not self._machine.is_x86:
+            return tile.rows
+        return 2 if self._machine.vector_bytes == 16 else 1
 
     def _access_cycles(self, access: Access, loop: int, width: int) -> float:
         stride = access.stride(loop)

@@ -123,7 +123,7 @@ def _unroll(nest: Nest, tile: RegisterTile, machine: Machine) -> tuple[int, ...]
     steps = nest.extents[last] // (tile.width if lanes_reduce else 1)
     most = max(1, min(_UNROLLED_STEPS // slots, 8 if nest.product else 4))
     if nest.integer_operands:
-        most = min(most, _UNROLLED_INTEGER_STEPS)
+        most = min(most, _UNROLLED_INTEGER_STEPS if machine.vector_bytes > 16 else 1)
     if _streamed_weights(nest, tile) is None and not lanes_reduce and steps <= 7:
         # A short window: neighbouring rows then share their loads, if those fit in registers.
         most = steps if 2 * slots + steps < machine.vector_registers else 1

@@ -14,8 +14,8 @@ from stepwell.dialects.dot import Dot
 from stepwell.dialects.func import Function
 from stepwell.dialects.linalg import Generic, Point, Reduction
 from stepwell.dialects.machine import Machine
-from stepwell.dialects.quantized import Quantized
-from stepwell.dialects.scalar import Apply, Expr, cast, loops_of, walk
+from stepwell.dialects.quantized import Quantized, zero_key
+from stepwell.dialects.scalar import Apply, Expr, cast
 from stepwell.dialects.tensor import Load, Pad, Tensor
 from stepwell.passes.base import Pass
 from stepwell.passes.graph.rewriting import (
@@ -23,6 +23,7 @@ from stepwell.passes.graph.rewriting import (
     decline,
     holds_bytes,
     main_function,
+    once_each,
     reductions,
     replace_result,
 )
@@ -131,8 +132,7 @@ def _dequantizing(op: ir.Operation) -> Quantized | None:
 
 def _key(op: ir.Operation, quantized: Quantized) -> Hashable:
     """Equal for the same codes less the same zero point, in one block."""
-    zero = [n for n in walk(quantized.zero) if not isinstance(n, Apply)] if quantized.zero else []
-    return op.block, quantized.codes, quantized.unsigned, *zero
+    return op.block, quantized.codes, quantized.unsigned, zero_key(quantized.zero)
 
 
 def _multiplied(generic: Generic) -> list[Load]:
@@ -165,24 +165,13 @@ def _contracted(
     sums = replace(generic, body=x * w, reduction=_SUM).build()
     total = sums[affine.loops(generic.rank)]
     if left.zero:
-        total -= _once_each(generic, left.zero * _summed(generic, w))
+        total -= once_each(generic, left.zero * _summed(generic, w))
     if right.zero:
         total -= right.zero * _summed(generic, x - left.zero if left.zero else x)
     if left.scale and right.scale:
-        total = cast(total, FLOAT32) * _once_each(generic, left.scale * right.scale)
+        total = cast(total, FLOAT32) * once_each(generic, left.scale * right.scale)
     return sums if isinstance(total, Load) else Generic(generic.shape, total).build()
 
 
 def _summed(generic: Generic, term: Expr) -> Expr:
-    return _once_each(generic, term, _SUM)
-
-
-def _once_each(generic: Generic, value: Expr, reduction: Reduction | None = None) -> Expr:
-    """`value`, or its reduction over the window, from a tensor of only the axes that it needs."""
-    axes = [loop for loop in sorted(loops_of(value)) if loop < generic.rank]
-    if len(axes) == generic.rank and not reduction:
-        return value
-    point = [affine.loop(axes.index(n) if n in axes else 0) for n in range(generic.rank)]
-    body = Generic((), value).body_at([*point, *affine.loops(len(generic.window), len(axes))])
-    shape, window = tuple(generic.shape[n] for n in axes), generic.window if reduction else ()
-    return Generic(shape, body, window, reduction).build()[[affine.loop(n) for n in axes]]
+    return once_each(generic, term, _SUM)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from mlir import ir
 
-from stepwell.dialects import func
+from stepwell.dialects import affine, func
 from stepwell.dialects.builtin import (
     INT8,
     before,
@@ -15,7 +15,8 @@ from stepwell.dialects.builtin import (
     set_attribute,
 )
 from stepwell.dialects.func import Function
-from stepwell.dialects.linalg import Generic
+from stepwell.dialects.linalg import Generic, Reduction
+from stepwell.dialects.scalar import Expr, loops_of
 from stepwell.dialects.tensor import Tensor
 from stepwell.runtime.errors import ModelError
 
@@ -72,3 +73,14 @@ def constant_values(function: Function) -> set[ir.Value]:
         if constants.issuperset(op.operands) and constants.issuperset(free_values(op)):
             constants.update(op.results)
     return constants
+
+
+def once_each(generic: Generic, value: Expr, reduction: Reduction | None = None) -> Expr:
+    """`value`, or its reduction over the window, from a tensor of only the axes that it needs."""
+    axes = [loop for loop in sorted(loops_of(value)) if loop < generic.rank]
+    if len(axes) == generic.rank and not reduction:
+        return value
+    point = [affine.loop(axes.index(n) if n in axes else 0) for n in range(generic.rank)]
+    body = Generic((), value).body_at([*point, *affine.loops(len(generic.window), len(axes))])
+    shape, window = tuple(generic.shape[n] for n in axes), generic.window if reduction else ()
+    return Generic(shape, body, window, reduction).build()[[affine.loop(n) for n in axes]]

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
-from stepwell.dialects.builtin import FLOAT32, INT32
-from stepwell.dialects.formats import integer_range, is_narrow
+from stepwell.dialects.builtin import FLOAT32, INT32, UINT8
+from stepwell.dialects.formats import is_narrow
 from stepwell.dialects.narrow import narrow
 from stepwell.dialects.onnx.delegation import convert_as
 from stepwell.dialects.onnx.node import Node, converts
 from stepwell.dialects.onnx.operators.quantization import is_symmetric
 from stepwell.dialects.onnx.widening import widened
-from stepwell.dialects.scalar import Expr, apply, at_least, at_most, cast
+from stepwell.dialects.quantized import Rounding
+from stepwell.dialects.scalar import Expr, cast
 from stepwell.dialects.tensor import Tensor, reshape
 
 
@@ -50,7 +51,7 @@ def _convolved(node: Node, positions: Sequence[int]) -> Tensor:
     image_zero, filter_zero = (node.optional(position) for position in positions[1::2])
     image = _centred(node, image, image_zero and _single(node, image_zero))
     offsets = filter_zero and _along(node, filter_zero, filters.shape, 0)
-    symmetric = filter_zero and is_symmetric(node, filters, filter_zero)
+    symmetric = filter_zero and is_symmetric(node, filter_zero)
     filters = _centred(node, filters, None if symmetric else offsets)
     return convert_as(node, "Conv", image, filters, node.optional(8))
 
@@ -61,7 +62,7 @@ def _multiplied(node: Node, positions: Sequence[int]) -> Tensor:
     for data, zero_point, axis in (*positions[:2], -2), (*positions[2:], -1):
         matrix, zero = node.input(data, least_rank=1), node.optional(zero_point)
         offsets = zero and _per_line(node, zero, matrix, axis)
-        symmetric = zero and is_symmetric(node, matrix, zero)
+        symmetric = zero and is_symmetric(node, zero)
         operands.append(_centred(node, matrix, None if symmetric else offsets))
     if operands[0].dtype != operands[1].dtype:  # one of them is float8
         operands = [node.map(lambda x: cast(x, FLOAT32), each) for each in operands]
@@ -81,12 +82,10 @@ def _requantized(node: Node, sums: Tensor, left_scale: Tensor, right_scale: Tens
     factors = node.map(lambda left, right, result: left * right / result, *scales)
 
     def element(total: Expr, factor: Expr, offset: Expr) -> Expr:
-        scaled, offset = cast(total, FLOAT32) * factor, cast(offset, FLOAT32)
+        scaled = cast(total, FLOAT32) * factor
         if is_narrow(zero.dtype):
-            return narrow(scaled + offset, zero.dtype, saturate=True)
-        least, greatest = integer_range(zero.dtype)
-        code = at_most(at_least(apply("math.roundeven", scaled) + offset, least), greatest)
-        return cast(code, zero.dtype)
+            return narrow(scaled + cast(offset, FLOAT32), zero.dtype, saturate=True)
+        return Rounding(scaled, cast(offset, INT32), zero.dtype == UINT8).code
 
     return node.map(element, sums, factors, zero)
 

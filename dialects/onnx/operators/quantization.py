@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from stepwell.dialects.builtin import FLOAT32, INT8, INT32, DType
+from stepwell.dialects.builtin import FLOAT32, INT8, INT32, UINT8, DType
 from stepwell.dialects.formats import FLOAT_FORMATS, integer_range, working_dtype
 from stepwell.dialects.linalg import Point, compute
 from stepwell.dialects.onnx.node import Node, converts
 from stepwell.dialects.onnx.operators.casting import cast_as_told
 from stepwell.dialects.onnx.types import to_dtype
+from stepwell.dialects.quantized import Rounding
 from stepwell.dialects.scalar import Expr, apply, at_least, at_most, cast
 from stepwell.dialects.tensor import Tensor
 from stepwell.dialects.window import ceil_div
@@ -24,6 +25,10 @@ def quantize(node: Node) -> Tensor:
     def element(at: Point) -> Expr:
         divisor = _rounded(_parameter(node, scale, at), precision)
         ratio = _rounded(_rounded(source[at], precision) / divisor, precision)
+        if dtype in (INT8, UINT8) and ratio.dtype == FLOAT32:
+            offset = cast(_parameter(node, zero, at), INT32) if zero else None
+            symmetric = zero and is_symmetric(node, zero)
+            return Rounding(ratio, None if symmetric else offset, dtype == UINT8).code
         is_whole = working_dtype(dtype).kind != "f"
         value = apply("math.roundeven", ratio) if is_whole else ratio
         if zero:
@@ -46,20 +51,19 @@ def dequantize(node: Node) -> Tensor:
         value = cast(source[at], exact)
         if zero:
             offset = cast(_parameter(node, zero, at), exact)
-            value = value if is_symmetric(node, source, zero) else value - offset
+            value = value if is_symmetric(node, zero) else value - offset
         factor = _rounded(_parameter(node, scale, at), dtype)
         return cast(cast(value, factor.dtype) * factor, dtype)
 
     return compute(source.shape, element)
 
 
-def is_symmetric(node: Node, codes: Tensor, zero: Tensor) -> bool:
-    """Whether these are int8 weights whose zero points are all 0, and so can be left out.
+def is_symmetric(node: Node, zero: Tensor) -> bool:
+    """Whether 8-bit zero points are constant and all 0, and so can be left out.
 
-    Any other zero point of the weights costs a sum over the activations in every run.
+    Any other costs a sum over the other operand, or a copy in order to pad with it.
     """
-    folder = node.main.folder
-    return codes.dtype == INT8 and folder.is_defined(codes) and folder.holds_zeros(zero)
+    return zero.dtype in (INT8, UINT8) and node.main.folder.holds_zeros(zero)
 
 
 def _named_type(node: Node, attribute: str, default: DType) -> DType:

@@ -1,0 +1,131 @@
+"""Shortens the arithmetic between one integer layer's sums and the next one's operands."""
+
+from dataclasses import dataclass, replace
+
+from mlir import ir
+
+from stepwell.dialects import affine
+from stepwell.dialects.builtin import FLOAT32, INT8, INT32, before, erase_unused, users
+from stepwell.dialects.contraction import Contraction
+from stepwell.dialects.linalg import Generic
+from stepwell.dialects.quantized import Rounding, clamped
+from stepwell.dialects.scalar import Apply, Const, Expr, apply, bitcast, cast, rewrite, walk
+from stepwell.dialects.tensor import Load, Tensor
+from stepwell.passes.base import Pass
+from stepwell.passes.graph.rewriting import (
+    constant_values,
+    holds_bytes,
+    main_function,
+    once_each,
+    replace_result,
+)
+
+_ROUNDER = Const(1.5 * 2**23, FLOAT32)  # adding it leaves the nearest integer in the low bits
+_DEAD_DEPTH = 4  # as many as a bias, an activation and a quantisation leave behind
+
+
+@dataclass(frozen=True)
+class FoldRequantization(Pass):
+    """Fold a quantisation's scale into the scales and the bias of the layer before it.
+
+    A zero point that is added only to be taken off again moves into the bounds of the clamp.
+    """
+
+    name = "fold-requantization"
+
+    def apply(self, module: ir.Module) -> None:
+        main = main_function(module)
+        if not holds_bytes(main):
+            return
+        constants = constant_values(main)
+        for op in main.graph_operations:
+            generic = Generic.of(op)
+            if generic and (rounding := Rounding.of(generic)) and op.result not in constants:
+                with before(op):
+                    _Folding(generic, rounding, constants).replace(op)
+        erase_unused(main.block)
+
+
+@dataclass(frozen=True)
+class _Folding:
+    generic: Generic
+    rounding: Rounding
+    constants: set[ir.Value]
+
+    def replace(self, op: ir.Operation) -> None:
+        zero = self.rounding.zero or Const(0, INT32)
+        bounds = (Const(end, FLOAT32) - cast(zero, FLOAT32) for end in self.rounding.bounds)
+        low, high = (once_each(self.generic, bound) for bound in bounds)
+        steps = self._tensor(clamped(self._ratio(), low, high))
+        whole = bitcast(steps + _ROUNDER, INT32) - bitcast(_ROUNDER, INT32)
+        if reader := self._only_reader(Tensor.of(op.result)):
+            self._bypass(reader, Tensor.of(op.result), steps, whole)
+        replace_result(op, Generic(self.generic.shape, cast(whole + zero, INT8)).build())
+
+    def _tensor(self, value: Expr) -> Expr:
+        return Generic(self.generic.shape, value).build()[affine.loops(self.generic.rank)]
+
+    def _ratio(self) -> Expr:
+        """Only a layer's result may be off by a rounding error. Other values are divided."""
+        match self.rounding.ratio:
+            case Apply("arith.divf", (Load() as source, scale)) if self._is_constant(
+                scale
+            ) and self._follows_a_sum(source):
+                return self._divided(source, scale)
+        return self.rounding.ratio
+
+    def _divided(self, value: Expr, scale: Expr) -> Expr:
+        if self._is_constant(value):
+            return once_each(self.generic, value / scale)
+        source = self._source(value)
+        match source.body if source and not source.window else value:
+            case Apply("arith.addf", (left, right)):
+                return self._divided(left, scale) + self._divided(right, scale)
+            case Apply("arith.mulf", (varying, factor)) if self._is_constant(factor):
+                return varying * self._divided(factor, scale)
+        return value * self._divided(Const(1, FLOAT32), scale)
+
+    def _is_constant(self, value: Expr) -> bool:
+        return all(n.tensor.value in self.constants for n in walk(value) if isinstance(n, Load))
+
+    def _source(self, value: Expr) -> Generic | None:
+        """What computes a value at this very point, and for nothing else."""
+        if not isinstance(value, Load) or value.tensor.shape != self.generic.shape:
+            return None
+        is_private = value.is_identity and len(_live_users(value.tensor.value)) == 1
+        return Generic.of(value.tensor.producer) if is_private else None
+
+    def _follows_a_sum(self, value: Expr) -> bool:
+        source = self._source(value)
+        if source and source.window:
+            return bool((contraction := Contraction.of(source)) and contraction.is_integer)
+        return bool(source and any(map(self._follows_a_sum, source.loads)))
+
+    def _only_reader(self, codes: Tensor) -> ir.Operation | None:
+        """One that will share a kernel with the quantisation, so that no float is stored."""
+        readers = _live_users(codes.value)
+        generic = Generic.of(readers[0]) if len(readers) == 1 else None
+        if generic is None or generic.window or generic.shape != codes.shape:
+            return None
+        is_shared = generic.body.dtype.kind == "f" and len(users(readers[0].result)) > 1
+        return None if is_shared else readers[0]
+
+    def _bypass(self, reader: ir.Operation, codes: Tensor, steps: Expr, whole: Expr) -> None:
+        def direct(node: Expr) -> Expr:
+            if isinstance(node, Apply) and node.op == "arith.sitofp" and node.operands == (whole,):
+                return apply("math.roundeven", steps) if node.dtype == FLOAT32 else node
+            return whole if self.rounding.is_undone_by(node, codes) else node
+
+        generic = Generic.of(reader)
+        assert generic is not None
+        with before(reader):
+            replace_result(reader, replace(generic, body=rewrite(generic.body, direct)).build())
+
+
+def _live_users(value: ir.Value, depth: int = _DEAD_DEPTH) -> list[ir.Operation]:
+    """Without the ops that have been replaced, and those that only they read."""
+
+    def is_live(op: ir.Operation) -> bool:
+        return not depth or len(op.results) != 1 or bool(_live_users(op.result, depth - 1))
+
+    return list(filter(is_live, users(value)))
