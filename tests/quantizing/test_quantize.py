@@ -169,3 +169,18 @@ def test_models_with_nothing_to_quantise_are_refused(quantized):
         stepwell.quantize(quantized.model, samples(1))
     with pytest.raises(stepwell.UnsupportedError, match="nothing to quantise"):
         stepwell.quantize(graph("float[2] x", "y = Relu (x)").model, samples(1))
+
+
+@pytest.mark.parametrize(
+    ("shape", "weights", "layer"),
+    [((2, 16, 3), [6, 8, 3], "Conv <group = 2>"), ((2, 16), [16, 6], "Gemm")],
+)
+def test_the_bias_takes_back_the_shift_that_rounded_weights_make(shape, weights, layer):
+    case = graph(f"float{list(shape)} x, float{weights} w_a", f"[only] y = {layer} (x, w_a)")
+    means = np.arange(16, dtype=np.float32).reshape(16, *[1] * (len(shape) - 2)) * 17
+    x = np.broadcast_to(means, shape).copy()  # which lies on its grid
+    model = stepwell.quantize(case.model, [x], method="minmax").model
+    (node,) = (each for each in model.graph.node if each.name == "only")
+    model.graph.output[0].name = node.output[0]
+    error = np.abs(outputs_of(model, x)[node.output[0]] - outputs_of(case.model, x)["y"]).max()
+    assert error < sources(model, "only")[2][1].max()

@@ -12,10 +12,10 @@ from stepwell.pipelines.progress import activity
 from stepwell.runtime.errors import InputError
 from stepwell.runtime.memory import Array
 from stepwell.runtime.model import Model
+from stepwell.tools.quantizing.bias_correction import is_correctable
 from stepwell.tools.quantizing.float_graph import FloatGraph
-from stepwell.tools.quantizing.grids import Grid
 from stepwell.tools.quantizing.histogram import Histogram
-from stepwell.tools.quantizing.plan import Step
+from stepwell.tools.quantizing.plan import Step, quantised_tensors
 from stepwell.tools.quantizing.samples import Sample
 from stepwell.tools.quantizing.writer import Writer
 
@@ -41,11 +41,13 @@ class _Energies:
 
 
 def observe(
-    graph: FloatGraph, tensors: Sequence[str], samples: Iterable[Sample], settings: Settings
-) -> tuple[int, dict[str, Histogram]]:
-    """How many samples there were, and what each tensor held."""
-    model, count = None, 0
+    graph: FloatGraph, steps: Sequence[Step], samples: Iterable[Sample], settings: Settings
+) -> tuple[int, dict[str, Histogram], dict[str, Array]]:
+    """How many samples there were, what each tensor held, and the means of channels."""
+    model, count, tensors = None, 0, quantised_tensors(steps)
     histograms = {name: Histogram() for name in tensors}
+    sums = {step.operands[0]: np.zeros(1) for step in steps if is_correctable(step.node)}
+    sizes = dict.fromkeys(sums, 0)
     with activity() as say:
         for count, sample in enumerate(samples, 1):  # a bad first sample costs no compilation
             model = model or compile_with(graph.model(graph.nodes, watched=tensors), settings)
@@ -58,13 +60,16 @@ def observe(
                         "range. Mend or remove the sample."
                     )
                 histogram.add(values[name])
-    return count, histograms
+            for name in sums:
+                channels = np.moveaxis(values[name], 1, 0)
+                sums[name] = sums[name] + channels.sum(tuple(range(1, channels.ndim)), np.float64)
+                sizes[name] += channels[0].size
+    return count, histograms, {name: sums[name] / max(sizes[name], 1) for name in sums}
 
 
 def layer_ratios(
-    graph: FloatGraph,
+    writer: Writer,
     steps: Sequence[Step],
-    grids: Mapping[str, Grid],
     samples: Sequence[Sample],
     settings: Settings,
 ) -> tuple[dict[str, float], list[dict[str, Array]]]:
@@ -73,7 +78,7 @@ def layer_ratios(
     A quantised twin of each layer reads the float model's tensor, so that the noise is the
     layer's own and none is inherited.
     """
-    writer, pairs = Writer(graph, grids), []
+    graph, pairs = writer.graph, []
     for step in (each for each in steps if each.is_layer):
         exact = (step.results or step.node.output)[0]
         writer.add_step(step, [twin := writer.names.fresh(f"{exact}_twin")])

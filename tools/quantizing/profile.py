@@ -14,6 +14,7 @@ import onnx
 
 from stepwell.dialects.onnx.types import to_array
 from stepwell.runtime.errors import UsageError
+from stepwell.runtime.memory import Array
 from stepwell.tools.files import replacing
 from stepwell.tools.quantizing.histogram import BINS, LEAST_EXPONENT, Histogram
 
@@ -27,11 +28,14 @@ class Profile:
     """The fingerprint of the model."""
     samples: int
     tensors: dict[str, Histogram]
+    means: dict[str, Array]
+    """Of each channel, for the inputs of layers whose bias can be corrected."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
         tensors = {name: _as_entry(seen) for name, seen in self.tensors.items()}
         head = {"format": _FORMAT, "version": _VERSION, "model": self.model}
-        content = {**head, "samples": self.samples, "tensors": tensors}
+        means = {name: values.tolist() for name, values in self.means.items()}
+        content = {**head, "samples": self.samples, "tensors": tensors, "means": means}
         with replacing(Path(path)) as file:
             file.write(f"{json.dumps(content, separators=(',', ':'))}\n".encode())
 
@@ -53,7 +57,8 @@ def read_profile(path: Path) -> Profile:
                 f"version {_VERSION}. Upgrade Stepwell, or calibrate again."
             )
         tensors = {name: _from_entry(entry) for name, entry in content["tensors"].items()}
-        return Profile(content["model"], int(content["samples"]), tensors)
+        means = {name: np.asarray_chkfinite(v, np.float64) for name, v in content["means"].items()}
+        return Profile(content["model"], int(content["samples"]), tensors, means)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}. Check its path.") from None
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):

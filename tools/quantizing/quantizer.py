@@ -21,12 +21,12 @@ from stepwell.tools.files import replacing
 from stepwell.tools.quantizing.float_graph import FloatGraph
 from stepwell.tools.quantizing.grids import choose_grids
 from stepwell.tools.quantizing.measuring import layer_ratios, observe, output_ratios
-from stepwell.tools.quantizing.plan import find_layers, plan_steps, quantised_tensors
+from stepwell.tools.quantizing.plan import Step, find_layers, plan_steps, quantised_tensors
 from stepwell.tools.quantizing.profile import Profile, fingerprint, read_profile
 from stepwell.tools.quantizing.ranges import choose_range
 from stepwell.tools.quantizing.recipe import Recipe
 from stepwell.tools.quantizing.samples import Calibration, Reservoir, read_samples
-from stepwell.tools.quantizing.writer import write_qdq
+from stepwell.tools.quantizing.writer import Writer
 
 _SAMPLES_FOR_NOISE = 8
 
@@ -101,12 +101,12 @@ def quantize_with(
     layers = _require_layers(graph)
     kept = _named_layers(layers, recipe.keep_float)
 
-    tensors, reservoir = quantised_tensors(plan_steps(graph)), Reservoir(_SAMPLES_FOR_NOISE)
+    every_step, reservoir = plan_steps(graph), Reservoir(_SAMPLES_FOR_NOISE)
+    tensors = quantised_tensors(every_step)
     samples = () if calibration is None else read_samples(calibration, signature)
     if saved is None:
-        profile = Profile(
-            identity, *observe(graph, tensors, map(reservoir.offer, samples), settings)
-        )
+        seen = observe(graph, every_step, map(reservoir.offer, samples), settings)
+        profile = Profile(identity, *seen)
     else:
         profile = saved if isinstance(saved, Profile) else read_profile(Path(saved))
         profile.require_fit(identity, tensors, "the profile" if profile is saved else str(saved))
@@ -114,13 +114,14 @@ def quantize_with(
             reservoir.offer(sample)
     ranges = {n: choose_range(profile.tensors[n], recipe.method, recipe.share) for n in tensors}
 
-    steps, probes = plan_steps(graph, kept), reservoir.kept
-    ratios: dict[str, float] = {}
-    if probes:
-        ratios, expected = layer_ratios(graph, steps, choose_grids(steps, ranges), probes, settings)
-        kept.update(sorted(ratios, key=ratios.__getitem__)[: recipe.keep_worst])
+    def planned() -> tuple[Writer, list[Step]]:
         steps = plan_steps(graph, kept)
-    result = write_qdq(graph, steps, choose_grids(steps, ranges))
+        return Writer(graph, choose_grids(steps, ranges), profile.means), steps
+
+    probes = reservoir.kept
+    ratios, expected = layer_ratios(*planned(), probes, settings) if probes else ({}, [])
+    kept.update(sorted(ratios, key=ratios.__getitem__)[: recipe.keep_worst])
+    result = Writer.whole_model(*planned())
     overall = output_ratios(compile_with(result, settings), probes, expected) if probes else {}
     report = [Layer(n.name, n.op_type, n.name not in kept, ratios.get(n.name)) for n in layers]
     return Quantized(result, profile, report, overall)

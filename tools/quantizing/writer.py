@@ -8,6 +8,7 @@ from onnx import helper
 
 from stepwell.runtime.errors import ModelError
 from stepwell.runtime.memory import Array
+from stepwell.tools.quantizing.bias_correction import is_correctable, mean_shift
 from stepwell.tools.quantizing.float_graph import (
     FloatGraph,
     Names,
@@ -19,40 +20,38 @@ from stepwell.tools.quantizing.grids import Grid, round_weights, weight_scales
 from stepwell.tools.quantizing.plan import Step
 
 
-def write_qdq(
-    graph: FloatGraph, steps: Sequence[Step], grids: Mapping[str, Grid]
-) -> onnx.ModelProto:
-    """A quantised result keeps its name, which is then that of its DequantizeLinear's output."""
-    writer = Writer(graph, grids, rounded=[name for step in steps for name in step.results])
-    planned = {id(step.node): step for step in steps}
-    absorbed = {id(step.activation) for step in steps}
-    for node in graph.nodes:
-        if step := planned.get(id(node)):
-            writer.add_step(step, step.results or node.output)
-        elif id(node) not in absorbed:
-            writer.nodes.append(node)
-    return graph.model(writer.nodes, writer.constants)
-
-
 class Writer:
+    """Makes one model."""
+
     def __init__(
-        self, graph: FloatGraph, grids: Mapping[str, Grid], rounded: Sequence[str] = ()
+        self, graph: FloatGraph, grids: Mapping[str, Grid], means: Mapping[str, Array]
     ) -> None:
-        """`rounded` are the tensors that will lie on their grids before any step reads them."""
+        self.graph, self.names = graph, Names(graph.names)
         self.nodes: list[onnx.NodeProto] = []
         self.constants: dict[str, Array] = {}
-        self.names = Names(graph.names)
-        self._graph, self._grids = graph, grids
-        self._rounded = {name: name for name in rounded}
+        self._grids, self._means = grids, means
+        self._rounded: dict[str, str] = {}
         self._parameters: dict[Grid, list[str]] = {}
-        self._weights: dict[tuple[str, int, bytes], str] = {}
+        self._weights: dict[tuple[str, int, bytes], tuple[str, Array]] = {}
+
+    def whole_model(self, steps: Sequence[Step]) -> onnx.ModelProto:
+        """A quantised result keeps its name, which is then its DequantizeLinear's output."""
+        self._rounded = {name: name for step in steps for name in step.results}
+        planned = {id(step.node): step for step in steps}
+        absorbed = {id(step.activation) for step in steps}
+        for node in self.graph.nodes:
+            if step := planned.get(id(node)):
+                self.add_step(step, step.results or node.output)
+            elif id(node) not in absorbed:
+                self.nodes.append(node)
+        return self.graph.model(self.nodes, self.constants)
 
     def add_step(self, step: Step, outputs: Sequence[str]) -> None:
         node = onnx.NodeProto()
         node.CopyFrom(step.node)
         node.input[: len(step.operands)] = [self._operand(name) for name in step.operands]
         if step.is_layer:
-            self._quantise_weights(node, self._grids[step.operands[0]].scale)
+            self._quantise_weights(node, step.operands[0])
         unrounded = [self.names.fresh(f"{name}_float") for name in step.results]
         node.output[:] = unrounded or outputs
         self.nodes.append(node)
@@ -74,24 +73,27 @@ class Writer:
         self._add("QuantizeLinear", name, [source, *self._parameters[grid]], integers)
         self._add("DequantizeLinear", name, [integers, *self._parameters[grid]], output)
 
-    def _quantise_weights(self, layer: onnx.NodeProto, input_scale: float) -> None:
+    def _quantise_weights(self, layer: onnx.NodeProto, operand: str) -> None:
         name, axis, groups = layer.input[1], feature_axis(layer), feature_groups(layer)
-        weights = self._graph.constants[name]
-        bias = self._graph.bias(layer, weights.shape[axis] * groups)
+        weights, input_scale = self.graph.constants[name], self._grids[operand].scale
+        bias = self.graph.bias(layer, weights.shape[axis] * groups)
         if not np.isfinite(weights).all() or (bias is not None and not np.isfinite(bias).all()):
             raise ModelError(
                 f"layer {layer.name!r} has NaN or infinity among its weights. Keep it in float."
             )
         scales = weight_scales(weights, axis, bias, input_scale)
         if (key := (name, axis, scales.tobytes())) not in self._weights:
-            self._weights[key] = self._stored(
-                name, round_weights(weights, scales, axis), scales, axis
-            )
-        layer.input[1] = self._weights[key]
-        if bias is not None and optional_input(layer, 2):
+            rounded = round_weights(weights, scales, axis)
+            self._weights[key] = self._stored(name, rounded, scales, axis), rounded
+        layer.input[1], rounded = self._weights[key]
+        if bias is None:
+            return
+        if is_correctable(layer) and operand in self._means:
+            bias = bias - mean_shift(layer, weights, rounded, scales, self._means[operand])
+        if bias.any() or optional_input(layer, 2):
             bias_scales = np.tile(scales, groups) * np.float32(input_scale)
             integers = np.rint(bias / bias_scales.astype(np.float64)).astype(np.int32)
-            layer.input[2] = self._stored(layer.input[2], integers, bias_scales, 0)
+            layer.input[2:] = [self._stored(f"{layer.name}_bias", integers, bias_scales, 0)]
 
     def _stored(self, name: str, values: Array, scales: Array, axis: int) -> str:
         integers = self._constant(f"{name}_quantized", values)
