@@ -167,7 +167,11 @@ class WgmmaEngine(Engine):
         return schedule.rows // WgmmaEngine._GROUP_ROWS * WgmmaEngine._GROUP_THREADS
 
     def zeros(self) -> Values:
-        return [llvm.mlir_zero(registers_type(self._schedule.columns // 2, self._gemm.total_dtype))]
+        """LLVM would set constants after wgmma.fence, and ptxas then serialises the products."""
+        count, kind = self._schedule.columns // 2, "=r" if self._gemm.is_integer else "=f"
+        text = " ".join(f"mov.b32 ${register}, 0;" for register in range(count))
+        totals = registers_type(count, self._gemm.total_dtype)
+        return [llvm.inline_asm(totals, [], text, ",".join([kind] * count), has_side_effects=True)]
 
     def multiply(self, step: Affine, totals: Values) -> Values:
         (total,), dtype = totals, self._gemm.left.dtype

@@ -1,5 +1,6 @@
 """Ops that a whole warp performs together, with fragments laid out as the PTX manual draws them."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -121,6 +122,12 @@ def _wgmma(warp, op, total, left, right):
     return result
 
 
+def _zero_totals(warp, op):
+    zeroed = re.findall(r"mov\.b32 \$(\d+), 0;", op.attributes["asm_string"])
+    require(list(map(int, zeroed)) == list(range(*op.shape)), "unknown inline assembly")
+    return Totals(np.zeros((1, 1, *op.shape), op.dtype))
+
+
 def _extract_total(warp, op, total):
     require(total.ready, "race: a wgmma's totals are read before it is waited for")
     return total.values[..., op.attributes["position"][0]]
@@ -136,7 +143,7 @@ WARP_OPS = {
     "nvvm.elect.sync": _elect,
     "nvgpu.ldmatrix": _load_matrices,
     "nvgpu.mma.sync": _mma,
-    "llvm.mlir.zero": lambda warp, op: Totals(np.zeros((1, 1, *op.shape), op.dtype)),
+    "llvm.inline_asm": _zero_totals,
     "nvvm.mma.sync": _integer_mma,
     "llvm.extractvalue": _extract_total,
     "nvvm.wgmma.fence.aligned": lambda warp, op: setattr(warp, "fenced", True),
