@@ -37,6 +37,15 @@ LAYER = graph(
     "c = Conv <pads = [1,1,1,1]> (x, w_a)  s = Add (c, skip)  y = Relu (s)",
 )
 
+QUANTIZED_LAYER = graph(
+    "int8[1,144,9,11] x, int8[136,144,2,2] w_a, int32[136] w_b, int8[1,136,10,12] skip",
+    """s = Constant <value = float {0.125}> ()  z = Constant <value = int8 {-3}> ()
+    wide = Constant <value = float {8.0}> ()  none = Constant <value = int8 {0}> ()
+    c = QLinearConv <pads = [1,1,1,1]> (x, s, z, w_a, s, none, s, z, w_b)
+    a = DequantizeLinear (c, s, z)  b = DequantizeLinear (skip, wide)  sum = Add (a, b)
+    y = QuantizeLinear (sum, wide, z)""",
+)
+
 
 def at_random(seed):
     """A pipeline edit that gives each layer and each kernel any point of its space."""
@@ -98,6 +107,15 @@ def test_any_point_assembles_and_is_right_in_simulation(seed):
         model = stepwell.compile(case.model, "cuda", precision=precision, pipeline=at_random(seed))
         outputs = model.run(case.feeds)
     assert_agree(outputs, expected_outputs(case), share=NARROW_TOLERANCES.get(precision))
+
+
+@seeds(2)
+def test_any_point_for_integers_assembles_and_is_exact_in_simulation(seed):
+    with simulated_gpu([80, 90][seed % 2]):
+        model = stepwell.compile(QUANTIZED_LAYER.model, "cuda", pipeline=at_random(seed))
+        outputs = model.run(QUANTIZED_LAYER.feeds)
+    on_cpu = stepwell.compile(QUANTIZED_LAYER.model, opt_level=0).run(QUANTIZED_LAYER.feeds)
+    assert_agree(outputs, on_cpu)
 
 
 @pytest.mark.parametrize("count", [1, 2, 15, 16, 17, 523])
