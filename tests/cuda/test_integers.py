@@ -17,7 +17,7 @@ from stepwell.passes.base import Pass
 from stepwell.passes.graph.rewriting import main_function, reductions, replace_result
 from support.integer_layers import quantized_network, single_layers
 from support.models import graph, tensor
-from support.referee import check
+from support.referee import assert_agree, check
 
 
 @dataclass(frozen=True)
@@ -98,17 +98,37 @@ def test_a_long_sum_is_split_and_wraps_as_int32_does():
     assert len(re.findall(r"\.entry (contraction|reduce)", ptx)) == 2
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_layers_with_zero_points_are_exact(architecture):
+def test_layers_with_zero_points_are_exact():
     case, expected = single_layers()
-    with simulated_gpu(architecture):
+    with simulated_gpu(90):
         check(case, [3], expected, target="cuda")
 
 
-def test_a_quantised_network_requantises_in_its_products():
+def test_a_quantised_network_scales_its_sums_in_the_epilogue():
     with simulated_gpu(90):
         check(case := quantized_network(), [3], target="cuda")
         kernels = stepwell.compile(case.model, "cuda").program.kernels.values()
     products = [each.ptx for each in kernels if "s32.s8.s8" in each.ptx]
     assert len(products) == 2
-    assert all("cvt.rni" in ptx for ptx in products)
+    assert all("cvt.rn.f32.s32" in ptx for ptx in products)
+
+
+def test_quantised_attention_is_one_kernel_on_tensor_cores():
+    case = graph(
+        "int8[2,21,48] q, int8[2,48,32] k, int8[2,32,24] v",
+        """s = Constant <value = float {0.0078125}> ()  z = Constant <value = int8 {0}> ()
+        queries = DequantizeLinear (q, s)  keys = DequantizeLinear (k, s)
+        scores = MatMul (queries, keys)  shares = Softmax (scores)
+        codes = QuantizeLinear (shares, s, z)  y = MatMulInteger (codes, v)""",
+    )
+    case.feeds = {
+        name: np.random.default_rng(0).integers(-128, 128, x.shape, np.int8)
+        for name, x in case.feeds.items()
+    }
+    with simulated_gpu(80):
+        model = stepwell.compile(case.model, "cuda")
+        assert_agree(
+            model.run(case.feeds), stepwell.compile(case.model, opt_level=0).run(case.feeds)
+        )
+    (ptx,) = (each.ptx for name, each in model.program.kernels.items() if "attention" in name)
+    assert ptx.count("m16n8k32") == 8

@@ -15,6 +15,7 @@ from stepwell.pipelines.compilation import import_for, standard_for
 from stepwell.pipelines.targets import describe_target
 from stepwell.pipelines.tuning.applying import first_algorithm_pass
 from stepwell.pipelines.tuning.tasks import kernel_tasks
+from support.integer_layers import single_layers
 from support.models import CASES, graph, load_case
 from support.referee import NARROW_TOLERANCES, assert_agree, expected_outputs
 from support.sweeps import seeds
@@ -96,6 +97,13 @@ def test_the_default_is_where_each_space_begins(target, threads, precision):
 def test_any_point_is_right_on_the_cpu(seed):
     model = stepwell.compile(CASE.model, threads=1 + seed % 3, pipeline=at_random(seed))
     assert_agree(model.run(CASE.feeds), expected_outputs(CASE))
+
+
+@seeds(1)
+def test_any_point_for_integers_is_exact_on_the_cpu(seed):
+    case, exact = single_layers()
+    model = stepwell.compile(case.model, threads=2, pipeline=at_random(seed))
+    assert_agree(model.run(case.feeds), exact)
 
 
 @seeds(12)
