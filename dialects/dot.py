@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 from mlir import ir
 
+from stepwell.dialects.affine import Affine
 from stepwell.dialects.builtin import INT8, INT16, INT32, DType, create, to_attribute
 from stepwell.dialects.machine import Machine
+from stepwell.dialects.memref import flat_type
 from stepwell.dialects.tensor import segments
 from stepwell.dialects.vector import Builder, lanes_type, width_of
 
@@ -41,14 +43,23 @@ class Dot:
         """How many products go into a lane."""
         return INT32.itemsize // self.data.itemsize
 
-    def spread_data(self, builder: Builder, group: ir.Value) -> ir.Value:
+    def load_data(self, builder: Builder, memory: ir.Value, offset: Affine) -> ir.Value:
         """One group of data in every lane."""
 
         def make() -> ir.Value:
-            words = builder.broadcast(_bitcast(group, lanes_type(INT32, 1)), self.lanes)
+            words = builder.broadcast(self._load_word(builder, memory, offset), self.lanes)
             return _bitcast(words, lanes_type(self.data, self.lanes * self.group))
 
-        return builder.shared((self, "data", group), make)
+        return builder.shared((self, memory, offset), make)
+
+    def _load_word(self, builder: Builder, memory: ir.Value, offset: Affine) -> ir.Value:
+        word = lanes_type(INT32, 1)
+        if self.data == INT16:
+            return _bitcast(builder.load(memory, offset, self.group), word)
+        # For NEON, LLVM would widen a vector of four bytes and then narrow it again.
+        view = create("memref.view", [memory, builder.index(offset)], [flat_type(1, INT32)]).result
+        operands = [view, builder.index(0)]
+        return create("memref.load", operands, [word], alignment=to_attribute(1)).result
 
     def widen_weights(self, builder: Builder, groups: ir.Value) -> ir.Value:
         """A group of weights for each lane, in the data's type."""
@@ -81,7 +92,6 @@ class Dot:
 
 
 def _bitcast(vector: ir.Value, result: ir.Type) -> ir.Value:
-    """The vector dialect's makes no scalar, without which NEON loads a group byte by byte."""
     return create("llvm.bitcast", [vector], [result]).result
 
 

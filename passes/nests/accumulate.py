@@ -172,14 +172,14 @@ class Accumulator:
         assert dot is not None and self._nest.integer_operands is not None
         data, weights = self._nest.integer_operands
 
-        def run(access: Access, lanes: Lanes, length: int) -> ir.Value:
-            memory = self._evaluator.memory(access.buffer)
-            return builder.load(memory, access.offset.substitute(lanes.point), length)
+        def place(access: Access, slot: Lanes) -> tuple[ir.Value, Affine]:
+            point = slot.at(at).point
+            return self._evaluator.memory(access.buffer), access.offset.substitute(point)
 
         for slot, total in zip(self._slots, totals, strict=True):
-            lanes = slot.at(at)
-            right = dot.widen_weights(builder, run(weights, lanes, slot.width * dot.group))
-            left = dot.spread_data(builder, run(data, lanes, dot.group))
+            groups = builder.load(*place(weights, slot), slot.width * dot.group)
+            right = dot.widen_weights(builder, groups)
+            left = dot.load_data(builder, *place(data, slot))
             results.append(dot.add(builder, total, left, right))
         return results
 
