@@ -53,7 +53,9 @@ class ContractIntegers(Pass):
                 continue
             data, weights = factors
             if not (data and weights):
-                decline(op, "no integer kernel: one operand is not dequantised from 8 bits")
+                decline(
+                    op, "no integer kernel: one operand does not come straight from 8-bit codes"
+                )
             elif why := _obstacle(generic, data, weights):
                 decline(op, f"no integer kernel: {why}")
             else:

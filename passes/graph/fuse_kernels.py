@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from mlir import ir
 
 from stepwell.dialects import control, func, winograd
-from stepwell.dialects.builtin import FLOAT16, INT8, INT16, before, erase_unused, users
+from stepwell.dialects.builtin import FLOAT16, INT8, INT16, before, erase_unused, is_used, users
 from stepwell.dialects.contraction import Contraction
 from stepwell.dialects.func import Function
 from stepwell.dialects.linalg import Generic
@@ -127,13 +127,15 @@ def _dequantize_for_each_reader(function: Function) -> None:
         if op.name != "linalg.generic" or len(op.results) != 1 or len(users(op.result)) < 2:
             continue
         if quantized := Quantized.of(Tensor.of(op.result), (INT8, INT16)):
-            for reader in users(op.result)[1:]:
+            for reader in users(op.result):
                 generic = Generic.of(reader)
                 if generic and not generic.window and op.result in list(reader.operands):
                     with before(op):
                         copy = quantized.build().value
                     for position, operand in enumerate(reader.operands):
                         reader.operands[position] = copy if operand == op.result else operand
+            if not is_used(op.result):
+                op.erase()
 
 
 def _needs_a_kernel(op: ir.Operation) -> bool:
