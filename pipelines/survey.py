@@ -8,6 +8,7 @@ from mlir import ir
 
 from stepwell.dialects import control, func, memref, winograd
 from stepwell.dialects.builtin import DType, dtype_of, get_attribute, node_names, operations, users
+from stepwell.dialects.contraction import Contraction
 from stepwell.dialects.func import Function
 from stepwell.dialects.layout import Strided
 from stepwell.dialects.linalg import Generic
@@ -140,6 +141,8 @@ def _flops(kernel: Function) -> int:
 def _generic_flops(generic: Generic) -> int:
     if winograd.NOTE in generic.notes and len(generic.window) > 1:
         return 0  # the transforms take far fewer steps than their generics spell
+    if (contraction := Contraction.of(generic)) and contraction.is_integer:
+        return 2 * math.prod(generic.extents)  # counted as the float layer would be
     steps = [n for n in walk(generic.body) if isinstance(n, Apply) and n.dtype.kind == "f"]
     counted = [n for n in steps if n.op not in ("arith.extf", "arith.truncf", "arith.bitcast")]
     combining = bool(generic.window) and generic.body.dtype.kind == "f"

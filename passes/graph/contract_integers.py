@@ -53,9 +53,7 @@ class ContractIntegers(Pass):
                 continue
             data, weights = factors
             if not (data and weights):
-                decline(
-                    op, "no integer kernel: one operand does not come straight from 8-bit codes"
-                )
+                decline(op, "no integer kernel: an operand is not read from 8-bit codes")
             elif why := _obstacle(generic, data, weights):
                 decline(op, f"no integer kernel: {why}")
             else:

@@ -100,4 +100,4 @@ def test_it_says_why_it_declines():
     )
     text = checked_ir(case, ContractIntegers())
     assert "no integer kernel: a scale or a zero point varies along the sum" in text
-    assert "no integer kernel: one operand does not come straight from 8-bit codes" in text
+    assert "no integer kernel: an operand is not read from 8-bit codes" in text
