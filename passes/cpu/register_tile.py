@@ -76,8 +76,10 @@ class TileEmitter:
 
     def _transposed(self, slots: Sequence[Lanes]) -> list[Given]:
         givens: list[dict[Expr, ir.Value]] = [{} for _ in slots]
+        # The tuner may pick any square, but only a power of two transposes by halves.
+        is_whole = self._columns == self._tile.columns and self._columns.bit_count() == 1
         for access in self._nest.result_accesses:
-            if is_transposed(access, self._tile) and self._columns == self._tile.columns:
+            if is_transposed(access, self._tile) and is_whole:
                 first, width = slots[0], self._tile.width
                 down = Lanes(first.point, self._tile.row_loops[0], width)
                 vectors = [

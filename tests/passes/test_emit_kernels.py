@@ -1,7 +1,11 @@
+from dataclasses import replace
+
 import pytest
 
+from stepwell.passes.preset_schedules import PresetSchedules, schedule_space
 from support.models import graph
 from support.passes import checked_kernels
+from support.referee import check
 
 IMAGE = "float[1,32,14,14] x"
 FMA = "vector.fma"
@@ -40,3 +44,16 @@ def test_the_kernel_is_loops_over_whole_vectors(inputs, nodes, kind, mark):
     assert "scf.for" in kernel
     assert "linalg." not in kernel
     assert "math." not in kernel
+
+
+def test_a_square_tile_of_three_transposes():
+    """The default never chooses one, but the tuner may."""
+
+    def square(kernel, module):
+        knobs = {"width": 3, "columns": 3, "row_loops": (0,), "rows": 3, "vector_loop": 1}
+        return schedule_space(kernel, module).near(knobs)[0]
+
+    def edit(pipeline):
+        return replace(pipeline, plan=(*pipeline.plan, PresetSchedules(square)))
+
+    check(graph("float[3,9] x", "y = Transpose (x)"), [3], pipeline=edit)

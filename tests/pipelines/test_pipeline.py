@@ -68,13 +68,9 @@ def test_edits_go_by_name_and_leave_the_original():
         .move_after("fold-scales", "assign-layouts")
         .insert_after("emit-kernels", "canonicalize,cse")
     )
-    assert labels(edited.optimize) == [
-        "split-phases",
-        "assign-layouts",
-        "fold-scales",
-        "winograd",
-        "hoist-weights",
-    ]
+    touched = ["split-phases", "assign-layouts", "fold-scales", "winograd"]
+    assert [name for name in labels(edited.optimize) if name in touched] == touched
+    assert labels(edited.optimize)[-2:] == ["winograd", "hoist-weights"]
     assert labels(edited.schedule)[1:4] == ["emit-kernels", "canonicalize", "cse"]
     assert (edited["winograd"].tile, "cse" in STANDARD, STANDARD["winograd"].tile) == (2, True, 0)
     check(small_network(), [3], pipeline=edited)

@@ -65,7 +65,7 @@ def test_the_flags_for_instruments(command):
     assert json.loads(report)["outputs"]["y"]["shape"] == [4]
     assert command.errors.count("// ----- IR after") == 1
     assert "in all" in command.errors
-    assert Path("dump/0001-fold-scales.mlir").exists()
+    assert Path("dump/0001-move-codes.mlir").exists()
 
 
 @pytest.mark.parametrize(
