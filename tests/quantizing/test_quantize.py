@@ -93,12 +93,21 @@ def test_the_model_has_the_usual_form(quantized):
 
 
 def test_onnxruntime_runs_it_on_integer_kernels(quantized, tmp_path):
+    counts = kernels_in_onnxruntime(quantized.model, tmp_path)
+    assert [counts[name] for name in ("QLinearConv", "QLinearAdd", "QGemm")] == [2, 1, 1]
+    dense = graph(
+        "float[2,3,4] x, float[4,5] w_a, float[5] w_b", "a = MatMul (x, w_a) y = Add (a, w_b)"
+    )
+    model = stepwell.quantize(dense.model, [dense.feeds]).model
+    assert kernels_in_onnxruntime(model, tmp_path)["QLinearMatMul"] == 1
+
+
+def kernels_in_onnxruntime(model, tmp_path):
     options = onnxruntime.SessionOptions()
     options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "fused.onnx"), 3
-    onnxruntime.InferenceSession(quantized.model.SerializeToString(), options)
+    onnxruntime.InferenceSession(model.SerializeToString(), options)
     nodes = onnx.load(options.optimized_model_filepath).graph.node
-    counts = collections.Counter(node.op_type for node in nodes)
-    assert [counts[name] for name in ("QLinearConv", "QLinearAdd", "QGemm")] == [2, 1, 1]
+    return collections.Counter(node.op_type for node in nodes)
 
 
 def test_the_reported_noise_is_what_onnxruntime_measures(quantized):

@@ -70,7 +70,7 @@ def plan_steps(graph: FloatGraph, kept: Collection[str] = ()) -> list[Step]:
             continue
         steps.append(step)
         made.update(step.results)
-    return _without_needless_rounding(steps)
+    return _without_needless_rounding(steps, readers)
 
 
 def quantised_tensors(steps: Collection[Step]) -> list[str]:
@@ -112,14 +112,11 @@ def _ceiling(graph: FloatGraph, node: onnx.NodeProto) -> float:
     return float(high.min())
 
 
-def _without_needless_rounding(steps: list[Step]) -> list[Step]:
-    """A result is rounded only on its way to a layer.
-
-    The exception is a convolution's, since ONNX Runtime has no integer kernel that leaves it float.
-    """
+def _without_needless_rounding(steps: list[Step], readers: dict[str, onnx.NodeProto]) -> list[Step]:
+    """A result is rounded only on its way to a layer, or for ONNX Runtime's sake."""
     wanted, kept = set[str](), []
     for step in reversed(steps):
-        if step.node.op_type in _CONVOLUTIONS or not wanted.isdisjoint(step.results):
+        if _would_run_in_float(step.node, readers) or not wanted.isdisjoint(step.results):
             kept.append(step)
         elif step.is_layer:
             kept.append(Step(step.node, step.operands, ()))
@@ -127,3 +124,10 @@ def _without_needless_rounding(steps: list[Step]) -> list[Step]:
             continue
         wanted.update(step.operands)
     return kept[::-1]
+
+
+def _would_run_in_float(node: onnx.NodeProto, readers: dict[str, onnx.NodeProto]) -> bool:
+    """In ONNX Runtime, unless a QuantizeLinear follows. It makes MatMul and Add a float Gemm."""
+    follower = readers.get(node.output[0])
+    is_added_to = follower is not None and follower.op_type == "Add"
+    return node.op_type in _CONVOLUTIONS or (node.op_type == "MatMul" and is_added_to)
