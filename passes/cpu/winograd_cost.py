@@ -12,16 +12,26 @@ from stepwell.dialects.winograd import TILES, ConvolutionShape, WinogradLayer
 _FMAS_PER_CYCLE = 2
 _TRANSFORM_CYCLES = {2: 1.6, 4: 2.0, 6: 2.4}  # for one vector at one point of a tile
 _MEMORY_BYTES_PER_CYCLE = 8  # a model's weights are evicted between runs
+_COPIED_BYTES_PER_CYCLE = 4
 _LARGEST_CHUNK = 128
 _REQUIRED_GAIN = 1.1  # Winograd rounds more, so a tie goes to the direct algorithm
 
 
-def choose_algorithm(shape: ConvolutionShape, module: ir.Module) -> WinogradLayer | None:
-    """The best Winograd layer, or None for the direct algorithm. Threads play no part."""
+def choose_algorithm(
+    shape: ConvolutionShape, module: ir.Module, is_copied: bool = False
+) -> WinogradLayer | None:
+    """The best Winograd layer, or None for the direct algorithm. Threads play no part.
+
+    `is_copied` says that Winograd, and only it, would need a copy of the image.
+    """
     machine = Machine.of(module)
     layers = [layer_with_tile(shape, tile, module) for tile in TILES]
     best = min(layers, key=lambda layer: _winograd_cycles(layer, machine))
-    wins = _winograd_cycles(best, machine) * _REQUIRED_GAIN < _direct_cycles(shape, machine)
+    image_bytes = shape.batch * shape.height * shape.width * shape.channels * FLOAT32.itemsize
+    copying = is_copied * image_bytes / _COPIED_BYTES_PER_CYCLE
+    wins = (_winograd_cycles(best, machine) + copying) * _REQUIRED_GAIN < _direct_cycles(
+        shape, machine
+    )
     return best if wins else None
 
 
