@@ -16,6 +16,7 @@ from stepwell.dialects.onnx.importer import import_model
 from stepwell.dialects.onnx.loading import Source, load_model
 from stepwell.dialects.onnx.signature import Shapes
 from stepwell.pipelines import saved_ir
+from stepwell.pipelines.cache import CompiledObject, ObjectCache, cache_key
 from stepwell.pipelines.cuda_levels import cuda_pipeline
 from stepwell.pipelines.cuda_targets import is_cuda
 from stepwell.pipelines.instruments import Instrument
@@ -99,7 +100,7 @@ class Compilation:
     def plan(self) -> None:
         """Run the passes that take the whole model."""
         self.pipeline.run(self.module, *GRAPH_PHASES)
-        self.pipeline = replace(self.pipeline, optimize=(), outline=(), plan=())
+        self.pipeline = self.pipeline.without(*GRAPH_PHASES)
         func.require_planned(self.module)
 
     def build(self) -> Model:
@@ -109,12 +110,28 @@ class Compilation:
         if saved_ir.is_lowered(self.module):
             model = self._build_lowered()
         else:
-            self.plan()
             if self.origin:
-                self.origin = replace(self.origin, planned=print_module(self.module, located=True))
+                self.origin = replace(self.origin, planned=self._plan_through_cache())
+            else:
+                self.plan()
             model = self._build_planned()
         model.origin = self.origin or model.origin
         return model
+
+    def _plan_through_cache(self) -> str:
+        """The planned IR. No pass reads a weight, so it follows from the IR and the passes."""
+        cache, key = ObjectCache(), None
+        if self.pipeline.is_cacheable(*GRAPH_PHASES):
+            passes = (step for step in self.pipeline.steps if step[0] in GRAPH_PHASES)
+            key = cache_key(print_module(self.module, located=True), *passes)
+        if cached := cache.get(key):
+            self.module = ir.Module.parse(text := cached.code.decode())
+            self.pipeline = self.pipeline.without(*GRAPH_PHASES)
+            return text
+        self.plan()
+        text = print_module(self.module, located=True)
+        cache.put(key, CompiledObject(text.encode(), {}))
+        return text
 
     def _build_lowered(self) -> Model:
         require_runnable(target := target_of(self.module))  # its @prepare is for that target alone
@@ -175,8 +192,7 @@ def import_for(
 
 def remaining(pipeline: Pipeline, module: ir.Module) -> Pipeline:
     """Without the phases that a saved module has been through."""
-    done = PHASES[: _PHASES_DONE[saved_ir.stage_of(module)]]
-    return pipeline.with_steps([step for step in pipeline.steps if step[0] not in done])
+    return pipeline.without(*PHASES[: _PHASES_DONE[saved_ir.stage_of(module)]])
 
 
 def _imported(source: Source, settings: Settings) -> Compilation:

@@ -67,6 +67,9 @@ class Pipeline:
         passes = {phase: tuple(each for own, each in steps if own == phase) for phase in PHASES}
         return Pipeline(**passes, instruments=self.instruments)
 
+    def without(self, *phases: str) -> Pipeline:
+        return self.with_steps([step for step in self.steps if step[0] not in phases])
+
     # Edits. Where a name occurs twice, `remove` takes both, and the others the first.
 
     def insert_before(self, name: str, *passes: Pass | str) -> Pipeline:

@@ -46,7 +46,7 @@ class SharedWeights:
         module, weights = compilation.module, compilation.weights()
         compilation.pipeline.run(module, "optimize", "outline")
         compilation = replace(
-            compilation, pipeline=replace(compilation.pipeline, optimize=(), outline=())
+            compilation, pipeline=compilation.pipeline.without("optimize", "outline")
         )
         functions, prepared = func.functions(module), []
         if func.PREPARE in functions:

@@ -105,7 +105,7 @@ def kernel_tasks(module: ir.Module, pipeline: Pipeline) -> Iterator[Task]:
     """Every kernel of @main. The imported module is left planned."""
     pipeline.run(module, *GRAPH_PHASES)
     func.require_planned(module)
-    rest = replace(pipeline, optimize=(), outline=(), plan=())
+    rest = pipeline.without(*GRAPH_PHASES)
     functions, alike = func.functions(module), dict[str, list[Call]]()
     for call in survey(module):
         alike.setdefault(call.kernel, []).append(call)

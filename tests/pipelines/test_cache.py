@@ -4,6 +4,7 @@ import sys
 import onnx
 import pytest
 
+from stepwell.passes.graph.plan_memory import PlanMemory
 from stepwell.pipelines import objects
 from support.models import graph
 from support.referee import check
@@ -73,3 +74,11 @@ def test_two_processes_fill_one_cache_with_no_compiler_on_the_path(
     assert [process.wait() for process in processes] == [0, 0]
     assert not list(folder.glob("*.partial"))
     assert compile_and_count(product()) == 0
+
+
+def test_a_graph_is_planned_once_for_each_pipeline(folder, monkeypatch):
+    planned, apply = [], PlanMemory.apply
+    monkeypatch.setattr(PlanMemory, "apply", lambda *a: planned.append(a) or apply(*a))
+    for seed, level in (0, 3), (1, 3), (1, 2):
+        check(product(seed), [level])
+    assert len(planned) == 2
