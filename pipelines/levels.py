@@ -23,6 +23,7 @@ from stepwell.passes.graph.outline_whole import OutlineWhole
 from stepwell.passes.graph.plan_memory import PlanMemory
 from stepwell.passes.graph.sink_reshapes import SinkReshapes
 from stepwell.passes.graph.split_phases import SplitPhases
+from stepwell.passes.graph.unfold_depth import UnfoldDepth
 from stepwell.passes.graph.winograd import Winograd
 from stepwell.pipelines.pipeline import Pipeline
 from stepwell.runtime.errors import UsageError
@@ -70,6 +71,7 @@ def graph_passes(level: int, *packing: Pass) -> tuple[Pass, ...]:
         (1, FoldScales()),
         (1, SplitPhases()),
         (2, AssignLayouts()),
+        (3, UnfoldDepth()),
         (2, AbsorbTransposes()),
         (2, SinkReshapes()),
         (3, Winograd()),

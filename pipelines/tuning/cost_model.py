@@ -22,7 +22,6 @@ _SETTINGS = {
     "num_leaves": 24,
     "min_data_in_leaf": 2,
     "min_data_in_bin": 1,
-    "min_sum_hessian_in_leaf": 0,
     "feature_fraction": 0.6,
     "max_bin": 63,
     "num_threads": 1,  # threads that spin would disturb the timing
