@@ -25,6 +25,7 @@ _LEAST_SHARED_WORK = 1 << 15  # scalar steps; below this, waking threads costs m
 _ITEMS_PER_THREAD = 16
 _MOST_WINOGRAD_ROWS = 14
 _PRODUCT_BLOCK = 72  # rows; more would save nothing on reading the other operand again
+_LEAST_PRODUCT_BLOCK = 24  # even past the cache, or reading that operand again would dominate
 _ROW_BLOCK = 8  # enough sums side by side to hide the latency of an addition
 _UNROLLED_STEPS = 48  # vector steps in the body of an innermost loop
 _UNROLLED_INTEGER_STEPS = 2  # LLVM reassociates a longer run of integer sums, and then spills
@@ -145,7 +146,7 @@ def chain_block(chain: Chain, machine: Machine) -> int:
     row_bytes = sum(chain.inner_bytes(1)) + 2 * result_bytes  # an input is about as large
     in_l2 = machine.l2_bytes // 2 // row_bytes
     if chain.has_products:
-        most, tile_rows = max(12, min(_PRODUCT_BLOCK, in_l2)), 6
+        most, tile_rows = max(_LEAST_PRODUCT_BLOCK, min(_PRODUCT_BLOCK, in_l2)), 6
     else:
         most, tile_rows = max(1, min(_ROW_BLOCK, in_l2), machine.l1_bytes // 2 // row_bytes), 4
     fitting = [size for size in even_shares(rows) if size <= most]

@@ -1,5 +1,6 @@
 """Stores the constant operand of each contraction in the order in which its kernel reads it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -11,7 +12,7 @@ from stepwell.dialects.contraction import Contraction
 from stepwell.dialects.dot import Dot
 from stepwell.dialects.linalg import Generic
 from stepwell.dialects.machine import Machine
-from stepwell.dialects.scalar import Expr
+from stepwell.dialects.scalar import Expr, loops_of
 from stepwell.dialects.tensor import Load
 from stepwell.passes.algorithm import Algorithm, without_algorithm
 from stepwell.passes.base import Pass
@@ -25,12 +26,15 @@ from stepwell.passes.graph.rewriting import (
 )
 from stepwell.passes.nests.repacking import contiguous_buffer, loops_among, planned_nest, repacked
 
+_LEAST_ROWS = 48
+
 
 @dataclass(frozen=True)
 class PackWeights(Pass):
     """Cut weights into panels as wide as a register tile: `w[k floordiv 64, ..., k mod 64]`.
 
-    Only the operand's indexing map changes. The copy that packs it is left for hoisting.
+    Only the operand's indexing map changes. The copy that packs it is left for hoisting. A
+    large computed matrix, such as attention's keys, is packed too.
     """
 
     name = "pack-weights"
@@ -77,11 +81,22 @@ def _with_packed_weights(
     if contraction.is_integer and (generic := _packed_for_dots(contraction, machine)):
         return without_algorithm(generic)
     operands: Sequence[Expr] = contraction.operands
-    if weights := constant_operand(contraction, constants):
+    fixed = constant_operand(contraction, constants)
+    if weights := fixed or _large_matrix(contraction, machine):
         panel = default_panel(contraction.generic, weights, machine)
-        packed = _packed(contraction.generic, weights, panel)
+        packed = _packed(contraction.generic, weights, panel) if panel or fixed else weights
         operands = [packed if load == weights else load for load in operands]
     return without_algorithm(contraction.with_operands(*operands))
+
+
+def _large_matrix(contraction: Contraction, machine: Machine) -> Load | None:
+    """A right-hand matrix that repays packing in every run: many rows read it, from beyond L1."""
+    generic, matrix = contraction.generic, contraction.weights
+    if len(generic.window) != 1 or contraction.feature_loop != generic.rank - 1:
+        return None
+    size = generic.window[0] * generic.shape[-1] * matrix.dtype.itemsize
+    rows = math.prod(n for loop, n in enumerate(generic.shape) if loop not in loops_of(matrix))
+    return matrix if size > machine.l2_bytes // 4 and rows >= _LEAST_ROWS else None
 
 
 def _packed_for_dots(contraction: Contraction, machine: Machine) -> Generic | None:

@@ -102,7 +102,9 @@ def softmax(node: Node) -> Tensor:
     if node.op_type == "LogSoftmax":
         return node.map(Expr.__sub__, shifted, _log_of_sum(node, shifted, axes))
     powers = node.map(lambda x: apply("math.exp", x), shifted)
-    return node.map(Expr.__truediv__, powers, axes.reduce("add", powers.__getitem__))
+    # The sum is at least 1, so its reciprocal is safe, and spares a division for each element.
+    factor = node.map(lambda total: 1 / total, axes.reduce("add", powers.__getitem__))
+    return node.map(Expr.__mul__, powers, factor)
 
 
 def _log_of_sum(node: Node, shifted: Tensor, axes: Axes) -> Tensor:
