@@ -23,6 +23,8 @@ _PAGE = 4096
 
 _MOST_ROWS = 16
 _MOST_VECTORS = 8
+_SMALL_WINDOW = 3
+_STREAMED_ROWS = 4  # of an image beyond L2; the prefetcher loses track of more
 _CODE_BUDGET = 400  # vector ops that the formulas of one tile may come to
 _REQUANTIZING_BUDGETS = 8  # an integer layer's formula is long, and its tile must stay whole
 _PLAIN_INTEGER_OPS = 3  # a product that no dot instruction makes: widen, multiply and add
@@ -33,6 +35,14 @@ def choose_tile(nest: Nest, machine: Machine, repackable: Collection[Buffer] = (
     """`repackable` buffers will be laid out to suit the tile, so their strides do not count."""
     model = TileModel(nest, machine, repackable)
     return min(model.candidates(), key=model.cycles)
+
+
+def is_small_window(nest: Nest) -> bool:
+    """A depthwise layer of up to 3x3. Unrolled whole, its rows share most of their loads."""
+    if not nest.product or nest.product.is_integer or len(nest.reduced) != 2 or not nest.parallel:
+        return False
+    by_channel = all(access.stride(nest.parallel[-1]) for access in nest.term_accesses)
+    return by_channel and max(nest.extents_of(nest.reduced)) <= _SMALL_WINDOW
 
 
 def has_fixed_row_offsets(nest: Nest, row_loops: tuple[int, ...]) -> bool:
@@ -70,6 +80,12 @@ class TileModel:
         ops = self._result_ops + (4 * self._term_ops if nest.term else 2)
         budget = _CODE_BUDGET * (_REQUANTIZING_BUDGETS if nest.integer_operands else 1)
         self._most_slots = max(1, min(most_slots, budget // ops))
+        self._most_vectors, self._streams_rows = _MOST_VECTORS, False
+        if is_small_window(nest) and not every_tile:
+            image_bytes = max(a.buffer.layout.span * a.dtype.itemsize for a in nest.term_accesses)
+            self._streams_rows = image_bytes > machine.l2_bytes
+            room = _STREAMED_ROWS if self._streams_rows else machine.vector_registers // 2 - 1
+            self._most_slots, self._most_vectors = min(self._most_slots, room), 1
 
     def candidates(self) -> Iterator[RegisterTile]:
         nest = self._nest
@@ -83,7 +99,9 @@ class TileModel:
     def _tiles_along(self, loop: int) -> Iterator[RegisterTile]:
         extent, choices = self._nest.extents[loop], self._row_choices(loop)
         width = min(self._lanes, extent)
-        for vectors in range(min(_MOST_VECTORS, self._most_slots, ceil_div(extent, width)), 0, -1):
+        for vectors in range(
+            min(self._most_vectors, self._most_slots, ceil_div(extent, width)), 0, -1
+        ):
             columns = min(extent, vectors * width)
             for rows in choices:
                 for count in self._row_counts(rows, vectors):
@@ -126,6 +144,9 @@ class TileModel:
         choices = [_Rows((loop,), _MOST_ROWS) for loop in reversed(others)]
         with_columns = [access for access in nest.term_accesses if column_loop in access.loops]
         free = tuple(loop for loop in others if not any(loop in a.loops for a in with_columns))
+        if self._streams_rows:  # each row of the tile then walks along one row of the image
+            image_loops = [n for n in others if not all(n in a.loops for a in nest.term_accesses)]
+            return [_Rows((n,), _MOST_ROWS) for n in image_loops[-2:-1]] or choices
         if nest.product and len(free) > 1:
             fixed = has_fixed_row_offsets(nest, free)
             choices.append(_Rows(free, _MOST_ROWS if fixed else self._machine.row_pointers))

@@ -6,7 +6,7 @@ from stepwell.dialects.builtin import FLOAT32
 from stepwell.dialects.machine import Machine
 from stepwell.dialects.window import ceil_div
 from stepwell.dialects.winograd import WinogradLayer
-from stepwell.passes.cpu.choose_tile import choose_tile
+from stepwell.passes.cpu.choose_tile import choose_tile, is_small_window
 from stepwell.passes.cpu.kernel import Kernel
 from stepwell.passes.cpu.schedule import (
     ChainSchedule,
@@ -47,6 +47,8 @@ def schedule_around(
     outer, sweep, inner = _loop_order(nest, tile)
     shared = alone and machine.threads > 1 and math.prod(nest.extents) >= _LEAST_SHARED_WORK
     block = _row_block(nest, tile, sweep, inner, machine)
+    # With one tile of rows, a panel is read once, and fetching ahead only doubles the traffic.
+    is_reused = bool(block) and nest.count((*sweep, *tile.row_loops)) > tile.rows
     return TileSchedule(
         tile=tile,
         outer_loops=outer,
@@ -54,8 +56,8 @@ def schedule_around(
         row_block=block or 1,
         inner_loops=inner,
         unroll=_unroll(nest, tile, machine),
-        prefetch_weights=bool(block) and can_prefetch_weights(nest, tile),
-        prefetch_results=bool(block),
+        prefetch_weights=is_reused and can_prefetch_weights(nest, tile),
+        prefetch_results=is_reused,
         items=machine.threads * _ITEMS_PER_THREAD if shared else 1,
     )
 
@@ -120,6 +122,12 @@ def _row_block(
 def _unroll(nest: Nest, tile: RegisterTile, machine: Machine) -> tuple[int, ...]:
     if not (loops := nest.stepped_loops(tile.vector_loop)):
         return (1,) * len(nest.reduced)
+    if (
+        is_small_window(nest)
+        and not tile.is_dot_product
+        and tile.slots < machine.vector_registers // 2
+    ):
+        return tuple(nest.extents_of(nest.reduced))
     lanes_reduce, slots, last = tile.is_dot_product, tile.slots, loops[-1]
     steps = nest.extents[last] // (tile.width if lanes_reduce else 1)
     most = max(1, min(_UNROLLED_STEPS // slots, 8 if nest.product else 4))
@@ -169,11 +177,11 @@ def winograd_schedule(layer: WinogradLayer, machine: Machine) -> WinogradSchedul
     resident = weight_bytes <= machine.l2_bytes // 2
     # Weights that stay in L2 allow small blocks. Others are read again for every block.
     most = (
-        max(2 * rows, machine.l2_bytes // 8 // tile_bytes)
+        max(rows, machine.l2_bytes // 16 // tile_bytes)
         if resident
         else max(4 * rows, machine.l2_bytes // tile_bytes)
     )
-    blocks = ceil_div(tiles, most // rows * rows)
+    blocks = ceil_div(tiles, _least_wasteful_block(tiles, most // rows * rows, rows))
     chunks = layer.filter_shape[0]
     parts = (
         math.gcd(chunks, machine.threads)
@@ -188,7 +196,14 @@ def winograd_schedule(layer: WinogradLayer, machine: Machine) -> WinogradSchedul
         rows=rows,
         parts=parts,
         unroll=max(1, _UNROLLED_STEPS // (rows * vectors)),
-        prefetch_weights=not resident,
+        prefetch_weights=True,
         prefetch_images=image_bytes > machine.l2_bytes,
         parallel=machine.threads > 1,
     )
+
+
+def _least_wasteful_block(tiles: int, most: int, rows: int) -> int:
+    """A last block overlaps its neighbour, and each register tile has a cost of its own."""
+    fitting = [size for size in even_shares(tiles) if size <= most]
+    large = [size for size in reversed(fitting) if size >= 0.7 * fitting[-1]]
+    return min(large, key=lambda size: ceil_div(tiles, size) * (size + ceil_div(size, rows) / 2))
