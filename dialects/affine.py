@@ -202,8 +202,14 @@ def map_attribute(loop_count: int, results: Sequence[Affine]) -> ir.Attribute:
 
 def read_map(attribute: ir.Attribute) -> tuple[Affine, ...] | None:
     """The results of an affine map; None where it has symbols or is not quasi-affine."""
+    return _read_text(str(attribute))
+
+
+@functools.lru_cache(maxsize=4096)
+def _read_text(text: str) -> tuple[Affine, ...] | None:
+    """A model has few distinct maps, and each pass reads them all again."""
     try:
-        return tuple(_read(result) for result in ir.AffineMapAttr(attribute).value.results)
+        return tuple(map(_read, ir.AffineMapAttr(ir.Attribute.parse(text)).value.results))
     except _NotAffineError:
         return None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -82,7 +83,7 @@ class Load(Expr):
     def with_children(self, children: tuple[Expr, ...]) -> Expr:
         return Load(self.tensor, children, self.dtype)
 
-    @property
+    @functools.cached_property
     def map(self) -> tuple[Affine, ...] | None:
         """The indexing map; None for a gather, whose subscripts depend on data."""
         affine = tuple(index.affine for index in self.indices if isinstance(index, Index))
@@ -91,11 +92,10 @@ class Load(Expr):
     @property
     def is_identity(self) -> bool:
         """Whether loop n indexes axis n. An axis of extent 1 may be indexed by 0 instead."""
-        return all(
-            index == Index(loop(axis)) or (extent == 1 and index == Index(Affine()))
-            for axis, (index, extent) in enumerate(
-                zip(self.indices, self.tensor.shape, strict=True)
-            )
+        sized = zip(self.map or (), self.tensor.shape, strict=False)
+        return self.map is not None and all(
+            index == loop(axis) or (extent == 1 and index == Affine())
+            for axis, (index, extent) in enumerate(sized)
         )
 
 

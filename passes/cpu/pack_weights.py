@@ -14,7 +14,7 @@ from stepwell.dialects.linalg import Generic
 from stepwell.dialects.machine import Machine
 from stepwell.dialects.scalar import Expr, loops_of
 from stepwell.dialects.tensor import Load
-from stepwell.passes.algorithm import Algorithm, without_algorithm
+from stepwell.passes.algorithm import Algorithm, layer_key, without_algorithm
 from stepwell.passes.base import Pass
 from stepwell.passes.cpu.choose_tile import choose_tile
 from stepwell.passes.cpu.depth_groups import with_depth_groups
@@ -40,14 +40,14 @@ class PackWeights(Pass):
     name = "pack-weights"
 
     def apply(self, module: ir.Module) -> None:
-        main, machine = main_function(module), Machine.of(module)
+        main, panels = main_function(module), _Panels(Machine.of(module))
         constants = constant_values(main)
         for op, generic in reductions(main):
             contraction = Contraction.of(generic)
             if contraction is None or winograd.NOTE in generic.notes:
                 continue
             with before(op):
-                replace_result(op, _with_packed_weights(contraction, constants, machine).build())
+                replace_result(op, _with_packed_weights(contraction, constants, panels).build())
         erase_unused(main.block)
 
 
@@ -58,6 +58,19 @@ class Panel:
     loop: int
     extent: int
     width: int
+
+
+class _Panels:
+    """Chooses each panel once, since the layers of a deep model repeat."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine, self._chosen = machine, dict[object, Panel | None]()
+
+    def of(self, contraction: Contraction, weights: Load) -> Panel | None:
+        key = layer_key(contraction.generic, {weights.tensor.value}), contraction.limits
+        if key not in self._chosen:
+            self._chosen[key] = default_panel(contraction.generic, weights, self.machine)
+        return self._chosen[key]
 
 
 def constant_operand(contraction: Contraction, constants: set[ir.Value]) -> Load | None:
@@ -76,14 +89,14 @@ def default_panel(generic: Generic, weights: Load, machine: Machine) -> Panel | 
 
 
 def _with_packed_weights(
-    contraction: Contraction, constants: set[ir.Value], machine: Machine
+    contraction: Contraction, constants: set[ir.Value], panels: _Panels
 ) -> Generic:
-    if contraction.is_integer and (generic := _packed_for_dots(contraction, machine)):
+    if contraction.is_integer and (generic := _packed_for_dots(contraction, panels)):
         return without_algorithm(generic)
     operands: Sequence[Expr] = contraction.operands
     fixed = constant_operand(contraction, constants)
-    if weights := fixed or _large_matrix(contraction, machine):
-        panel = default_panel(contraction.generic, weights, machine)
+    if weights := fixed or _large_matrix(contraction, panels.machine):
+        panel = panels.of(contraction, weights)
         packed = _packed(contraction.generic, weights, panel) if panel or fixed else weights
         operands = [packed if load == weights else load for load in operands]
     return without_algorithm(contraction.with_operands(*operands))
@@ -99,9 +112,9 @@ def _large_matrix(contraction: Contraction, machine: Machine) -> Load | None:
     return matrix if size > machine.l2_bytes // 4 and rows >= _LEAST_ROWS else None
 
 
-def _packed_for_dots(contraction: Contraction, machine: Machine) -> Generic | None:
+def _packed_for_dots(contraction: Contraction, panels: _Panels) -> Generic | None:
     """A dot instruction is worth packing the second operand for, even in every run."""
-    panel, dot = default_panel(contraction.generic, contraction.weights, machine), Dot.of(machine)
+    panel, dot = panels.of(contraction, contraction.weights), Dot.of(panels.machine)
     if not (panel and dot and (grouped := with_depth_groups(contraction, dot))):
         return None
     if panel.loop >= len(contraction.generic.extents):  # a split loop: those follow the new one

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from mlir import ir
 
 from stepwell.dialects import affine
-from stepwell.dialects.builtin import users
+from stepwell.dialects.builtin import before, erase_unused, users
 from stepwell.dialects.linalg import Generic
 from stepwell.dialects.tensor import Load
 from stepwell.passes.base import Pass
-from stepwell.passes.graph.rewriting import rewrite_generics
+from stepwell.passes.graph.rewriting import main_function, reductions, replace_result
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,13 @@ class AbsorbTransposes(Pass):
     name = "absorb-transposes"
 
     def apply(self, module: ir.Module) -> None:
-        rewrite_generics(module, _absorbed)
+        main = main_function(module)
+        for op, _ in reductions(main):
+            user, *others = users(op.result) or [op]
+            if not others and (copy := Generic.of(user)) and (absorbed := _absorbed(copy)):
+                with before(user):
+                    replace_result(user, absorbed.build())
+        erase_unused(main.block)
 
 
 def _absorbed(copy: Generic) -> Generic | None:
@@ -31,7 +37,7 @@ def _absorbed(copy: Generic) -> Generic | None:
     if not permutes or load.map[-1] != loops[-1] or load.tensor.size != copy.size:
         return None
     source = Generic.of(load.tensor.producer)
-    if source is None or len(source.window) != 1 or len(users(load.tensor.value)) != 1:
+    if source is None or len(source.window) != 1:
         return None
     body = source.body_at([*load.map, affine.loop(copy.rank)])
     return replace(source, shape=copy.shape, body=body)

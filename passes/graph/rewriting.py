@@ -37,14 +37,20 @@ def rewrite_generics(module: ir.Module, rule: Callable[[Generic], Generic | None
     erase_unused(main.block)
 
 
-def reductions(function: Function) -> Iterator[tuple[ir.Operation, Generic]]:
-    """Each generic that reduces, read only when its turn comes."""
+def reductions(function: Function, least_loops: int = 1) -> Iterator[tuple[ir.Operation, Generic]]:
+    """Each generic that reduces over so many loops, read only when its turn comes."""
     for op in function.graph_operations:
-        reduces = op.name == "linalg.generic" and "reduction" in str(
-            op.attributes["iterator_types"]
-        )
-        if reduces and (generic := Generic.of(op)):
+        if reduced_loops(op) >= least_loops and (generic := Generic.of(op)):
             yield op, generic
+
+
+def reduced_loops(op: ir.Operation) -> int:
+    """Far quicker than reading the generic."""
+    return (
+        str(op.attributes["iterator_types"]).count("reduction")
+        if op.name == "linalg.generic"
+        else 0
+    )
 
 
 def holds_bytes(function: Function) -> bool:

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from mlir import ir
 
 from stepwell.dialects import affine
-from stepwell.dialects.builtin import DType, Shape, before, erase_unused
+from stepwell.dialects.builtin import DType, Shape, before, erase_unused, producer
 from stepwell.dialects.layout import row_major_strides
 from stepwell.dialects.linalg import Generic
 from stepwell.dialects.scalar import Expr, indices_of, map_indices, rewrite
 from stepwell.dialects.tensor import Load, Reshape, Tensor, reshape
 from stepwell.passes.base import Pass
+from stepwell.passes.graph.fuse_kernels import FuseKernels
 from stepwell.passes.graph.rewriting import main_function, replace_result
 
 
@@ -21,19 +22,35 @@ class SinkReshapes(Pass):
     name = "sink-reshapes"
 
     def apply(self, module: ir.Module) -> None:
-        main, anchored = main_function(module), set[Tensor]()
+        main = main_function(module)
         for op in main.graph_operations:
-            if (generic := Generic.of(op)) is None:
+            follows_reshape = any(Reshape.of(producer(operand)) for operand in op.operands)
+            if not follows_reshape or (generic := Generic.of(op)) is None or generic.window:
                 continue
-            whole = [load.tensor for load in generic.loads if _is_whole(load, generic)]
-            if generic.window or anchored.intersection(whole):
-                anchored.add(Tensor.of(op.result))
-            elif source := next((t for t in map(_unshaped, whole) if t in anchored), None):
+            whole = _whole_operands(generic)
+            source = next(filter(_is_anchored, map(_unshaped, whole)), None)
+            if source and not any(map(_is_anchored, whole)):
                 with before(op):
                     if sunk := _in_shape(generic, source.shape):
-                        anchored.add(sunk)
                         replace_result(op, reshape(sunk, generic.shape))
         erase_unused(main.block)
+
+
+def _is_anchored(tensor: Tensor) -> bool:
+    """Whether it is a reduction's result, or follows from one element by element."""
+    pending = [tensor]
+    for _ in range(FuseKernels.most_ops):
+        if not pending:
+            break
+        if (generic := Generic.of(pending.pop(0).producer)) is not None:
+            if generic.window:
+                return True
+            pending += _whole_operands(generic)
+    return False
+
+
+def _whole_operands(generic: Generic) -> list[Tensor]:
+    return [load.tensor for load in generic.loads if _is_whole(load, generic)]
 
 
 def _is_whole(load: Load, generic: Generic) -> bool:

@@ -28,7 +28,7 @@ class SplitPhases(Pass):
 
     def apply(self, module: ir.Module) -> None:
         main = main_function(module)
-        for op, generic in reductions(main):
+        for op, generic in reductions(main, least_loops=2):
             if (convolution := Convolution.of(generic)) is None:
                 continue
             if (spread := Spread.of(convolution.contraction.data.tensor.producer)) is None:

@@ -37,7 +37,7 @@ class UnfoldDepth(Pass):
             return
         main = main_function(module)
         constants = constant_values(main)
-        for op, generic in reductions(main):
+        for op, generic in reductions(main, least_loops=4):
             layer = Contraction.of(generic)
             if layer and _is_3x3_in_each_plane(layer) and layer.weights.tensor.value in constants:
                 (batch, depth, *image, features), (taps, *_, channels) = (

@@ -51,7 +51,7 @@ class Winograd(Pass):
     def apply(self, module: ir.Module) -> None:
         main = main_function(module)
         constants = constant_values(main)
-        for op, generic in reductions(main):
+        for op, generic in reductions(main, least_loops=2):
             if (convolution := Convolution.of(generic)) is None:
                 continue
             if obstacle := _obstacle(convolution, constants):
