@@ -4,6 +4,7 @@ The best known is the fastest of the default and of everything that any run here
 """
 
 import argparse
+import re
 import statistics
 import tempfile
 from dataclasses import replace
@@ -23,7 +24,7 @@ from stepwell.passes.cpu.schedule import Schedule, WinogradSchedule
 # The image's shape, channels last; the filters' shape; and the attributes of Conv.
 LAYERS = {
     "1x1, 28x28x512 to 128": ((28, 28, 512), (128, 512, 1, 1), ""),
-    "3x3 by Winograd, 30x30x128": ((30, 30, 128), (128, 128, 3, 3), ""),
+    "3x3 by Winograd, 26x26x128": ((26, 26, 128), (128, 128, 3, 3), ""),
     "3x3 depthwise, 58x58x144": ((58, 58, 144), (144, 1, 3, 3), "<group = 144>"),
     "3x3 of stride 2, 29x29x128": ((29, 29, 128), (128, 128, 3, 3), "<strides = [2,2]>"),
 }
@@ -48,7 +49,9 @@ def bad_schedule(kernel: Kernel, machine: Machine) -> Schedule:
         return replace(
             usual, block=1, rows=1, unroll=1, prefetch_weights=False, prefetch_images=False
         )
-    (nest,), (schedule,) = kernel, usual
+    nest, schedule = kernel[0], usual[0]
+    if len(kernel) > 1 or nest.product is None:  # a copy, or a border of the weights
+        return usual
     tile = replace(schedule.tile, rows=1, columns=schedule.tile.width)
     plain = {"row_block": 1, "prefetch_weights": False, "prefetch_results": False}
     return (
@@ -64,7 +67,7 @@ def tuned(model: onnx.ModelProto, **search: object) -> stepwell.Model:
     """Only the kernel's schedule is tuned, not the layer's algorithm."""
     settings = {"threads": 1, "pipeline": starting_badly}
     main = stepwell.emit(model, "scheduled", **settings).partition("func.func @main")[2]
-    kernel = main.partition("call @")[2].partition("(")[0]
+    kernel = re.findall(r"call @((?:contraction|winograd)\w+)", main)[0]
     with tempfile.TemporaryDirectory() as folder:
         settings["records"] = Path(folder, "log.jsonl")
         stepwell.tune(model, only=kernel, **settings, **search)

@@ -12,7 +12,10 @@ _EXTENT_SEPARATOR = re.compile(r"\s*[xX,\N{MULTIPLICATION SIGN}]\s*")
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "model", type=Path, metavar="MODEL", help="an .onnx or .onnxtxt file, or a stage's .mlir"
+        "model",
+        type=Path,
+        metavar="MODEL",
+        help="an .onnx or .onnxtxt file, a stage's .mlir, or a bundle",
     )
     parser.add_argument(
         "--shape",

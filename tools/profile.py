@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from stepwell.runtime.bundle import is_bundle, read_bundle
 from stepwell.tools.files import replacing
 from stepwell.tools.options import add_input_arguments, add_model_arguments, add_seconds_argument
-from stepwell.tools.report import duration, print_report, printable, table
+from stepwell.tools.report import duration, node_list, print_report, table
 
 if TYPE_CHECKING:
     from stepwell.pipelines.peaks import Peaks
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from stepwell.tools.subject import Subject
 
 Row = dict[str, Any]
-_NODES_WIDTH = 60
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -114,7 +113,7 @@ def _lines(fields: dict[str, Any], by_time: bool) -> list[str]:
             f"{row['gbytes_per_second']:.1f}",
             f"{row['share_of_peak']:.0%}",
             row["bound"],
-            _abridged(", ".join(map(printable, row["nodes"]))),
+            node_list(row["nodes"]),
         ]
         for number, row in (
             sorted(numbered, key=lambda pair: -pair[1]["seconds"]) if by_time else numbered
@@ -127,10 +126,6 @@ def _lines(fields: dict[str, Any], by_time: bool) -> list[str]:
         f"{duration(fields['seconds'])} in all on {fields['processor']}. Measured peaks: "
         f"{peak['gflops']:.0f} GFLOP/s, {peak['gbytes_per_second']:.1f} GB/s from main memory.",
     ]
-
-
-def _abridged(text: str) -> str:
-    return text if len(text) <= _NODES_WIDTH else f"{text[: _NODES_WIDTH - 3]}..."
 
 
 def _chrome_trace(rows: list[Row]) -> dict[str, Any]:

@@ -24,7 +24,7 @@ _PAGE = 4096
 _MOST_ROWS = 16
 _MOST_VECTORS = 8
 _SMALL_WINDOW = 3
-_STREAMED_ROWS = 4  # of an image beyond L2; the prefetcher loses track of more
+_STREAMED_ROWS = 4  # of an image well beyond L2; the prefetcher loses track of more
 _CODE_BUDGET = 400  # vector ops that the formulas of one tile may come to
 _REQUANTIZING_BUDGETS = 8  # an integer layer's formula is long, and its tile must stay whole
 _PLAIN_INTEGER_OPS = 3  # a product that no dot instruction makes: widen, multiply and add
@@ -83,7 +83,7 @@ class TileModel:
         self._most_vectors, self._streams_rows = _MOST_VECTORS, False
         if is_small_window(nest) and not every_tile:
             image_bytes = max(a.buffer.layout.span * a.dtype.itemsize for a in nest.term_accesses)
-            self._streams_rows = image_bytes > machine.l2_bytes
+            self._streams_rows = image_bytes > 1.25 * machine.l2_bytes
             room = _STREAMED_ROWS if self._streams_rows else machine.vector_registers // 2 - 1
             self._most_slots, self._most_vectors = min(self._most_slots, room), 1
 

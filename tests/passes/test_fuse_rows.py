@@ -43,6 +43,14 @@ def test_only_a_block_of_the_scores_is_ever_in_memory():
     check(case, [3], threads=2)
 
 
+def test_keys_and_values_beyond_the_cache_are_packed_into_panels():
+    case = attention_case(1, 2, 50, 1001, 40)
+    text = stepwell.emit(case.model, "kernels", "cpu:x86-64-v3")
+    (signature,) = re.findall(r"func @attention\w+\((.*)", text)
+    assert re.search(r"2x\d+x40x\d+xf32", signature) and re.search(r"2x\d+x1001x\d+xf32", signature)
+    check(case, [3], threads=2)
+
+
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
 def test_attention_is_one_kernel_on_a_gpu(precision):
     case = attention_case(1, 2, 37, 67, 32)

@@ -8,6 +8,7 @@ import stepwell
 from stepwell.dialects.builtin import new_context
 from support.models import graph
 from support.networks import small_network
+from support.passes import STANDARD
 from support.referee import check
 
 CASE = graph("float[4,8] x, float[8,16] w_", "p = MatMul (x, w_)  y = Relu (p)")
@@ -72,10 +73,11 @@ def test_the_ir_after_every_pass_is_dumped_and_parses_back(tmp_path, target, lev
 
 
 def test_a_dump_replaces_only_a_dump(tmp_path):
-    for stage, count in ("kernels", 9), ("optimized", 8):
+    optimized = 1 + len(STANDARD.optimize)
+    for stage, count in ("kernels", optimized + len(STANDARD.outline)), ("optimized", optimized):
         stepwell.emit(CASE.model, stage, instruments=[stepwell.DumpIR(tmp_path)])
         assert len(list(tmp_path.iterdir())) == count
     (tmp_path / "notes.mlir").write_text("mine")
     with pytest.raises(stepwell.UsageError, match="holds more than a dump"):
         stepwell.compile(CASE.model, instruments=[stepwell.DumpIR(tmp_path)])
-    assert len(list(tmp_path.iterdir())) == 9
+    assert len(list(tmp_path.iterdir())) == optimized + 1

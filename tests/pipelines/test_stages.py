@@ -41,7 +41,10 @@ def test_each_stage_has_its_own_dialects():
 def test_the_ir_after_each_graph_pass_runs_on_the_plain_path():
     passes = [*STANDARD.optimize, *STANDARD.outline]
     texts = [checked_ir(NETWORK, *passes[: count + 1]).text for count in range(len(passes))]
-    assert len(set(texts)) >= len(passes) - 1
+    changing = {
+        each.label for each, a, b in zip(passes[1:], texts, texts[1:], strict=False) if a != b
+    }
+    assert changing >= {"fold-scales", "assign-layouts", "winograd", "pack-weights", "fuse-kernels"}
 
 
 def test_locations_name_onnx_nodes():

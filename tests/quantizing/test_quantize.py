@@ -193,3 +193,10 @@ def test_the_bias_takes_back_the_shift_that_rounded_weights_make(shape, weights,
     model.graph.output[0].name = node.output[0]
     error = np.abs(outputs_of(model, x)[node.output[0]] - outputs_of(case.model, x)["y"]).max()
     assert error < sources(model, "only")[2][1].max()
+
+
+def test_a_model_over_2_gb_is_refused_before_its_weights_are_read():
+    model = graph("float[1,4] x, float[4,4] w_", "y = MatMul (x, w_)").model
+    model.graph.initializer[0].dims[:] = [4, 2**28]
+    with pytest.raises(stepwell.UnsupportedError, match="under 2 GB"):
+        stepwell.quantize(model, [np.zeros((1, 4), np.float32)])

@@ -2,6 +2,7 @@
 
 import difflib
 import fnmatch
+import math
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import onnx
 
+from stepwell.dialects.builtin import FLOAT32
 from stepwell.dialects.onnx.external import embed_external_data
 from stepwell.dialects.onnx.importer import checked_opset
 from stepwell.dialects.onnx.loading import Source, load_model
@@ -131,6 +133,11 @@ def _own_copy(source: Source) -> onnx.ModelProto:
     model = onnx.ModelProto()
     model.CopyFrom(load_model(source))
     checked_opset(model)
+    weights = sum(math.prod(tensor.dims) for tensor in model.graph.initializer)
+    if weights * FLOAT32.itemsize > onnx.checker.MAXIMUM_PROTOBUF:
+        raise UnsupportedError(
+            f"the model has {weights:,} weights, and only one of under 2 GB can be quantised."
+        )
     embed_external_data(model)
     return model
 
