@@ -14,6 +14,8 @@ _IMMIGRANTS = 24
 _GENERATIONS = 3
 _CHILDREN = 32
 _CROSSING_SHARE = 0.25
+_UNVETTED_ONE_IN = 3
+_NEARBY_SHARE = 0.4  # of those; the others are drawn from the whole space
 _DOUBT = 0.015  # added to each prediction at random, so that near ties take turns
 _ATTEMPTS = 200  # draws that find nothing new, after which a space counts as exhausted
 
@@ -47,17 +49,21 @@ class Evolution:
         self._model.fit(tasks)
 
     def propose(self, task: Task, count: int) -> list[Point]:
-        """The last place goes to a child that the model has not vetted, to keep it honest."""
+        """Some places go to choices that the model has not vetted, or it would never see past
+        the first hill that it climbed.
+        """
         space = task.space
         assert space is not None
         timed = [(1.0, task.default), *((r.ratio, r.choice) for r in task.latest.values())]
         parents = [point for _, point in sorted(timed, key=lambda pair: pair[0])[:_PARENTS]]
         vetted = self._evolved(task, space, parents) if self._model.is_trained else []
         unvetted = (
-            self._mutated(space, parents[0]) if n % 3 < 2 else _any(space, self._random)
-            for n in range(_ATTEMPTS)
+            self._mutated(space, parents[0])
+            if self._random.random() < _NEARBY_SHARE
+            else _any(space, self._random, usual_share=0.5)
+            for _ in range(_ATTEMPTS)
         )
-        chosen = _untried(task, vetted, count - 1)
+        chosen = _untried(task, vetted, count - max(1, count // _UNVETTED_ONE_IN))
         return _untried(task, (point for each in (chosen, unvetted) for point in each), count)
 
     def _evolved(self, task: Task, space: Space[Any], parents: list[Point]) -> list[Point]:
