@@ -44,7 +44,13 @@ def test_the_ir_after_each_graph_pass_runs_on_the_plain_path():
     changing = {
         each.label for each, a, b in zip(passes[1:], texts, texts[1:], strict=False) if a != b
     }
-    assert changing >= {"fold-scales", "assign-layouts", "winograd", "pack-weights", "fuse-kernels"}
+    assert changing >= {
+        "split-phases",
+        "assign-layouts",
+        "winograd",
+        "pack-weights",
+        "fuse-kernels",
+    }
 
 
 def test_locations_name_onnx_nodes():
