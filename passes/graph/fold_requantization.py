@@ -37,12 +37,12 @@ class FoldRequantization(Pass):
         main = main_function(module)
         if not holds_bytes(main):
             return
-        constants = constant_values(main)
+        constants, rounded = constant_values(main), set[ir.Value]()
         for op in main.graph_operations:
             generic = Generic.of(op)
             if generic and (rounding := Rounding.of(generic)) and op.result not in constants:
                 with before(op):
-                    _Folding(generic, rounding, constants).replace(op)
+                    _Folding(generic, rounding, constants, rounded).replace(op)
         erase_unused(main.block)
 
 
@@ -51,12 +51,15 @@ class _Folding:
     generic: Generic
     rounding: Rounding
     constants: set[ir.Value]
+    rounded: set[ir.Value]
+    """What earlier foldings have left to be rounded."""
 
     def replace(self, op: ir.Operation) -> None:
         zero = self.rounding.zero or Const(0, INT32)
         bounds = (Const(end, FLOAT32) - cast(zero, FLOAT32) for end in self.rounding.bounds)
         low, high = (once_each(self.generic, bound) for bound in bounds)
         steps = self._tensor(clamped(self._ratio(), low, high))
+        self.rounded.update(n.tensor.value for n in walk(steps) if isinstance(n, Load))
         whole = bitcast(steps + _ROUNDER, INT32) - bitcast(_ROUNDER, INT32)
         if reader := self._only_reader(Tensor.of(op.result)):
             self._bypass(reader, Tensor.of(op.result), steps, whole)
@@ -95,8 +98,9 @@ class _Folding:
         is_private = value.is_identity and len(_live_users(value.tensor.value)) == 1
         return Generic.of(value.tensor.producer) if is_private else None
 
-    def _follows_a_sum(self, value: Expr) -> bool:
-        source = self._source(value)
+    def _follows_a_sum(self, value: Load) -> bool:
+        """With no rounding between, or the result would depend on who else reads its codes."""
+        source = None if value.tensor.value in self.rounded else self._source(value)
         if source and source.window:
             return bool((contraction := Contraction.of(source)) and contraction.is_integer)
         return bool(source and any(map(self._follows_a_sum, source.loads)))
