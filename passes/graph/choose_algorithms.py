@@ -33,8 +33,10 @@ class ChooseAlgorithms(Pass):
     choose: Callable[[Layer], Algorithm | None] | None = field(default=None, repr=False)
 
     def apply(self, module: ir.Module) -> None:
-        for layer in layers(module) if self.choose else ():
-            if self.choose and (algorithm := self.choose(layer)):
+        if self.choose is None:
+            return
+        for layer in layers(module):
+            if algorithm := self.choose(layer):
                 algorithm.attach_to(layer.op)
 
 

@@ -36,10 +36,12 @@ def duel(
     times, ratios = list[float](), list[float]()
     deadline = time.perf_counter() + seconds
     while len(times) < turns or time.perf_counter() < deadline:
-        first, second = (default, candidate) if len(times) % 2 else (candidate, default)
-        taken = {first: first(), second: second()}
-        times.append(taken[default])
-        ratios.append(taken[candidate] / taken[default])
+        if len(times) % 2:
+            usual, own = default(), candidate()
+        else:
+            own, usual = candidate(), default()
+        times.append(usual)
+        ratios.append(own / usual)
         if len(ratios) > 1 and min(ratios) > _HOPELESS_RATIO:
             break
     return Duel(statistics.median(times), tuple(ratios))

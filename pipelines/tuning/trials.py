@@ -117,7 +117,7 @@ def _outcome(trial: Trial) -> Outcome:
             each.warm_up()
         seconds = conditions.repeat_seconds * (_CONFIRMING_FACTOR if trial.is_confirming else 1)
         turns = _CONFIRMING_TURNS if trial.is_confirming else _TURNS
-        result = duel(default.time, functools.partial(candidate.time), seconds, turns)
+        result = duel(default.time, candidate.time, seconds, turns)
     status: Status = "kept" if result.is_won else "dropped"
     return Outcome(
         status if trial.is_confirming else "measured", result.seconds, result.default_seconds
