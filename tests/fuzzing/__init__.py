@@ -1,0 +1,1 @@
+"""Campaigns of generated graphs and of damaged files."""
