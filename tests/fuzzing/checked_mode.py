@@ -1,0 +1,104 @@
+"""Makes compiled CPU code fail where it touches memory that is not its own, or trusts stale memory.
+
+Each call of an entry point works on copies of its buffers, which lie between pages that cannot be
+touched. What the call may only read is read-only, and what it must write starts as NaN. So a stray
+access is a SIGSEGV, and a stale read is a NaN in the result.
+"""
+
+import contextlib
+import ctypes
+import mmap
+from unittest import mock
+
+import numpy as np
+
+from stepwell.runtime.cpu.executable import Executable
+from stepwell.runtime.memory import ALIGNMENT, address_of, round_up
+
+GUARDS = ("trailing", "leading")
+_GUARD_BYTES = 1 << 20  # a stray access is often a whole row or channel away
+_POISON = 0x7FFB  # repeated, a NaN in every float of 16 bits or more, and a large integer
+_NO_ACCESS = 0
+
+_unchecked_call = Executable._call
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+@contextlib.contextmanager
+def checked_mode(guard="trailing"):
+    """Checks every run on the CPU, and the preparing of weights when a model is compiled or loaded.
+
+    A buffer can be flush against one guard only, and `guard` says which. Between it and the other
+    is NaN, to which a write raises an AssertionError.
+    """
+    assert guard in GUARDS
+    with mock.patch.object(Executable, "_call", lambda *call: _checked_call(guard, *call)):
+        yield
+
+
+def unchecked_mode():
+    """For a test of the runtime's own use of memory."""
+    return mock.patch.object(Executable, "_call", _unchecked_call)
+
+
+class _Guarded:
+    """`size` bytes of NaN between two guards."""
+
+    def __init__(self, role, size, guard, alignment=1):
+        span = round_up(size, mmap.PAGESIZE)
+        mapped = mmap.mmap(-1, span + 2 * _GUARD_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        whole = np.frombuffer(mapped, np.uint8)
+        self._role, self._pages = role, whole[_GUARD_BYTES:-_GUARD_BYTES]
+        self._pages.view(np.uint16).fill(_POISON)
+        for pages in whole[:_GUARD_BYTES], whole[-_GUARD_BYTES:]:
+            _protect(pages, _NO_ACCESS)
+        start = 0 if guard == "leading" else span - round_up(size, alignment)
+        self.bytes = np.ndarray(size, np.uint8, mapped, _GUARD_BYTES + start)
+        self._slack = self._pages[:start], self._pages[start + size :]
+        self._untouched = self._slack_bytes()
+
+    def fill(self, array):
+        self.bytes[:] = _bytes_of(array)
+        return self
+
+    def read_only(self):
+        _protect(self._pages, mmap.PROT_READ)
+        return self
+
+    def require_no_stray_write(self):
+        assert self._slack_bytes() == self._untouched, f"a kernel wrote outside {self._role}"
+
+    def _slack_bytes(self):
+        return b"".join(map(bytes, self._slack))
+
+
+def _checked_call(guard, executable, entry, weights, inputs, outputs, scratch):
+    size, prepares = executable._program.manifest.weights_size, entry is not executable._run
+    blob = np.frombuffer((ctypes.c_char * size).from_address(weights), np.uint8)
+    own_blob = _Guarded("the weights", size, guard, ALIGNMENT).fill(blob)
+    if not prepares:
+        own_blob.read_only()
+    own_inputs = [_Guarded("an input", a.nbytes, guard).fill(a).read_only() for a in inputs]
+    own_outputs = [_Guarded(f"output {n}", a.nbytes, guard) for n, a in enumerate(outputs)]
+    own_scratch = _Guarded("the scratch", scratch.nbytes, guard, ALIGNMENT)
+    tables = ([each.bytes for each in listed] for listed in (own_inputs, own_outputs))
+    status = _unchecked_call(
+        executable, entry, address_of(own_blob.bytes), *tables, own_scratch.bytes
+    )
+    for each in own_blob, *own_outputs, own_scratch:
+        each.require_no_stray_write()
+    for array, own in zip(outputs, own_outputs, strict=True):
+        _bytes_of(array)[:] = own.bytes
+    if prepares:
+        blob[:] = own_blob.bytes
+    return status
+
+
+def _bytes_of(array):
+    return array.reshape(-1).view(np.uint8)
+
+
+def _protect(pages, access):
+    if pages.size and _libc.mprotect(address_of(pages), pages.size, access):
+        raise OSError(ctypes.get_errno(), "mprotect failed")
