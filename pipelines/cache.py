@@ -6,7 +6,7 @@ import hashlib
 import importlib.metadata
 import json
 import os
-import tempfile
+import secrets
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 import platformdirs
 
 import stepwell
+from stepwell.pipelines.eviction import note_written, remove_stale_partials, size_limit
 
 _DIGEST_SIZE = hashlib.sha256().digest_size
 
@@ -37,14 +38,17 @@ def cache_key(*parts: object) -> str:
 
 
 class ObjectCache:
-    """Each file is a SHA-256 of the key and the rest, then a line of JSON, then the code."""
+    """Each file is a SHA-256 of the key and the rest, then a line of JSON, then the code.
+
+    Its time of modification is that of its last use.
+    """
 
     def __init__(self) -> None:
-        self._folder = cache_folder() / "objects"
+        self._folder, self._limit = cache_folder() / "objects", size_limit()
 
     def get(self, key: str | None) -> CompiledObject | None:
         """A key of None is for what must not be cached."""
-        if key is None:
+        if key is None or not self._limit:
             return None
         try:
             content = (self._folder / key).read_bytes()
@@ -53,23 +57,33 @@ class ObjectCache:
         digest, payload = content[:_DIGEST_SIZE], content[_DIGEST_SIZE:]
         if digest != _digest(key, payload):
             return None
+        with contextlib.suppress(OSError):
+            os.utime(self._folder / key)
         facts, _, code = payload.partition(b"\n")
         return CompiledObject(code, *json.loads(facts))
 
     def put(self, key: str | None, entry: CompiledObject) -> None:
-        """Written beside its place and renamed, so that no reader sees half an entry."""
-        if key is None:
+        if key is None or not self._limit:
             return
         payload = json.dumps([entry.launch, entry.is_emitted]).encode() + b"\n" + entry.code
         with contextlib.suppress(OSError):
-            self._folder.mkdir(parents=True, exist_ok=True)
-            descriptor, partial = tempfile.mkstemp(dir=self._folder, suffix=".partial")
-            try:
-                with open(descriptor, "wb") as file:
-                    file.write(_digest(key, payload) + payload)
-                os.replace(partial, self._folder / key)
-            finally:
-                Path(partial).unlink(missing_ok=True)
+            self._write(key, content := _digest(key, payload) + payload)
+            note_written(self._folder, len(content), self._limit)
+
+    def _write(self, key: str, content: bytes) -> None:
+        """Elsewhere, and then renamed, so that no reader sees half an entry."""
+        drafts = self._folder.with_name("drafts")
+        for folder in self._folder, drafts:
+            folder.mkdir(parents=True, exist_ok=True)
+        remove_stale_partials(drafts)
+        partial = drafts / f"{secrets.token_hex(16)}.partial"
+        try:
+            # Others may read it, as in an image that root has built. Only its owner may write it.
+            with open(partial, "xb", opener=functools.partial(os.open, mode=0o644)) as file:
+                file.write(content)
+            partial.replace(self._folder / key)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def _digest(key: str, payload: bytes) -> bytes:
