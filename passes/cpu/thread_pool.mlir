@@ -52,6 +52,11 @@ llvm.func internal @run_chunk(%pool: !ptr, %owner: i64, %thread: i64) -> i1 {
     %own_workspace = llvm.getelementptr %workspace[%skipped] : (!ptr, i64) -> !ptr, i8
     %task = llvm.load %task_at : !ptr -> !ptr
     %buffers = llvm.load %buffers_at : !ptr -> !ptr
+    // Workers compute as the caller does, or the bits would depend on who took the chunk.
+    %is_worker = arith.cmpi ne, %thread, %c0 : i64
+    scf.if %is_worker {
+      $adopt_floats
+    }
     llvm.call %task(%buffers, %begin, %end, %own_workspace) : !ptr, (!ptr, i64, i64, !ptr) -> ()
   }
   llvm.return %claimed : i1
@@ -190,6 +195,7 @@ llvm.func @stepwell_parallel_for(%pool: !ptr, %task: !ptr, %buffers: !ptr, %work
   llvm.store %buffers, %buffers_at : !ptr, !ptr
   llvm.store %workspace, %workspace_at : !ptr, !ptr
   llvm.store %size, %workspace_size_at : i64, !ptr
+  $note_floats
   llvm.call @deal_chunks(%pool, %items) : (!ptr, i64) -> ()
   llvm.call @wake_workers(%pool) : (!ptr) -> ()
   llvm.call @help(%pool, %c0) : (!ptr, i64) -> ()

@@ -10,7 +10,7 @@ PARALLEL_FOR = "stepwell_parallel_for"
 # The pool's fields, a cache line to a group, so that polling one does not disturb the others.
 _FIELD_GROUPS = (
     ("epoch", "stopping"),
-    ("task", "buffers", "workspace", "workspace_size", "items", "chunks", "threads"),
+    ("task", "buffers", "workspace", "workspace_size", "items", "chunks", "threads", "floats"),
     ("unfinished",),
     ("sleepers", "started"),
     ("busy",),
@@ -18,6 +18,20 @@ _FIELD_GROUPS = (
     ("wake",),
     ("tickets",),  # and a further line for each further thread
 )
+# `floats` holds the control register that says how floats round, and whether tiny ones are flushed.
+_X86 = {
+    "spin_hint": 'llvm.call_intrinsic "llvm.x86.sse2.pause"() : () -> ()',
+    "note_floats": 'llvm.call_intrinsic "llvm.x86.sse.stmxcsr"(%floats_at) : (!ptr) -> ()',
+    "adopt_floats": 'llvm.call_intrinsic "llvm.x86.sse.ldmxcsr"(%floats_at) : (!ptr) -> ()',
+}
+_AARCH64 = {
+    "spin_hint": """%yield = arith.constant 1 : i32
+        llvm.call_intrinsic "llvm.aarch64.hint"(%yield) : (i32) -> ()""",
+    "note_floats": """%floats = llvm.call_intrinsic "llvm.aarch64.get.fpcr"() : () -> i64
+        llvm.store %floats, %floats_at : i64, !ptr""",
+    "adopt_floats": """%floats = llvm.load %floats_at : !ptr -> i64
+        llvm.call_intrinsic "llvm.aarch64.set.fpcr"(%floats) : (i64) -> ()""",
+}
 
 
 def pool_source(machine: Machine) -> str:
@@ -29,13 +43,8 @@ def pool_source(machine: Machine) -> str:
         for word, name in enumerate(group)
     )
     constants = "\n".join(f"%c{n} = arith.constant {n} : i64" for n in (0, 1, CACHE_LINE))
-    spin_hint = (
-        'llvm.call_intrinsic "llvm.x86.sse2.pause"() : () -> ()'
-        if machine.is_x86
-        else "%yield = arith.constant 1 : i32\n"
-        'llvm.call_intrinsic "llvm.aarch64.hint"(%yield) : (i32) -> ()'
-    )
+    own = _X86 if machine.is_x86 else _AARCH64
     template = resources.files(__package__).joinpath("thread_pool.mlir").read_text("utf-8")
     return string.Template(template).substitute(
-        fields=f"{addresses}\n{constants}", spin_hint=spin_hint, header_lines=len(_FIELD_GROUPS)
+        own, fields=f"{addresses}\n{constants}", header_lines=len(_FIELD_GROUPS)
     )
