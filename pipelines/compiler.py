@@ -16,6 +16,7 @@ from stepwell.pipelines.saved_ir import is_saved_ir
 from stepwell.pipelines.scripts import PipelineChoice
 from stepwell.pipelines.stages import print_stage
 from stepwell.pipelines.targets import describe_target, require_runnable
+from stepwell.runtime.forks import forks_deferred
 from stepwell.runtime.model import Model
 
 
@@ -38,9 +39,9 @@ def compile(
     `source` is a path (.onnx, .onnxtxt, or the .mlir of a stage), bytes or an `onnx.ModelProto`.
     `shapes` binds the open dimensions of inputs, or overrides declared ones. A model with a
     dimension that stays open, or a shape that depends on data, compiles when it is called.
-    `threads` defaults to every available CPU. `precision` (fp32, tf32 or fp16) and `device` are
-    for CUDA targets. `records` is a tuning log. `weights` names the .npz file of saved IR, if it is
-    not beside it.
+    `threads` defaults to one for each usable core. `precision` (fp32, tf32 or fp16) and `device`
+    are for CUDA targets. `records` is a tuning log. `weights` names the .npz file of saved IR, if
+    it is not beside it.
     """
     settings = Settings(
         target, opt_level, shapes, threads, precision, pipeline, instruments, device, weights
@@ -48,6 +49,7 @@ def compile(
     return compile_with(source, replace(settings, records=records))
 
 
+@forks_deferred()
 def compile_with(source: Source, settings: Settings) -> Model:
     """One static program where the model and `settings.shapes` allow it, else an open model."""
     if is_saved_ir(source):
@@ -75,6 +77,7 @@ def _static_model(source: Source, settings: Settings) -> Model:
         return compilation.build()
 
 
+@forks_deferred()
 def emit(
     source: Source,
     stage: str,

@@ -16,6 +16,7 @@ from stepwell.dialects.onnx.signature import Signature
 from stepwell.pipelines.compilation import Settings
 from stepwell.pipelines.segment_cache import Segment
 from stepwell.pipelines.specializer import Specializer
+from stepwell.runtime.cpu.model import CpuModel
 from stepwell.runtime.cuda.device import open_device
 from stepwell.runtime.errors import InputError, ModelError, UsageError
 from stepwell.runtime.memory import allocate_array
@@ -144,8 +145,10 @@ class ModelWithDefaults(Model):
         self._static.save(folder, *args, **options)
 
 
-def _host_outputs(segment: Segment) -> dict[str, Any]:
+def _host_outputs(segment: Segment) -> dict[str, Any] | None:
     """Even on a GPU, since the next segment is chosen by their values."""
+    if isinstance(segment.model, CpuModel):
+        return None
     return {
         spec.name: allocate_array(spec.shape, spec.dtype, "intermediate results")
         for spec in segment.model.outputs

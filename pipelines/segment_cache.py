@@ -1,6 +1,5 @@
 """The programs that an open model has compiled, of which the least recently used are dropped."""
 
-import threading
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any
 from stepwell.dialects.onnx.segments import Boundary
 from stepwell.pipelines.shared_weights import Shared
 from stepwell.runtime.feeds import input_array
+from stepwell.runtime.forks import brief_lock
 from stepwell.runtime.memory import Array
 from stepwell.runtime.model import Model
 
@@ -38,12 +38,11 @@ class SegmentCache:
     """A program holds for its start, and for the values of the inputs that its import read."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
         self._segments: OrderedDict[Hashable, Segment] = OrderedDict()
         self._assumptions: defaultdict[int, set[frozenset[str]]] = defaultdict(set)
 
     def find(self, start: Boundary, arrays: Mapping[str, Any]) -> Segment | None:
-        with self._lock:
+        with brief_lock:
             for assumed in self._assumptions[start.position]:
                 if (key := _key(start, assumed, arrays)) in self._segments:
                     self._segments.move_to_end(key)
@@ -51,7 +50,7 @@ class SegmentCache:
         return None
 
     def add(self, start: Boundary, assumed: Mapping[str, Array], segment: Segment) -> None:
-        with self._lock:
+        with brief_lock:
             self._assumptions[start.position].add(names := frozenset(assumed))
             self._segments[_key(start, names, assumed)] = segment
             self._trim()

@@ -12,6 +12,7 @@ from stepwell.pipelines.compilation import Compilation, Settings, watched
 from stepwell.pipelines.segment_cache import Segment, SegmentCache
 from stepwell.pipelines.shared_weights import SharedWeights
 from stepwell.pipelines.targets import require_runnable
+from stepwell.runtime.forks import forks_deferred
 
 
 class Specializer:
@@ -31,7 +32,7 @@ class Specializer:
         """The program that follows `place` others in a run, and whether it had to be compiled."""
         if found := self._cache.find(start, arrays):
             return found, False
-        with self._lock:
+        with forks_deferred(), self._lock:
             if found := self._cache.find(start, arrays):
                 return found, False
             return self._compile(place, start, arrays), True

@@ -32,6 +32,7 @@ class Executable:
         self._program, self._threads = program, threads
         self._code = LinkedCode([*program.objects, program.pool_object])
         self._run = self._entry_point(RUN_SYMBOL)
+        self._pool = shared_pool(threads, program.pool_object, program.prefix, program.pool_layout)
 
     def run(
         self, weights: int, inputs: Sequence[Array], outputs: Sequence[Array], scratch: Array
@@ -62,8 +63,7 @@ class Executable:
         outputs: Sequence[Array],
         scratch: Array,
     ) -> int:
-        program = self._program
-        pool = shared_pool(self._threads, program.pool_object, program.prefix, program.pool_layout)
+        pool = self._pool and self._pool.address()
         # Quicker to make than a ctypes array.
         table = array.array("Q", map(address_of, (*inputs, *outputs)))
         first = table.buffer_info()[0]

@@ -1,4 +1,4 @@
-"""The part of libLLVM's C API that Stepwell calls. ctypes releases the GIL during each call."""
+"""The part of libLLVM's C API that Stepwell calls."""
 
 import ctypes
 import functools
@@ -42,6 +42,10 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "TargetMachineEmitToMemoryBuffer": (c_int, _P, _P, c_int, _P, _P),
 }
 
+# These take long, and release the GIL. The others keep it, so that neither a second thread nor a
+# fork can find LLVM's global tables half changed.
+_SLOW = {"ContextDispose", "ParseIRInContext", "RunPasses", "TargetMachineEmitToMemoryBuffer"}
+
 
 def llvm_file(*choices: str) -> Path:
     """The first of those files that the package of LLVM's tools has."""
@@ -59,10 +63,10 @@ def llvm_file(*choices: str) -> Path:
 def libllvm() -> ctypes.CDLL:
     """The library, with its functions typed and its CPU back ends initialised."""
     # The same file that the MLIR bindings load, so that the process holds one LLVM.
-    library = ctypes.CDLL(str(llvm_file("lib/libLLVM.so", "lib/libLLVM.dylib")))
+    library = ctypes.PyDLL(str(llvm_file("lib/libLLVM.so", "lib/libLLVM.dylib")))
     for name, (result, *arguments) in _SIGNATURES.items():
-        function = getattr(library, f"LLVM{name}")
-        function.restype, function.argtypes = result, arguments
+        prototype = (ctypes.CFUNCTYPE if name in _SLOW else ctypes.PYFUNCTYPE)(result, *arguments)
+        setattr(library, f"LLVM{name}", prototype((f"LLVM{name}", library)))
     for back_end in "X86", "AArch64":
         for part in "TargetInfo", "Target", "TargetMC", "AsmPrinter", "AsmParser":
             getattr(library, f"LLVMInitialize{back_end}{part}")()

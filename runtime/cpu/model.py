@@ -1,17 +1,23 @@
 """A model compiled for a CPU. One for another machine's can be saved, though not run."""
 
+import functools
 import os
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from stepwell.runtime.cpu.bundle import write_cpu_bundle
 from stepwell.runtime.cpu.executable import Executable, PreparedWeights
+from stepwell.runtime.cpu.interrupts import interruptibly
 from stepwell.runtime.errors import InputError
 from stepwell.runtime.feeds import apart_from, input_arrays, output_arrays
+from stepwell.runtime.forks import forks_deferred
 from stepwell.runtime.memory import Array, address_of, allocate, allocate_array
 from stepwell.runtime.model import Model
 from stepwell.runtime.program import Program, Weights
+
+_SLOW_SECONDS = 1.0  # a quicker run is over before anyone minds that Ctrl-C waits for it
 
 
 class CpuModel(Model):
@@ -25,6 +31,7 @@ class CpuModel(Model):
         )
         self._weights_address = address_of(self._weights.blob)
         self._idle_scratch: list[Array] = []
+        self._may_be_slow = True
 
     def run(
         self, feeds: Mapping[str, Any], out: Mapping[str, Array] | None = None
@@ -35,18 +42,28 @@ class CpuModel(Model):
         else:
             outputs = output_arrays(self.outputs, out)
             inputs = [apart_from(outputs, each) for each in inputs]
-        scratch = self._take_scratch()
-        status = executable.run(self._weights_address, inputs, outputs, scratch)
-        self._idle_scratch.append(scratch)
+        # A run that was left behind would go on writing the caller's arrays.
+        if self._may_be_slow and out is None:
+            status = interruptibly(functools.partial(self._execute, executable, inputs, outputs))
+        else:
+            status = self._execute(executable, inputs, outputs)
         if status:
             raise InputError(self._manifest.faults[status - 1])
         return {spec.name: each for spec, each in zip(self.outputs, outputs, strict=True)}
 
+    @forks_deferred()
     def save(
         self, folder: str | os.PathLike[str], weights: bool = True, name: str | None = None
     ) -> None:
         origin = self.origin.named(name)
         write_cpu_bundle(Path(folder), self.program, self._weights, weights, origin)
+
+    def _execute(self, executable: Executable, inputs: list[Array], outputs: list[Array]) -> int:
+        scratch, started = self._take_scratch(), time.monotonic()
+        status = executable.run(self._weights_address, inputs, outputs, scratch)
+        self._may_be_slow = time.monotonic() - started > _SLOW_SECONDS
+        self._idle_scratch.append(scratch)
+        return status
 
     def _linked(self) -> Executable:
         if self._executable is None:

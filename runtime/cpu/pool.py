@@ -1,26 +1,66 @@
-"""Starts the native thread pools that models share."""
+"""The native thread pools that models share. Each lives for as long as some model uses it."""
 
 import ctypes
 import os
-import threading
+import signal
+import weakref
+from collections.abc import Callable
 from ctypes import c_int64, c_void_p
 
+from stepwell.runtime.cpu.cores import usable_cores
 from stepwell.runtime.cpu.linker import LinkedCode
 from stepwell.runtime.errors import UsageError
-from stepwell.runtime.program import POOL_START_SYMBOL
+from stepwell.runtime.forks import brief_lock
+from stepwell.runtime.program import POOL_START_SYMBOL, POOL_STOP_SYMBOL
 
 MAX_THREADS = 1024
 
-_lock = threading.Lock()
-_pools: dict[tuple[int, str], int] = {}
-_worker_code: list[LinkedCode] = []  # workers run it until the process ends
+# A worker takes only the signals that it causes, so that the others reach the program's threads.
+_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP}
+_Start, _Stop = ctypes.CFUNCTYPE(c_void_p, c_int64), ctypes.CFUNCTYPE(None, c_void_p)
+
+
+class Pool:
+    """Its workers start at its first use in each process: a forked child has none of them."""
+
+    def __init__(self, threads: int, pool_object: bytes, prefix: str) -> None:
+        self._threads, self._object, self._prefix = threads, pool_object, prefix
+        self._process = self._address = 0
+
+    def address(self) -> int:
+        if self._process != os.getpid():
+            with brief_lock:
+                if self._process != os.getpid():
+                    self._address, self._process = self._start(), os.getpid()
+        return self._address
+
+    @property
+    def _as_parameter_(self) -> c_void_p:
+        """What ctypes passes in its place."""
+        return c_void_p(self.address())
+
+    def _start(self) -> int:
+        code = LinkedCode([self._object])
+        start = _Start(code.address(self._prefix + POOL_START_SYMBOL))
+        stop = _Stop(code.address(self._prefix + POOL_STOP_SYMBOL))
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+        try:
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
+            if not (address := start(self._threads)):
+                raise UsageError(f"could not start {self._threads} threads. Ask for fewer.")
+            # The workers run `code`. Not at exit: other threads may still be using the pool then.
+            weakref.finalize(self, _end, stop, address, os.getpid(), code).atexit = False
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        return int(address)
+
+
+_pools: weakref.WeakValueDictionary[tuple[int, str], Pool] = weakref.WeakValueDictionary()
 
 
 def available_threads() -> int:
-    """How many CPUs this process may run on."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """The default number of threads."""
+    return min(usable_cores(), MAX_THREADS)
 
 
 def require_thread_count(threads: int) -> int:
@@ -31,34 +71,19 @@ def require_thread_count(threads: int) -> int:
     return int(threads)
 
 
-def shared_pool(threads: int, pool_object: bytes, prefix: str = "", layout: str = "") -> int | None:
-    """The address of this process's pool of `threads` threads; None means the caller alone.
+def shared_pool(
+    threads: int, pool_object: bytes, prefix: str = "", layout: str = ""
+) -> Pool | None:
+    """This process's pool of `threads` threads; None means the caller alone.
 
     `prefix` and `layout` are those of the `Program` that `pool_object` came with.
     """
     if threads == 1:
         return None
-    with _lock:
-        if (threads, layout) not in _pools:
-            _pools[threads, layout] = _start(threads, pool_object, prefix)
-        return _pools[threads, layout]
+    with brief_lock:
+        return _pools.setdefault((threads, layout), Pool(threads, pool_object, prefix))
 
 
-def _start(threads: int, pool_object: bytes, prefix: str) -> int:
-    code = LinkedCode([pool_object])
-    _worker_code.append(code)
-    start = code.address(prefix + POOL_START_SYMBOL)
-    pool = ctypes.CFUNCTYPE(c_void_p, c_int64)(start)(threads)
-    if not pool:
-        raise UsageError(f"could not start {threads} threads. Ask for fewer.")
-    return int(pool)
-
-
-def _forget_pools() -> None:
-    """A forked child has none of its parent's workers."""
-    global _lock
-    _lock = threading.Lock()
-    _pools.clear()
-
-
-os.register_at_fork(after_in_child=_forget_pools)
+def _end(stop: Callable[[int], None], address: int, process: int, code: LinkedCode) -> None:
+    if process == os.getpid():
+        stop(address)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -28,6 +29,7 @@ class Device:
                 "Check nvidia-smi and CUDA_VISIBLE_DEVICES."
             )
         self.ordinal, self._handle = ordinal, call("cuDeviceGet", ordinal)
+        self._process = os.getpid()
         self.name = call("cuDeviceGetName", 256, self._handle).partition(b"\0")[0].decode()
         major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR"))
         self.architecture = 10 * major + minor
@@ -45,6 +47,11 @@ class Device:
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
         """The calling thread's own context is put back afterwards."""
+        if self._process != os.getpid():
+            raise DeviceError(
+                "this process was forked after its parent had used the GPU, which CUDA does not "
+                "allow. Fork before compiling or loading a model for it, or spawn processes."
+            )
         call("cuCtxPushCurrent", self._context)
         try:
             yield

@@ -17,6 +17,7 @@ from stepwell.runtime.cuda.resident import Resident, download, upload
 from stepwell.runtime.cuda.streams import Event, Stream, stream_handle
 from stepwell.runtime.errors import InputError
 from stepwell.runtime.feeds import check_names, input_array, is_on_a_device, output_arrays
+from stepwell.runtime.forks import forks_deferred
 from stepwell.runtime.memory import Array, allocate_array
 from stepwell.runtime.model import Model
 from stepwell.runtime.program import TensorSpec, Weights
@@ -43,6 +44,7 @@ class CudaModel(Model):
     def precision(self) -> str:
         return self.program.precision
 
+    @forks_deferred()
     def save(
         self, folder: str | os.PathLike[str], weights: bool = True, name: str | None = None
     ) -> None:
@@ -64,7 +66,7 @@ class CudaModel(Model):
         """
         check_names("input", self.inputs, feeds)
         device, handle = open_device(self._ordinal), stream_handle(stream)
-        with self._lock, device.current():
+        with device.current(), self._lock:
             inputs = [_input(spec, feeds[spec.name], device, handle) for spec in self.inputs]
             if out is None:
                 on_device = any(isinstance(each, Borrowed) for each in inputs)
@@ -82,7 +84,7 @@ class CudaModel(Model):
     def time_launches(self, feeds: Mapping[str, Array]) -> list[float]:
         """The seconds of each kernel of a run on NumPy arrays."""
         self.run(feeds)
-        with self._lock, open_device(self._ordinal).current():
+        with open_device(self._ordinal).current(), self._lock:
             assert self._resident is not None
             return self._resident.time_launches()
 
