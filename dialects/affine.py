@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from mlir import ir
@@ -18,6 +18,9 @@ class Division:
     kind: Literal["floordiv", "mod"]
     numerator: Affine
     divisor: int
+
+    def __hash__(self) -> int:
+        return hash((self.numerator, self.divisor))
 
     def of(self, numerator: Affine) -> Affine:
         """The same division of another numerator."""
@@ -36,6 +39,13 @@ class Affine:
 
     terms: tuple[tuple[Atom, int], ...] = ()
     constant: int = 0
+    _hash: int = field(default=0, init=False, repr=False, compare=False)
+
+    def __hash__(self) -> int:
+        """Kept, since builders look up every index, and each part of it."""
+        if not self._hash:
+            object.__setattr__(self, "_hash", hash((self.terms, self.constant)))
+        return self._hash
 
     @staticmethod
     def of(value: Affine | int) -> Affine:
@@ -50,15 +60,21 @@ class Affine:
             for atom, factor in expression.terms:
                 factors[atom] = factors.get(atom, 0) + factor * scale
         terms = [(atom, int(factor)) for atom, factor in factors.items() if factor]
-        return Affine(tuple(sorted(terms, key=_term_order)), int(constant))
+        if len(terms) > 1:
+            terms.sort(key=_term_order)
+        return Affine(tuple(terms), int(constant))
 
     def __add__(self, other: Affine | int) -> Affine:
-        if isinstance(other, Affine):
+        if not isinstance(other, Affine):
+            return Affine(self.terms, self.constant + int(other))
+        if self.terms and other.terms:
             return Affine.sum([(self, 1), (other, 1)])
-        return Affine(self.terms, self.constant + int(other))
+        return Affine(self.terms or other.terms, self.constant + other.constant)
 
     def __mul__(self, factor: int) -> Affine:
-        return Affine.sum([(self, factor)])
+        if not (factor := int(factor)):
+            return Affine()
+        return Affine(tuple([(atom, n * factor) for atom, n in self.terms]), self.constant * factor)
 
     def __sub__(self, other: Affine | int) -> Affine:
         return self + other * -1
@@ -99,9 +115,10 @@ class Affine:
     @property
     def loops(self) -> frozenset[int]:
         """Every loop that this expression depends on."""
-        return frozenset().union(
-            *({atom} if isinstance(atom, int) else atom.numerator.loops for atom, _ in self.terms)
-        )
+        found = set[int]()
+        for atom, _ in self.terms:
+            found.update((atom,) if isinstance(atom, int) else atom.numerator.loops)
+        return frozenset(found)
 
     @property
     def divisions(self) -> list[Division]:
@@ -130,9 +147,11 @@ class Affine:
         """This expression with `values[n]` in place of loop n."""
         if (number := self.bare_loop) is not None:
             return values[number]
-        return self._map_atoms(
-            lambda a: values[a] if isinstance(a, int) else a.of(a.numerator.substitute(values))
-        )
+        scaled = [
+            (values[a] if isinstance(a, int) else a.of(a.numerator.substitute(values)), factor)
+            for a, factor in self.terms
+        ]
+        return Affine.sum(scaled, self.constant) if scaled else self
 
     def bounds(self, extents: Sequence[int]) -> tuple[int, int]:
         """Inclusive bounds on the value while each loop n runs through `range(extents[n])`."""
@@ -154,10 +173,9 @@ class Affine:
                 return atom.of(whole * atom.divisor + rest)
             return whole + low if atom.kind == "floordiv" else rest - low * atom.divisor
 
-        return self._map_atoms(simplified)
-
-    def _map_atoms(self, replace: Callable[[Atom], Affine]) -> Affine:
-        return Affine.sum([(replace(atom), factor) for atom, factor in self.terms], self.constant)
+        if all(isinstance(atom, int) for atom, _ in self.terms):
+            return self
+        return Affine.sum([(simplified(atom), n) for atom, n in self.terms], self.constant)
 
     def __str__(self) -> str:
         parts = [

@@ -152,6 +152,9 @@ class Index(Expr):
     def own_indices(self) -> tuple[Affine, ...]:
         return (self.affine,)
 
+    def __hash__(self) -> int:
+        return hash(self.affine)
+
     def with_loops(self, rewrite_index: Callable[[Affine], Affine]) -> Expr:
         return Index(rewrite_index(self.affine))
 
@@ -274,15 +277,18 @@ def walk(root: Expr) -> Iterator[Expr]:
             yield node
         elif node not in seen:
             seen.add(node)
-            stack.append((node, True))
-            stack.extend((child, False) for child in reversed(node.children))
+            if children := node.children:
+                stack.append((node, True))
+                stack += [(child, False) for child in reversed(children)]
+            else:
+                yield node
 
 
 def rewrite(root: Expr, rule: Callable[[Expr], Expr]) -> Expr:
     """Apply `rule` to each node, children first, keeping shared nodes shared."""
     done: dict[Expr, Expr] = {}
     for node in walk(root):
-        children = tuple(done[child] for child in node.children)
+        children = tuple([done[child] for child in node.children])
         done[node] = rule(node if children == node.children else node.with_children(children))
     return done[root]
 

@@ -37,11 +37,11 @@ _UNBOUNDED = 1 << 62
 
 @dataclass
 class _Scope:
-    """A block that is being built, with the values in it that can be used again."""
+    """A block that is being built, with the keys of the values in it that can be used again."""
 
     end: ir.InsertionPoint
     """The block's end or, while a nested block is open, the place before the op that holds it."""
-    known: dict[Hashable, ir.Value] = field(default_factory=dict)
+    keys: list[Hashable] = field(default_factory=list)
 
 
 class Builder:
@@ -54,6 +54,7 @@ class Builder:
     def __init__(self, function: Function, index_type: ir.Type | None = None) -> None:
         self._function = function
         self._scopes = [_Scope(ir.InsertionPoint(function.block))]
+        self._known: dict[Hashable, ir.Value] = {}
         self._variables: list[tuple[ir.Value, int]] = []  # each with the depth of its scope
         self._extents: list[int] = []
         self._stores: dict[ir.Value, int] = {}
@@ -61,12 +62,11 @@ class Builder:
 
     def shared(self, key: Hashable, make: Callable[[], ir.Value], depth: int = -1) -> ir.Value:
         """The value that an open scope knows by `key`, or else a new one in scope `depth`."""
-        for scope in self._scopes:
-            if key in scope.known:
-                return scope.known[key]
-        with self._scopes[depth].end:
-            self._scopes[depth].known[key] = made = make()
-        return made
+        if (value := self._known.get(key)) is None:
+            with self._scopes[depth].end:
+                self._known[key] = value = make()
+            self._scopes[depth].keys.append(key)
+        return value
 
     # Indices
 
@@ -82,9 +82,12 @@ class Builder:
         return index.bounds(self._extents)
 
     def index(self, index: Affine | int) -> ir.Value:
-        index = Affine.of(index)
+        if not isinstance(index, Affine):
+            return self._integer(int(index))
         if not index.terms:
-            return self._integer(index.constant, self._index_type)
+            return self._integer(index.constant)
+        if (known := self._known.get(index)) is not None:
+            return known
         if index.constant:
             return self._binary(index, "addi", Affine(index.terms), index.constant)
         *outer, (atom, factor) = sorted(index.terms, key=lambda term: self._atom_depth(term[0]))
@@ -132,10 +135,10 @@ class Builder:
         below = to_attribute(INTEGER_PREDICATES.index("ult"))
         return create("arith.cmpi", operands, [element_type(BOOL)], predicate=below).result
 
-    def _integer(self, number: int, integer_type: ir.Type) -> ir.Value:
+    def _integer(self, number: int, integer_type: ir.Type | None = None) -> ir.Value:
         def make() -> ir.Value:
-            value = ir.IntegerAttr.get(integer_type, number)
-            return create("arith.constant", [], [integer_type], value=value).result
+            value = ir.IntegerAttr.get(integer_type or self._index_type, number)
+            return create("arith.constant", [], [value.type], value=value).result
 
         return self.shared((number, integer_type), make, 0)
 
@@ -143,10 +146,11 @@ class Builder:
         def make() -> ir.Value:
             return self.op(f"arith.{op}", self.index(left), self.index(right))
 
-        return self.shared(key, make, max(self._depth(left), self._depth(Affine.of(right))))
+        return self.shared(key, make, max(self._depth(left), self._depth(right)))
 
-    def _depth(self, index: Affine) -> int:
-        return max((self._atom_depth(atom) for atom, _ in index.terms), default=0)
+    def _depth(self, index: Affine | int) -> int:
+        terms = index.terms if isinstance(index, Affine) else ()
+        return max([self._atom_depth(atom) for atom, _ in terms]) if terms else 0
 
     def _atom_depth(self, atom: Atom) -> int:
         return self._variables[atom][1] if isinstance(atom, int) else self._depth(atom.numerator)
@@ -223,7 +227,8 @@ class Builder:
         self._scopes.append(_Scope(ir.InsertionPoint(block)))
         with self._scopes[-1].end:
             yield list(block.arguments)
-        self._scopes.pop()
+        for key in self._scopes.pop().keys:
+            del self._known[key]
         parent.end = resume
 
     # Values

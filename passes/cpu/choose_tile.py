@@ -1,6 +1,6 @@
 """The default register tile: the legal one with the fewest estimated cycles."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from stepwell.dialects import affine
@@ -61,6 +61,30 @@ class _Rows:
     most: int
 
 
+@dataclass(frozen=True)
+class _Operand:
+    by_row: bool
+    by_column: bool
+    cycles: float
+    """To load one register."""
+
+    def loads(self, rows: int, vectors: int) -> int:
+        """How many different registers of it one step of a tile reads."""
+        return (rows if self.by_row else 1) * (vectors if self.by_column else 1)
+
+
+@dataclass(frozen=True)
+class _Direction:
+    """The costs that tiles share if they differ only in size."""
+
+    operands: dict[Access, _Operand]
+    other_points: int
+    """Of the parallel loops that the tile does not span."""
+    rows: int
+    steps: int
+    finish_cycles: float
+
+
 class TileModel:
     """The tiles that fit the registers, and their costs. `every_tile` adds the unlikely ones."""
 
@@ -81,6 +105,7 @@ class TileModel:
         budget = _CODE_BUDGET * (_REQUANTIZING_BUDGETS if nest.integer_operands else 1)
         self._most_slots = max(1, min(most_slots, budget // ops))
         self._most_vectors, self._streams_rows = _MOST_VECTORS, False
+        self._directions: dict[tuple[object, ...], _Direction] = {}
         if is_small_window(nest) and not every_tile:
             image_bytes = max(a.buffer.layout.span * a.dtype.itemsize for a in nest.term_accesses)
             self._streams_rows = image_bytes > 1.25 * machine.l2_bytes
@@ -156,18 +181,42 @@ class TileModel:
         most = min(rows.most, self._most_slots // vectors, self._nest.count(rows.loops))
         return range(most, 0 if self._every_tile else most // 3, -1)
 
-    def _loads(self, access: Access, tile: RegisterTile) -> int:
-        """How many different registers of `access` one step of the tile reads."""
-        rows = tile.rows if access.loops.intersection(tile.row_loops) else 1
-        return rows * (tile.vectors if tile.column_loop in access.loops else 1)
+    def _direction(self, tile: RegisterTile) -> _Direction:
+        is_square = tile.rows == tile.columns == tile.width
+        key = tile.vector_loop, tile.width, tile.column_loop, tile.row_loops, is_square
+        if key not in self._directions:
+            nest, tiled = self._nest, [*tile.row_loops, tile.column_loop]
+            self._directions[key] = _Direction(
+                operands={access: self._operand(access, tile) for access in nest.term_accesses},
+                other_points=nest.count([loop for loop in nest.parallel if loop not in tiled]),
+                rows=nest.count(tile.row_loops),
+                steps=self._steps(tile),
+                finish_cycles=self._finish_cycles(tile),
+            )
+        return self._directions[key]
+
+    def _operand(self, access: Access, tile: RegisterTile) -> _Operand:
+        return _Operand(
+            by_row=not access.loops.isdisjoint(tile.row_loops),
+            by_column=tile.column_loop in access.loops,
+            cycles=self._access_cycles(access, tile.vector_loop, tile.width),
+        )
+
+    def _steps(self, tile: RegisterTile) -> int:
+        steps = self._nest.count(self._nest.stepped_loops(tile.vector_loop))
+        if not tile.is_dot_product:
+            return steps if self._nest.term else 0
+        extent = self._nest.extents[tile.vector_loop]
+        return steps // extent * (extent // tile.width + 3 * bool(extent % tile.width))
 
     def _registers(self, tile: RegisterTile) -> int:
         """The totals, a register for passing values, and the operand that every row reuses."""
-        reused = [a for a in self._nest.term_accesses if not a.loops.intersection(tile.row_loops)]
-        held = sum(self._loads(access, tile) for access in reused) if tile.rows > 1 else 1
+        operands, vectors = self._direction(tile).operands.values(), tile.vectors
+        reused = [each.loads(1, vectors) for each in operands if not each.by_row]
+        held = sum(reused) if tile.rows > 1 else 1
         if self._nest.integer_operands:
             held += self._integer_temporaries(tile)
-        return tile.slots + held + 1
+        return tile.rows * vectors + held + 1
 
     def _integer_temporaries(self, tile: RegisterTile) -> int:
         """x86 makes a product before it adds it, and SSE overwrites an operand to do so.
@@ -189,30 +238,22 @@ class TileModel:
         return width * _SCATTERED_CYCLES
 
     def cycles(self, tile: RegisterTile) -> float:
-        nest, slots = self._nest, tile.slots
-        tiled = [*tile.row_loops, tile.column_loop]
-        tiles = nest.count([loop for loop in nest.parallel if loop not in tiled])
-        tiles *= ceil_div(nest.count(tile.row_loops), tile.rows)
-        tiles *= ceil_div(nest.extents[tile.column_loop], tile.columns)
-        steps = nest.count(nest.stepped_loops(tile.vector_loop)) if nest.term else 0
-        finish = self._finish_cycles(tile)
-        if tile.vector_loop in nest.reduced:
-            extent = nest.extents[tile.vector_loop]
-            steps = steps // extent * (extent // tile.width + 3 * bool(extent % tile.width))
-            finish += tile.width.bit_length()
-        return tiles * (steps * self._step_cycles(tile) + slots * finish + _TILE_OVERHEAD)
+        direction = self._direction(tile)
+        tiles = direction.other_points * ceil_div(direction.rows, tile.rows)
+        tiles *= ceil_div(self._nest.extents[tile.column_loop], tile.columns)
+        reducing = direction.steps * self._step_cycles(tile, direction.operands)
+        finish = direction.finish_cycles + self._far_row_cycles(tile)
+        return tiles * (reducing + tile.slots * finish + _TILE_OVERHEAD)
 
-    def _step_cycles(self, tile: RegisterTile) -> float:
-        loading = sum(
-            self._loads(access, tile) * self._access_cycles(access, tile.vector_loop, tile.width)
-            for access in self._nest.term_accesses
-        )
-        computing = tile.slots * self._term_ops / _FMAS_PER_CYCLE
-        if operands := self._nest.integer_operands:
+    def _step_cycles(self, tile: RegisterTile, operands: Mapping[Access, _Operand]) -> float:
+        rows, vectors = tile.rows, tile.vectors
+        loading = sum([each.loads(rows, vectors) * each.cycles for each in operands.values()])
+        computing = rows * vectors * self._term_ops / _FMAS_PER_CYCLE
+        if integers := self._nest.integer_operands:
             computing *= 1 if self._has_dots(tile) else _PLAIN_INTEGER_OPS
-            computing += self._loads(operands[1], tile) * _WIDENING_CYCLES
+            computing += operands[integers[1]].loads(rows, vectors) * _WIDENING_CYCLES
         # The two overlap, but never perfectly; and vectors, unlike broadcasts, come from L2.
-        streaming = tile.vectors * tile.width / self._lanes
+        streaming = vectors * tile.width / self._lanes
         return max(computing, loading, _FMA_LATENCY) + 0.1 * loading + 0.1 * streaming
 
     def _has_dots(self, tile: RegisterTile) -> bool:
@@ -225,14 +266,15 @@ class TileModel:
 
     def _finish_cycles(self, tile: RegisterTile) -> float:
         """For one slot: the fused formula and the store."""
-        loop, width = tile.column_loop, 1 if tile.vector_loop != tile.column_loop else tile.width
+        loop, width = tile.column_loop, 1 if tile.is_dot_product else tile.width
         loading = sum(
             width.bit_length() if is_transposed(a, tile) else self._access_cycles(a, loop, width)
             for a in self._nest.result_accesses
         )
         contiguous = width == 1 or self._nest.output.stride(loop) == 1
         storing = 1 if contiguous else width * _SCATTERED_CYCLES
-        return self._result_ops / _FMAS_PER_CYCLE + loading + storing + self._far_row_cycles(tile)
+        across_lanes = tile.width.bit_length() if tile.is_dot_product else 0
+        return self._result_ops / _FMAS_PER_CYCLE + loading + storing + across_lanes
 
     def _far_row_cycles(self, tile: RegisterTile) -> float:
         """Rows that lie pages apart are each a stream of their own for the cache to follow."""

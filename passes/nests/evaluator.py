@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from mlir import ir
 
@@ -34,14 +34,16 @@ class Lanes:
         return Lanes((*zeros, *fixed, Affine()), nest.spare, 1)
 
     def at(self, values: Mapping[int, Affine]) -> Lanes:
-        point = tuple(values.get(loop, index) for loop, index in enumerate(self.point))
-        return Lanes(point, self.loop, self.width)
+        point = list(self.point)
+        for loop, index in values.items():
+            point[loop] = index
+        return Lanes(tuple(point), self.loop, self.width)
 
     def advanced(self, loop: int, distance: Affine | int) -> Lanes:
         return self.at({loop: self.point[loop] + distance})
 
     def narrowed(self, width: int) -> Lanes:
-        return replace(self, width=width)
+        return Lanes(self.point, self.loop, width)
 
 
 @dataclass(frozen=True)

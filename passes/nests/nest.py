@@ -60,6 +60,10 @@ class Access(Expr):
     gathered: Expr | None = None
     scale: int = 0
 
+    def __hash__(self) -> int:
+        """Of the fields that tell most accesses apart, which is far quicker than of all."""
+        return hash((self.buffer.memory, self.offset, self.gathered))
+
     @property
     def children(self) -> tuple[Expr, ...]:
         return () if self.gathered is None else (self.gathered,)
