@@ -80,11 +80,12 @@ class Upstream(Pass):
         return self.text
 
 
-def run_pass(each: Pass, module: ir.Module) -> None:
-    """Apply a pass and verify what it leaves, since invalid IR can abort the next one."""
+def run_pass(each: Pass, module: ir.Module, verify: bool = True) -> None:
+    """Apply a pass and verify what it leaves, since invalid IR can abort an upstream one."""
     try:
         each.apply(module)
-        module.operation.verify()
+        if verify:
+            module.operation.verify()
     except StepwellError:
         raise
     except Exception as error:
@@ -92,8 +93,14 @@ def run_pass(each: Pass, module: ir.Module) -> None:
 
 
 def run_passes(passes: Iterable[Pass], module: ir.Module) -> None:
-    for each in _with_upstream_joined(passes):
-        run_pass(each, module)
+    """Between two of our own passes, the IR is not verified."""
+    listed = list(_with_upstream_joined(passes))
+    for each, following in itertools.zip_longest(listed, listed[1:]):
+        run_pass(each, module, verify=not (_is_own(each) and _is_own(following)))
+
+
+def _is_own(each: Pass | None) -> bool:
+    return each is not None and each.is_built_in() and not isinstance(each, Upstream)
 
 
 def _with_upstream_joined(passes: Iterable[Pass]) -> Iterator[Pass]:
