@@ -222,6 +222,19 @@ def at_most(value: Expr, bound: Operand) -> Expr:
     return select(value > bound, bound, value)
 
 
+def decay(x: Expr) -> Expr:
+    """exp(-|x|). The spelling shows passes a result of at most 1, which is cheaper to compute."""
+    return apply("math.exp", -apply("math.absf", x))
+
+
+def decay_argument(node: Expr) -> Expr | None:
+    """The -|x| of a `decay`."""
+    match node:
+        case Apply("math.exp", (Apply("arith.negf", (Apply("math.absf"),)) as argument,)):
+            return argument
+    return None
+
+
 def cast(value: Expr, dtype: DType) -> Expr:
     """A C-style conversion, except that a float beyond an integer's range stays defined.
 

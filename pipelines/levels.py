@@ -13,6 +13,7 @@ from stepwell.passes.cpu.pack_weights import PackWeights
 from stepwell.passes.graph.absorb_transposes import AbsorbTransposes
 from stepwell.passes.graph.assign_layouts import AssignLayouts
 from stepwell.passes.graph.contract_integers import ContractIntegers
+from stepwell.passes.graph.defer_softmax_scale import DeferSoftmaxScale
 from stepwell.passes.graph.fold_requantization import FoldRequantization
 from stepwell.passes.graph.fold_scales import FoldScales
 from stepwell.passes.graph.fuse_kernels import FuseKernels
@@ -74,6 +75,7 @@ def graph_passes(level: int, *packing: Pass) -> tuple[Pass, ...]:
         (3, UnfoldDepth()),
         (2, AbsorbTransposes()),
         (2, SinkReshapes()),
+        (3, DeferSoftmaxScale()),
         (3, Winograd()),
         *((2, each) for each in packing),
         (1, Upstream("cse")),

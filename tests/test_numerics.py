@@ -36,6 +36,14 @@ def test_special_values_of_a_vector_function(operator):
     np.testing.assert_allclose(run(operator, values), expected, rtol=6e-7, atol=2e-45)
 
 
+@pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+def test_the_exp_of_a_softmax_is_accurate_down_through_the_subnormals(target):
+    values = np.float32([np.nan, np.inf, 3e38, *np.linspace(-110, 110, 200_001)])
+    case = graph(f"float[{len(values)}] x", "a = Abs (x)  n = Neg (a)  y = Exp (n)")
+    got = stepwell.compile(case.model, target).run({"x": values})["y"]
+    np.testing.assert_allclose(got, np.exp(-abs(values.astype("f8"))), rtol=6e-7, atol=2e-45)
+
+
 @pytest.mark.parametrize("level", range(5))
 @pytest.mark.parametrize("axes", [[0], [1], [0, 1]])
 def test_a_long_sum_does_not_drift(axes, level):

@@ -16,7 +16,9 @@ from stepwell.dialects.scalar import (
     apply,
     at_least,
     at_most,
+    bitcast,
     compare,
+    decay_argument,
     rewrite,
     select,
 )
@@ -40,6 +42,7 @@ _ERF = (
 _LN2_HIGH = 0.693359375  # nine significant bits, so that its product with an exponent is exact
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
+_HEADROOM = 32  # more than the exponents that lie between the least subnormal and the least normal
 
 
 def approximated(root: Expr, fast_math: bool) -> Expr:
@@ -50,7 +53,8 @@ def approximated(root: Expr, fast_math: bool) -> Expr:
             case Apply("arith.maximumf" | "arith.minimumf" as op, (left, right)):
                 return extreme(op, left, right, fast_math)
             case Apply("math.exp", (x,)) if x.dtype == FLOAT32:
-                return _fast_exp(x) if fast_math else _exp(x)
+                exact = _exp if decay_argument(node) is None else _exp_below_one
+                return _fast_exp(x) if fast_math else exact(x)
             case Apply("math.tanh", (x,)) if x.dtype == FLOAT32:
                 return _sigmoidal(x, *_TANH)
             case Apply("math.erf", (x,)) if x.dtype == FLOAT32:
@@ -77,32 +81,39 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return total
 
 
-def _reduced(x: Expr, low: float, high: float) -> tuple[Expr, Expr]:
-    """The integer n and the small r with `x = n * ln(2) + r`. A NaN stays in r."""
-    clamped = at_most(at_least(x, low), high)
-    shifted = _multiply_add(clamped, 1 / math.log(2), _ROUNDER)
-    whole = shifted - _ROUNDER
-    rest = _multiply_add(whole, _LN2_HIGH - math.log(2), _multiply_add(whole, -_LN2_HIGH, clamped))
-    rounder_bits = int.from_bytes(Const(_ROUNDER, FLOAT32).bits, "little")
-    return Apply("arith.bitcast", (shifted,), INT32) - rounder_bits, rest
+def _reduced(x: Expr, bias: int) -> tuple[Expr, Expr]:
+    """The integer n and the small r with `x = n * ln(2) + r`. A NaN stays in r.
+
+    n comes as the low bits of an int32, with `bias` added.
+    """
+    shifted = _multiply_add(x, 1 / math.log(2), _ROUNDER + bias)
+    whole = shifted - (_ROUNDER + bias)
+    rest = _multiply_add(whole, _LN2_HIGH - math.log(2), _multiply_add(whole, -_LN2_HIGH, x))
+    return bitcast(shifted, INT32), rest
 
 
-def _power_of_two(exponent: Expr) -> Expr:
-    bits = apply("arith.shli", exponent + _EXPONENT_BIAS, _MANTISSA_BITS)
-    return Apply("arith.bitcast", (bits,), FLOAT32)
+def _power_of_two(biased_exponent: Expr) -> Expr:
+    """Only its low nine bits count."""
+    return bitcast(biased_exponent << _MANTISSA_BITS, FLOAT32)
 
 
 def _exp(x: Expr) -> Expr:
     """Scaling in two halves lets the result overflow to infinity and fade through subnormals."""
-    exponent, rest = _reduced(x, -104, 89)
-    half = apply("arith.shrsi", exponent, 1)
+    exponent, rest = _reduced(at_most(at_least(x, -104), 89), 2 * _EXPONENT_BIAS)
+    half = exponent >> 1
     return _polynomial(rest, _EXP) * _power_of_two(half) * _power_of_two(exponent - half)
+
+
+def _exp_below_one(x: Expr) -> Expr:
+    """With no overflow to allow for, part of the scaling can be in the coefficients."""
+    exponent, rest = _reduced(at_least(x, -104), _EXPONENT_BIAS + _HEADROOM)
+    return _polynomial(rest, [c * 2.0**-_HEADROOM for c in _EXP]) * _power_of_two(exponent)
 
 
 def _fast_exp(x: Expr) -> Expr:
     """Scaled by half the power and doubled, so the least exponent gives 0 and the largest fits."""
-    exponent, rest = _reduced(x, -87.3, 88.72)
-    return _polynomial(rest, [2 * c for c in _EXP_SHORT]) * _power_of_two(exponent - 1)
+    exponent, rest = _reduced(at_most(at_least(x, -87.3), 88.72), _EXPONENT_BIAS - 1)
+    return _polynomial(rest, [2 * c for c in _EXP_SHORT]) * _power_of_two(exponent)
 
 
 def _sigmoidal(x: Expr, limit: float, top: Sequence[float], bottom: Sequence[float]) -> Expr:

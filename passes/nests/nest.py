@@ -117,7 +117,8 @@ def accesses(root: Expr | None) -> list[Access]:
 def formula_size(root: Expr | None) -> int:
     """Roughly how many instructions it takes."""
     ops = [node.op for node in walk(root) if isinstance(node, Apply)] if root else []
-    return sum(_TRANSCENDENTAL_OPS if op.startswith("math.") else 1 for op in ops)
+    is_long = (op.startswith("math.") and op != "math.absf" for op in ops)
+    return sum(_TRANSCENDENTAL_OPS if long else 1 for long in is_long)
 
 
 def with_accesses(root: Expr, buffers: Mapping[Tensor, Buffer]) -> Expr:

@@ -9,7 +9,7 @@ from stepwell.dialects.onnx.operators.elementwise import absolute, power
 from stepwell.dialects.onnx.operators.reduction import Axes, position_of_extreme
 from stepwell.dialects.onnx.types import to_dtype
 from stepwell.dialects.onnx.widening import as_type
-from stepwell.dialects.scalar import Const, Expr, Index, apply, cast, compare, select
+from stepwell.dialects.scalar import Const, Expr, Index, apply, cast, compare, decay, select
 from stepwell.dialects.tensor import Pad, Tensor, reshape
 
 
@@ -101,7 +101,7 @@ def softmax(node: Node) -> Tensor:
     shifted = node.map(Expr.__sub__, source, largest)
     if node.op_type == "LogSoftmax":
         return node.map(Expr.__sub__, shifted, _log_of_sum(node, shifted, axes))
-    powers = node.map(lambda x: apply("math.exp", x), shifted)
+    powers = node.map(decay, shifted)
     # The sum is at least 1, so its reciprocal is safe, and spares a division for each element.
     factor = node.map(lambda total: 1 / total, axes.reduce("add", powers.__getitem__))
     return node.map(Expr.__mul__, powers, factor)
@@ -114,7 +114,7 @@ def _log_of_sum(node: Node, shifted: Tensor, axes: Axes) -> Tensor:
         return compare("eq", shifted[at], 0)
 
     ties = axes.reduce("add", lambda at: cast(is_largest(at), shifted.dtype))
-    rest = axes.reduce("add", lambda at: select(is_largest(at), 0, apply("math.exp", shifted[at])))
+    rest = axes.reduce("add", lambda at: select(is_largest(at), 0, decay(shifted[at])))
     return node.map(lambda count, small: apply("math.log1p", small + (count - 1)), ties, rest)
 
 

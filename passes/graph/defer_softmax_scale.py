@@ -1,0 +1,74 @@
+"""Divides by a softmax's sum after the product that follows, where there is less to scale."""
+
+from dataclasses import dataclass
+
+from mlir import ir
+
+from stepwell.dialects import affine
+from stepwell.dialects.builtin import before, body, erase_unused, operations, users
+from stepwell.dialects.contraction import Contraction
+from stepwell.dialects.device import Gpu
+from stepwell.dialects.linalg import Generic
+from stepwell.dialects.scalar import Apply, decay_argument, loops_of
+from stepwell.dialects.tensor import Load, Tensor
+from stepwell.passes.base import Pass
+from stepwell.passes.graph.rewriting import (
+    constant_values,
+    main_function,
+    reductions,
+    replace_result,
+)
+
+
+@dataclass(frozen=True)
+class DeferSoftmaxScale(Pass):
+    """`(powers * factor) @ values` becomes `(powers @ values) * factor`.
+
+    The powers are at most 1, so the unscaled sum is no larger than that of the values themselves.
+    A product that may stay outside the softmax's kernel, with weights or on a GPU, is left alone.
+    """
+
+    name = "defer-softmax-scale"
+
+    def apply(self, module: ir.Module) -> None:
+        main = main_function(module)
+        if Gpu.is_attached_to(module) or not any(map(_is_decay, main.graph_operations)):
+            return
+        constants = constant_values(main)
+        for op, generic in reductions(main):
+            product = Contraction.of(generic)
+            if product is None or product.weights.tensor.value in constants:
+                continue
+            if parts := _powers_and_factor(product):
+                with before(op):
+                    replace_result(op, _scaled_afterwards(product, *parts))
+        erase_unused(main.block)
+
+
+def _is_decay(op: ir.Operation | None) -> bool:
+    """The names of its scalar ops spare most generics a closer look."""
+    if op is None or op.name != "linalg.generic":
+        return False
+    generic = Generic.of(op) if "math.exp" in (each.name for each in operations(body(op))) else None
+    return generic is not None and not generic.window and decay_argument(generic.body) is not None
+
+
+def _powers_and_factor(product: Contraction) -> tuple[Load, Load] | None:
+    """Over the product's loops."""
+    data, generic = product.data, product.generic
+    if product.is_integer or data.dtype != generic.body.dtype or data.tensor.size <= generic.size:
+        return None
+    scaling = Generic.of(data.tensor.producer)
+    if scaling is None or scaling.window or len(users(data.tensor.value)) > 1:
+        return None
+    match scaling.body_at(data.map or ()):
+        case Apply("arith.mulf", (Load() as powers, Load() as factor)) if powers.map and _is_decay(
+            powers.tensor.producer
+        ):
+            return (powers, factor) if all(n < generic.rank for n in loops_of(factor)) else None
+    return None
+
+
+def _scaled_afterwards(product: Contraction, powers: Load, factor: Load) -> Tensor:
+    sums = product.with_operands(powers, product.weights).build()
+    return Generic(sums.shape, sums[affine.loops(sums.rank)] * factor).build()
