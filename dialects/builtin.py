@@ -1,6 +1,8 @@
 """Contexts, types, attributes, and the few operations on IR that every pass needs."""
 
+import collections
 import contextlib
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -131,14 +133,11 @@ def body(op: ir.Operation) -> ir.Block:
 
 def nested_operations(op: ir.Operation) -> list[ir.Operation]:
     """`op` and everything inside it, inner ops first."""
-    found: list[ir.Operation] = []
-
-    def visit(inner: ir.Operation) -> ir.WalkResult:
-        found.append(inner)
-        return ir.WalkResult.ADVANCE
-
-    op.walk(visit)
-    return found
+    # The callback runs no Python, in which Ctrl-C would be raised and turned into a RuntimeError.
+    found: dict[ir.Operation, ir.WalkResult]
+    found = collections.defaultdict(itertools.repeat(ir.WalkResult.ADVANCE).__next__)
+    op.walk(found.__getitem__)
+    return list(found)
 
 
 def producer(value: ir.Value) -> ir.Operation | None:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,6 +13,7 @@ from stepwell.dialects.builtin import operations
 from stepwell.dialects.machine import Machine
 from stepwell.passes.cpu.make_tasks import Launch
 from stepwell.passes.cpu.thread_pool import pool_source
+from stepwell.pipelines.background import Background
 from stepwell.pipelines.cache import CompiledObject, ObjectCache, cache_key
 from stepwell.pipelines.codegen import Effort, generate, translate
 from stepwell.pipelines.levels import TO_LLVM
@@ -141,7 +142,7 @@ def _pool_unit(machine: Machine) -> Unit:
 
 def _compile(units: list[Unit], machine: Machine) -> dict[str, CompiledObject]:
     """MLIR works on this thread, one unit ahead of LLVM, which works on all of them."""
-    cache, workers = ObjectCache(), ThreadPoolExecutor(available_threads(), "stepwell-llvm")
+    cache, workers = ObjectCache(), Background(available_threads())
     try:
         with progress_bar(len(units), "compiling kernels") as advance:
             jobs = {}
@@ -150,11 +151,11 @@ def _compile(units: list[Unit], machine: Machine) -> dict[str, CompiledObject]:
                 jobs[unit.name].add_done_callback(lambda _: advance())
             return {name: job.result() for name, job in jobs.items()}
     finally:
-        workers.shutdown(cancel_futures=True)
+        workers.shutdown()
 
 
 def _start(
-    unit: Unit, machine: Machine, cache: ObjectCache, workers: ThreadPoolExecutor
+    unit: Unit, machine: Machine, cache: ObjectCache, workers: Background
 ) -> Future[CompiledObject]:
     key = unit.key(machine)
     if cached := cache.get(key):
