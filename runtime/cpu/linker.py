@@ -1,27 +1,18 @@
 """Links object files into this process, with no system linker."""
 
-import weakref
-from collections.abc import Iterable
-from ctypes import byref, c_uint64, c_void_p
+from collections.abc import Sequence
 
-from stepwell.runtime.cpu.libllvm import check, libllvm, memory_buffer
+from stepwell.runtime.cpu import elf
+from stepwell.runtime.cpu.orc import OrcImage
+from stepwell.runtime.cpu.x86_image import X86Image
 
 
 class LinkedCode:
-    """Objects linked in memory by LLVM's ORC. libc and libm resolve against the process."""
+    """ORC would bring 40 MB of libLLVM into memory, which is more than many a model takes."""
 
-    def __init__(self, objects: Iterable[bytes]) -> None:
-        llvm = libllvm()
-        self._jit = c_void_p()
-        check(llvm.LLVMOrcCreateLLJIT(byref(self._jit), None))
-        # Not at exit: other threads may still be running this code then.
-        weakref.finalize(self, llvm.LLVMOrcDisposeLLJIT, self._jit).atexit = False
-        library = llvm.LLVMOrcLLJITGetMainJITDylib(self._jit)
-        for code in objects:
-            check(llvm.LLVMOrcLLJITAddObjectFile(self._jit, library, memory_buffer(code)))
+    def __init__(self, objects: Sequence[bytes]) -> None:
+        self._image = X86Image(objects) if all(map(elf.is_x86_64, objects)) else OrcImage(objects)
 
     def address(self, symbol: str) -> int:
         """Where `symbol` is, for as long as this object lives."""
-        address = c_uint64()
-        check(libllvm().LLVMOrcLLJITLookup(self._jit, byref(address), symbol.encode()))
-        return address.value
+        return self._image.address(symbol)

@@ -2,9 +2,11 @@
 
 import ctypes
 import functools
+import platform
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 from stepwell.runtime.cpu.libllvm import libllvm
 from stepwell.runtime.errors import UsageError
@@ -37,6 +39,7 @@ HWCAP_BITS = {
     },
     26: {"sve2": 1, "i8mm": 13, "bf16": 14},
 }  # fmt: skip
+_LINUX_NAMES = {"sse3": "pni", "bmi": "bmi1", "lzcnt": "abm"}  # the rest differ in punctuation only
 # These would gain kernels nothing, and would tie code to one maker's CPUs or to the very newest.
 _TURNED_OFF = {
     "adx", "avx10.2", "ccmp", "cf", "egpr", "fma4", "movrs", "ndd", "nf", "ppx", "prfchw",
@@ -60,8 +63,10 @@ class Cpu:
     @property
     def obstacle(self) -> str | None:
         """Why this machine cannot run the code, if it cannot."""
-        if self.architecture != (own := architecture_of(host()[0])):
+        if self.architecture != (own := architecture_of(platform.machine())):
             return f"it is for {self.architecture}, and this CPU is {own}"
+        if _listed_features().issuperset(self.features):  # which spares a bundle loading libLLVM
+            return None
         missing = sorted(set(self.features) - host_features())
         return f"this CPU lacks {', '.join(missing)}" if missing else None
 
@@ -88,6 +93,18 @@ def host() -> tuple[str, str, str]:
     flags = llvm.LLVMGetHostCPUFeatures().decode().split(",")
     flags = [f"-{flag[1:]}" if flag[1:] in _TURNED_OFF else flag for flag in flags]
     return triple, name, ",".join(sorted(flags))
+
+
+@functools.cache
+def _listed_features() -> frozenset[str]:
+    """The x86 features that Linux says this CPU has. It does not list the newest."""
+    try:
+        with Path("/proc/cpuinfo").open() as lines:
+            flags = next((line for line in lines if line.startswith("flags")), "")
+    except OSError:
+        return frozenset()
+    listed, names = flags.replace("_", "").split(), (n for b in CPUID_BITS.values() for n in b)
+    return frozenset(n for n in names if _LINUX_NAMES.get(n, n.replace(".", "")) in listed)
 
 
 @functools.cache

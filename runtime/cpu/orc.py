@@ -1,0 +1,26 @@
+"""Links object files into this process with LLVM's ORC, which knows every kind of CPU."""
+
+import weakref
+from collections.abc import Iterable
+from ctypes import byref, c_uint64, c_void_p
+
+from stepwell.runtime.cpu.libllvm import check, libllvm, memory_buffer
+
+
+class OrcImage:
+    """libc and libm resolve against the process."""
+
+    def __init__(self, objects: Iterable[bytes]) -> None:
+        llvm = libllvm()
+        self._jit = c_void_p()
+        check(llvm.LLVMOrcCreateLLJIT(byref(self._jit), None))
+        # Not at exit: other threads may still be running this code then.
+        weakref.finalize(self, llvm.LLVMOrcDisposeLLJIT, self._jit).atexit = False
+        library = llvm.LLVMOrcLLJITGetMainJITDylib(self._jit)
+        for code in objects:
+            check(llvm.LLVMOrcLLJITAddObjectFile(self._jit, library, memory_buffer(code)))
+
+    def address(self, symbol: str) -> int:
+        address = c_uint64()
+        check(libllvm().LLVMOrcLLJITLookup(self._jit, byref(address), symbol.encode()))
+        return address.value
