@@ -8,6 +8,7 @@ import importlib.metadata
 import importlib.util
 import multiprocessing
 import os
+import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -78,6 +79,11 @@ def loader(engine: str) -> Callable[[Path, int], Run]:
 
 def read_feeds(path: Path) -> Feeds:
     return dict(np.load(path.with_suffix(".npz")))
+
+
+def peak_bytes() -> int:
+    """Resident. Unlike getrusage's peak, this one is not inherited from the parent process."""
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def in_own_process(function: Callable[..., T], *arguments: Any) -> T:

@@ -5,12 +5,11 @@ Stepwell is timed with an empty cache and with a warm one. Each figure is the be
 
 import argparse
 import os
-import re
 import tempfile
 import time
 from pathlib import Path
 
-from engines import in_own_process, loader, read_feeds
+from engines import in_own_process, loader, peak_bytes, read_feeds
 
 
 def load_and_run(engine: str, path: Path, cache: str) -> tuple[float, float]:
@@ -21,10 +20,7 @@ def load_and_run(engine: str, path: Path, cache: str) -> tuple[float, float]:
     run = load(path, 1)
     seconds = time.perf_counter() - started
     run(feeds)
-    # Unlike getrusage's peak, this one is not inherited from the parent process.
-    return seconds, 1024 * int(
-        re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-    )
+    return seconds, peak_bytes()
 
 
 def one_round(path: Path) -> list[float]:
