@@ -55,9 +55,8 @@ def _chain_schedule(chain: Chain, gpu: Gpu) -> ChainSchedule:
     if chain.has_products:
         wanted, threads = PRODUCT_ROWS, 256
     else:
-        longest = max(math.prod(stage.nest.extents) for stage in chain.stages) // math.prod(
-            chain.rows
-        )
+        work = max(math.prod(stage.nest.extents) for stage in chain.stages)
+        longest = work // math.prod(chain.rows)
         wanted, threads = (1, 256) if longest >= _LONG_ROW else (4, 4 * WARP)
     block = min(wanted, chain.run_length)
     while block > 1 and chain_shared_bytes(chain, block) > gpu.shared_bytes // 2:
@@ -107,8 +106,5 @@ def unrolling(nest: Nest, elements: int) -> tuple[int, ...]:
 
 def _divisor_up_to(most: int, count: int) -> int:
     """The largest factor that leaves no remainder, or a remainder that is small beside `count`."""
-    return (
-        max(n for n in range(1, max(1, most) + 1) if count % n == 0 or count > 8 * n)
-        if count
-        else 1
-    )
+    factors = range(1, max(1, most) + 1)
+    return max(n for n in factors if count % n == 0 or count > 8 * n) if count else 1

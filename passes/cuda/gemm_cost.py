@@ -16,20 +16,10 @@ _STEP_CYCLES: dict[Engine, int] = {"fma": 250, "mma": 250, "wgmma": 100}  # issu
 _BLOCK_CYCLES = 1200
 _RESULTS_PER_CYCLE = 6
 
+_WIDE_TILES = [(128, 128), (128, 64), (64, 128), (64, 64), (128, 32), (64, 32), (32, 64), (32, 32)]
 TILES: dict[Engine, list[tuple[int, int]]] = {
-    "fma": [(128, 128), (128, 64), (64, 128), (64, 64), (128, 32), (64, 32), (32, 64), (32, 32)],
-    "mma": [
-        (128, 128),
-        (128, 64),
-        (64, 128),
-        (64, 64),
-        (128, 32),
-        (64, 32),
-        (32, 64),
-        (32, 32),
-        (128, 16),
-        (64, 16),
-    ],
+    "fma": _WIDE_TILES,
+    "mma": [*_WIDE_TILES, (128, 16), (64, 16)],
     "wgmma": [(rows, columns) for rows in (128, 64) for columns in (128, 64, 32, 16)],
 }
 

@@ -166,10 +166,8 @@ class BoxLoader:
         depth = dict(
             zip(self._gemm.nest.reduced, [*taps, part * self._gemm.step_length], strict=True)
         )
-        mbarrier, size = (
-            self._mbarrier(step),
-            (math.prod(schedule.box) + schedule.columns) * ROW_BYTES,
-        )
+        mbarrier = self._mbarrier(step)
+        size = (math.prod(schedule.box) + schedule.columns) * ROW_BYTES
         nvvm.mbarrier_arrive_expect_tx(None, mbarrier, builder.int32(size))
         starts, lines = (tile.first_rows, [tile.first_column]), (0, schedule.rows)
         for view, tensor_map, firsts, line in zip(

@@ -44,7 +44,7 @@ class GemmSchedule:
     box: tuple[int, ...] = ()
     """For wgmma: how far the tile's rows reach along each axis of the operand's tensor map."""
     warps: tuple[int, ...] = ()
-    """For mma: how many warps share the tile, down and across. None means the usual number."""
+    """For mma: how many warps share the tile, down and across. Empty means the usual number."""
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ _WARP_TILE_SIDE = 16
 
 
 def schedule_space(function: Function, gpu: Gpu) -> Space[Schedule] | None:
-    """None for a scatter, whose updates one block makes in order."""
+    """None for a scatter, which has no schedule to choose."""
     kernel = read_kernel(function)
     return None if isinstance(kernel.main, ScatterLoop) else GpuSpace(kernel, gpu)
 
@@ -85,10 +85,8 @@ class GpuSpace(Space[Schedule]):
         )
 
     def _chain(self, pick: Pick, chain: Chain, usual: ChainSchedule) -> ChainSchedule:
-        room, most = (
-            self._gpu.shared_bytes - RESERVED_BYTES,
-            min(chain.run_length, _MOST_CHAIN_ROWS),
-        )
+        room = self._gpu.shared_bytes - RESERVED_BYTES
+        most = min(chain.run_length, _MOST_CHAIN_ROWS)
         blocks = {n for n in _powers_of_two(most) if chain_shared_bytes(chain, n) <= room}
         pick("kind", ["chain"], "chain")
         return ChainSchedule(

@@ -7,9 +7,13 @@ from mlir import ir
 from stepwell.dialects import affine
 from stepwell.dialects.builtin import before, erase_unused, users
 from stepwell.dialects.linalg import Generic
-from stepwell.dialects.tensor import Load
 from stepwell.passes.base import Pass
-from stepwell.passes.graph.rewriting import main_function, reductions, replace_result
+from stepwell.passes.graph.rewriting import (
+    main_function,
+    read_transpose,
+    reductions,
+    replace_result,
+)
 
 
 @dataclass(frozen=True)
@@ -20,24 +24,18 @@ class AbsorbTransposes(Pass):
 
     def apply(self, module: ir.Module) -> None:
         main = main_function(module)
-        for op, _ in reductions(main):
-            user, *others = users(op.result) or [op]
-            if not others and (copy := Generic.of(user)) and (absorbed := _absorbed(copy)):
-                with before(user):
-                    replace_result(user, absorbed.build())
+        for op, product in reductions(main):
+            if len(product.window) != 1 or len(readers := users(op.result)) != 1:
+                continue
+            if (copy := Generic.of(readers[0])) and (absorbed := _absorbed(product, copy)):
+                with before(readers[0]):
+                    replace_result(readers[0], absorbed.build())
         erase_unused(main.block)
 
 
-def _absorbed(copy: Generic) -> Generic | None:
-    load = copy.body
-    if copy.window or not copy.rank or not isinstance(load, Load) or load.map is None:
+def _absorbed(product: Generic, copy: Generic) -> Generic | None:
+    _, axes = read_transpose(copy) or (None, ())
+    if axes[-1:] != (copy.rank - 1,):
         return None
-    loops = affine.loops(copy.rank)
-    permutes = len(load.map) == copy.rank and set(load.map) == set(loops)
-    if not permutes or load.map[-1] != loops[-1] or load.tensor.size != copy.size:
-        return None
-    source = Generic.of(load.tensor.producer)
-    if source is None or len(source.window) != 1:
-        return None
-    body = source.body_at([*load.map, affine.loop(copy.rank)])
-    return replace(source, shape=copy.shape, body=body)
+    body = product.body_at([affine.loop(n) for n in (*axes, copy.rank)])
+    return replace(product, shape=copy.shape, body=body)

@@ -42,7 +42,7 @@ from stepwell.dialects.tensor import (
 )
 from stepwell.passes.base import Pass
 from stepwell.passes.graph.outlining import is_repeatable
-from stepwell.passes.graph.rewriting import constant_values, main_function
+from stepwell.passes.graph.rewriting import constant_values, is_whole, main_function, read_transpose
 from stepwell.runtime.errors import UsageError
 
 _NAMED_LAYOUTS = ("auto", "channels-last", "channels-first")
@@ -58,9 +58,8 @@ class AssignLayouts(Pass):
     """For the images of convolutions: channels-last, channels-first, or an order such as nhcw."""
 
     def __post_init__(self) -> None:
-        if self.layout not in _NAMED_LAYOUTS and sorted(self.layout.lower()) not in map(
-            sorted, _AXES
-        ):
+        is_an_order = sorted(self.layout.lower()) in map(sorted, _AXES)
+        if self.layout not in _NAMED_LAYOUTS and not is_an_order:
             raise UsageError(
                 f"there is no layout {self.layout!r}. Choose {', '.join(_NAMED_LAYOUTS)}, "
                 f"or an order of the letters {', '.join(_AXES)}."
@@ -68,15 +67,13 @@ class AssignLayouts(Pass):
 
     def order_for(self, rank: int) -> Order | None:
         """None where the pass is to decide."""
-        if self.layout in _NAMED_LAYOUTS:
-            return {"channels-last": moved_last(1, rank), "channels-first": tuple(range(rank))}.get(
-                self.layout
-            )
-        return (
-            tuple(map(_AXES[rank - 3].index, self.layout.lower()))
-            if len(self.layout) == rank
-            else None
-        )
+        if self.layout == "channels-last":
+            return moved_last(1, rank)
+        if self.layout == "channels-first":
+            return tuple(range(rank))
+        if self.layout == "auto" or len(self.layout) != rank:
+            return None
+        return tuple(map(_AXES[rank - 3].index, self.layout.lower()))
 
     def apply(self, module: ir.Module) -> None:
         main, on_gpu = main_function(module), Gpu.is_attached_to(module)
@@ -158,15 +155,9 @@ class _Assignment:
     # Generics
 
     def _transposed(self, generic: Generic) -> _Stored | None:
-        body = generic.body
-        if generic.window or not isinstance(body, Load) or body.map is None:
+        if (found := read_transpose(generic)) is None:
             return None
-        axes = [index.bare_loop for index in body.map if index.bare_loop is not None]
-        if sorted(axes) != list(range(generic.rank)) or len(axes) != body.tensor.rank:
-            return None
-        if permuted(generic.shape, tuple(axes)) != body.tensor.shape:
-            return None
-        source = self._as_stored(body.tensor)
+        source, axes = self._as_stored(found[0]), found[1]
         return _Stored(source.tensor, permuted(axes, source.order))
 
     def _rebuilt(self, op: ir.Operation, generic: Generic) -> _Stored:
@@ -205,7 +196,7 @@ class _Assignment:
         order = self._following(leader, generic.rank) if leader else tuple(range(generic.rank))
         # Converting a constant costs nothing at run time.
         constants = [load for load in generic.loads if varying and load not in varying]
-        return order, {load.tensor: order for load in constants if _spans(load, generic)}
+        return order, {load.tensor: order for load in constants if is_whole(load, generic)}
 
     def _convolution_orders(self, convolution: Convolution) -> tuple[Order, dict[Tensor, Order]]:
         image, rank = convolution.contraction.data, convolution.contraction.generic.rank
@@ -281,7 +272,3 @@ class _Assignment:
 def _real_axes(tensor: Tensor, order: Order) -> Order:
     """Axes of extent 1 may stand anywhere without changing what is in memory."""
     return tuple(axis for axis in order if tensor.shape[axis] != 1)
-
-
-def _spans(load: Load, generic: Generic) -> bool:
-    return load.tensor.shape == generic.shape and load.is_identity

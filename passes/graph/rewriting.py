@@ -15,9 +15,10 @@ from stepwell.dialects.builtin import (
     set_attribute,
 )
 from stepwell.dialects.func import Function
+from stepwell.dialects.layout import Order, permuted
 from stepwell.dialects.linalg import Generic, Reduction
 from stepwell.dialects.scalar import Expr, loops_of
-from stepwell.dialects.tensor import Tensor
+from stepwell.dialects.tensor import Load, Tensor
 from stepwell.runtime.errors import ModelError
 
 
@@ -79,6 +80,22 @@ def constant_values(function: Function) -> set[ir.Value]:
         if constants.issuperset(op.operands) and constants.issuperset(free_values(op)):
             constants.update(op.results)
     return constants
+
+
+def is_whole(load: Load, generic: Generic) -> bool:
+    """Whether the operand has the result's shape, and is read at the result's own point."""
+    return load.is_identity and load.tensor.shape == generic.shape
+
+
+def read_transpose(generic: Generic) -> tuple[Tensor, Order] | None:
+    """If it only reorders a tensor's axes: that tensor, and where each of its axes goes."""
+    load = generic.body
+    if generic.window or not isinstance(load, Load) or load.map is None:
+        return None
+    axes = tuple(index.bare_loop for index in load.map if index.bare_loop is not None)
+    if sorted(axes) != list(range(generic.rank)) or len(axes) != load.tensor.rank:
+        return None
+    return (load.tensor, axes) if permuted(generic.shape, axes) == load.tensor.shape else None
 
 
 def once_each(generic: Generic, value: Expr, reduction: Reduction | None = None) -> Expr:

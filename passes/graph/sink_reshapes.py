@@ -9,10 +9,10 @@ from stepwell.dialects.builtin import DType, Shape, before, erase_unused, produc
 from stepwell.dialects.layout import row_major_strides
 from stepwell.dialects.linalg import Generic
 from stepwell.dialects.scalar import Expr, indices_of, map_indices, rewrite
-from stepwell.dialects.tensor import Load, Reshape, Tensor, reshape
+from stepwell.dialects.tensor import Reshape, Tensor, reshape
 from stepwell.passes.base import Pass
 from stepwell.passes.graph.fuse_kernels import FuseKernels
-from stepwell.passes.graph.rewriting import main_function, replace_result
+from stepwell.passes.graph.rewriting import is_whole, main_function, replace_result
 
 
 @dataclass(frozen=True)
@@ -50,11 +50,7 @@ def _is_anchored(tensor: Tensor) -> bool:
 
 
 def _whole_operands(generic: Generic) -> list[Tensor]:
-    return [load.tensor for load in generic.loads if _is_whole(load, generic)]
-
-
-def _is_whole(load: Load, generic: Generic) -> bool:
-    return load.is_identity and load.tensor.shape == generic.shape
+    return [load.tensor for load in generic.loads if is_whole(load, generic)]
 
 
 def _unshaped(tensor: Tensor) -> Tensor:
@@ -68,7 +64,7 @@ def _in_shape(generic: Generic, shape: Shape) -> Tensor | None:
     at = affine.loops(len(shape))
     position = affine.linearize(at, row_major_strides(shape))
     point = affine.delinearize(position, generic.shape)
-    whole = [load for load in generic.loads if _is_whole(load, generic)]
+    whole = [load for load in generic.loads if is_whole(load, generic)]
     holes: dict[Expr, Expr] = {load: _Hole(n, load.dtype) for n, load in enumerate(whole)}
     hollow = rewrite(generic.body, lambda node: holes.get(node, node))
     moved = map_indices(hollow, lambda index: index.substitute(point).simplify(shape))

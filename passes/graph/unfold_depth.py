@@ -40,13 +40,9 @@ class UnfoldDepth(Pass):
         for op, generic in reductions(main, least_loops=4):
             layer = Contraction.of(generic)
             if layer and _is_3x3_in_each_plane(layer) and layer.weights.tensor.value in constants:
-                (batch, depth, *image, features), (taps, *_, channels) = (
-                    generic.shape,
-                    generic.window,
-                )
-                shape = ConvolutionShape(
-                    batch * depth, image[0], image[1], taps * channels, features
-                )
+                batch, depth, height, width, features = generic.shape
+                taps, *_, channels = generic.window
+                shape = ConvolutionShape(batch * depth, height, width, taps * channels, features)
                 if choose_algorithm(shape, module, is_copied=True):
                     with before(op):
                         replace_result(op, reshape(_planar(layer, shape), generic.shape))
@@ -58,10 +54,8 @@ def _is_3x3_in_each_plane(layer: Contraction) -> bool:
     generic, indices = layer.generic, set(layer.data.map or ())
     if (generic.rank, generic.window[1:-1]) != (5, (3, 3)) or layer.data.dtype != FLOAT32:
         return False
-    plane, others = (
-        {_ROW + _ROW_TAP, _COLUMN + _COLUMN_TAP},
-        _BATCH + _DEPTH + _DEPTH_TAP + _CHANNEL,
-    )
+    plane = {_ROW + _ROW_TAP, _COLUMN + _COLUMN_TAP}
+    others = _BATCH + _DEPTH + _DEPTH_TAP + _CHANNEL
     filters = _FEATURE + _DEPTH_TAP + _ROW_TAP + _COLUMN_TAP + _CHANNEL
     return (
         not layer.limits
@@ -79,10 +73,8 @@ def _planar(layer: Contraction, shape: ConvolutionShape) -> Tensor:
         return _at(layer.weights, layer.weights.tensor, dict(zip(loops, at, strict=True)))
 
     filters = compute((shape.features, 3, 3, taps, channels), weight)
-    filters, image = (
-        reshape(filters, (shape.features, 3, 3, shape.channels)),
-        _unfolded(layer, shape),
-    )
+    filters = reshape(filters, (shape.features, 3, 3, shape.channels))
+    image = _unfolded(layer, shape)
 
     def term(at: Point, tap: Point) -> Expr:
         return image[at[0], at[1] + tap[0], at[2] + tap[1], tap[2]] * filters[at[3], *tap]

@@ -2,10 +2,10 @@
 
 import math
 
-from stepwell.dialects.builtin import FLOAT32, INT64, DType
+from stepwell.dialects.builtin import FLOAT32, INT64
 from stepwell.dialects.linalg import Point, compute
+from stepwell.dialects.onnx.declared_types import declared_dtype
 from stepwell.dialects.onnx.node import Node, converts
-from stepwell.dialects.onnx.types import to_dtype
 from stepwell.dialects.scalar import Expr, Index, cast, compare, select
 from stepwell.dialects.tensor import Tensor
 
@@ -54,9 +54,3 @@ def one_hot(node: Node) -> Tensor:
         return select(compare("eq", index, Index(at[axis])), values[1], values[0])
 
     return compute((*indices.shape[:axis], depth, *indices.shape[axis:]), element)
-
-
-def declared_dtype(node: Node, default: DType) -> DType:
-    """The type that the node's `dtype` attribute names."""
-    declared = node.attribute("dtype")
-    return default if declared is None else to_dtype(declared, f"the result of {node.label}")

@@ -23,11 +23,8 @@ def col2im(node: Node) -> Tensor:
     if source.rank != 3 or min(sizes, default=0) < 1:
         node.invalid(f"shape {list(source.shape)} cannot be folded into an image of {sizes}")
     axes = windows.sliding_axes(node, empty((0, 0, *sizes), source.dtype), kernel)
-    (batch, depth, patches), taps, places = (
-        source.shape,
-        math.prod(kernel),
-        windows.output_sizes(axes),
-    )
+    batch, depth, patches = source.shape
+    taps, places = math.prod(kernel), windows.output_sizes(axes)
     if depth % taps or patches != math.prod(places):
         node.invalid(f"shape {list(source.shape)} does not hold {list(places)} blocks of {kernel}")
     flat = reshape(source, (batch, depth // taps, taps * patches))

@@ -12,9 +12,8 @@ from stepwell.dialects.layout import row_major_strides
 from stepwell.dialects.linalg import Point, Reduction, reduce
 from stepwell.dialects.onnx import windows
 from stepwell.dialects.onnx.node import Node, converts
-from stepwell.dialects.onnx.operators.elementwise import absolute, power
 from stepwell.dialects.onnx.operators.indexing import checked_indices
-from stepwell.dialects.onnx.operators.reduction import is_extreme
+from stepwell.dialects.onnx.operators.reduction import is_extreme, lp_norm
 from stepwell.dialects.scalar import Const, Expr, Index, select
 from stepwell.dialects.scatter import Scatter
 from stepwell.dialects.tensor import Tensor, filled, reshape
@@ -40,11 +39,7 @@ def average_pool(node: Node) -> Tensor:
 
 @converts("LpPool")
 def lp_pool(node: Node) -> Tensor:
-    (image, axes), order = _read(node), node.attribute("p", 2)
-    if order < 1:
-        node.invalid(f"p must be 1 or more, not {order}")
-    totals = _pool("add", image, axes, lambda x: power(absolute(x), Const(order, x.dtype)))
-    return node.map(lambda total: power(total, Const(1 / order, total.dtype)), totals)
+    return lp_norm(node, functools.partial(_pool, "add", *_read(node)))
 
 
 @converts("MaxUnpool")

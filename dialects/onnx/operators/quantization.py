@@ -5,9 +5,9 @@ import numpy as np
 from stepwell.dialects.builtin import FLOAT32, INT8, INT32, UINT8, DType
 from stepwell.dialects.formats import FLOAT_FORMATS, integer_range, working_dtype
 from stepwell.dialects.linalg import Point, compute
+from stepwell.dialects.onnx.declared_types import declared_dtype
 from stepwell.dialects.onnx.node import Node, converts
 from stepwell.dialects.onnx.operators.casting import cast_as_told
-from stepwell.dialects.onnx.types import to_dtype
 from stepwell.dialects.quantized import Rounding
 from stepwell.dialects.scalar import Expr, apply, at_least, at_most, cast
 from stepwell.dialects.tensor import Tensor
@@ -17,10 +17,10 @@ from stepwell.dialects.window import ceil_div
 @converts("QuantizeLinear")
 def quantize(node: Node) -> Tensor:
     source, scale, zero = node.input(0), node.input(1), node.optional(2)
-    dtype = _named_type(node, "output_dtype", zero.dtype if zero else np.dtype(np.uint8))
+    dtype = declared_dtype(node, zero.dtype if zero else np.dtype(np.uint8), "output_dtype")
     if zero and zero.dtype != dtype:
         node.invalid(f"output_dtype is {dtype}, but the zero point is {zero.dtype}")
-    precision = _named_type(node, "precision", scale.dtype)
+    precision = declared_dtype(node, scale.dtype, "precision")
 
     def element(at: Point) -> Expr:
         divisor = _rounded(_parameter(node, scale, at), precision)
@@ -44,7 +44,7 @@ def quantize(node: Node) -> Tensor:
 @converts("DequantizeLinear")
 def dequantize(node: Node) -> Tensor:
     source, scale, zero = node.input(0), node.input(1), node.optional(2)
-    dtype = _named_type(node, "output_dtype", scale.dtype)
+    dtype = declared_dtype(node, scale.dtype, "output_dtype")
     exact = FLOAT32 if working_dtype(source.dtype).kind == "f" else INT32
 
     def element(at: Point) -> Expr:
@@ -64,11 +64,6 @@ def is_symmetric(node: Node, zero: Tensor) -> bool:
     Any other costs a sum over the other operand, or a copy in order to pad with it.
     """
     return zero.dtype in (INT8, UINT8) and node.main.folder.holds_zeros(zero)
-
-
-def _named_type(node: Node, attribute: str, default: DType) -> DType:
-    code = node.attribute(attribute)
-    return to_dtype(code, f"{attribute} of {node.label}") if code else default
 
 
 def _rounded(value: Expr, precision: DType) -> Expr:

@@ -10,8 +10,8 @@ from stepwell.dialects.builtin import FLOAT32, FLOAT64, INT32, INT64, DType, Sha
 from stepwell.dialects.formats import working_dtype
 from stepwell.dialects.layout import row_major_strides
 from stepwell.dialects.linalg import Point, compute
+from stepwell.dialects.onnx.declared_types import declared_dtype
 from stepwell.dialects.onnx.node import Node, converts
-from stepwell.dialects.onnx.operators.masking import declared_dtype
 from stepwell.dialects.onnx.operators.reduction import Axes
 from stepwell.dialects.prefix import running_total
 from stepwell.dialects.scalar import Const, Expr, Index, apply, cast

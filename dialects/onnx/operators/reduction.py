@@ -138,8 +138,12 @@ def global_pool(node: Node) -> Tensor:
         return axes.mean(image.__getitem__)
     if node.op_type == "GlobalMaxPool":
         return axes.reduce("max", image.__getitem__)
-    order = node.attribute("p", 2)
-    if order < 1:
+    return lp_norm(node, lambda term: axes.reduce("add", lambda at: term(image[at])))
+
+
+def lp_norm(node: Node, sum_of: Callable[[Callable[[Expr], Expr]], Tensor]) -> Tensor:
+    """`sum_of` adds up a function of the elements that go into each result."""
+    if (order := node.attribute("p", 2)) < 1:
         node.invalid(f"p must be 1 or more, not {order}")
-    total = axes.reduce("add", lambda at: power(absolute(image[at]), Const(order, image.dtype)))
-    return node.map(lambda x: power(x, Const(1 / order, x.dtype)), total)
+    totals = sum_of(lambda x: power(absolute(x), Const(order, x.dtype)))
+    return node.map(lambda total: power(total, Const(1 / order, total.dtype)), totals)

@@ -52,10 +52,8 @@ class _Axis:
 def roi_align(node: Node) -> Tensor:
     bins = [node.attribute(name, 1) for name in ("output_height", "output_width")]
     image, boxes = _operands(node, bins, columns=4)
-    ratio, is_mean = (
-        node.attribute("sampling_ratio", 0),
-        node.choice("mode", ["avg", "max"]) == "avg",
-    )
+    ratio = node.attribute("sampling_ratio", 0)
+    is_mean = node.choice("mode", ["avg", "max"]) == "avg"
     if node.input(2).shape != boxes.shape[:1] or ratio < 0:
         node.invalid("each region needs one batch index, and sampling_ratio cannot be negative")
     axes = [
@@ -119,10 +117,8 @@ def _aligned_axis(node: Node, column: int, bins: int, size: int, is_mean: bool) 
         inner = at_most(at_least(position, 0), size - 1)
         fraction = inner - (whole := apply("math.floor", inner))
         pixel = clamped(cast(whole, INT64) + (number & 1), size)
-        weight, inside = (
-            select(is_upper, fraction, 1 - fraction),
-            (position >= -1) & (position <= size),
-        )
+        weight = select(is_upper, fraction, 1 - fraction)
+        inside = (position >= -1) & (position <= size)
         return select(inside, pixel, _OUTSIDE), weight / samples if is_mean else weight
 
     return _Axis(bins, lambda at: cast(taken(at)[1], INT64) * 2, 2 * most, tap)

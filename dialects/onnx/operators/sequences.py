@@ -6,8 +6,8 @@ import numpy as np
 
 from stepwell.dialects.builtin import FLOAT32
 from stepwell.dialects.onnx.conversion import inline
+from stepwell.dialects.onnx.declared_types import declared_dtype
 from stepwell.dialects.onnx.node import Node, converts
-from stepwell.dialects.onnx.operators.masking import declared_dtype
 from stepwell.dialects.onnx.operators.movement import joined, parts_of
 from stepwell.dialects.onnx.regions import iteration_number
 from stepwell.dialects.onnx.sequence import TensorSequence, has_sequence
