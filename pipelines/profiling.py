@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -20,7 +21,16 @@ from stepwell.runtime.memory import Array, allocate_array
 from stepwell.runtime.model import Model
 from stepwell.runtime.program import TensorSpec
 
+T = TypeVar("T")
 _FEWEST_RUNS = 3
+
+
+def repeated(measure: Callable[[], T], seconds: float) -> list[T]:
+    """As many measurements as `seconds` allow, but never too few to have a median."""
+    found, deadline = list[T](), time.perf_counter() + seconds
+    while len(found) < _FEWEST_RUNS or time.perf_counter() < deadline:
+        found.append(measure())
+    return found
 
 
 @dataclass(frozen=True)
@@ -34,9 +44,7 @@ class Profiler:
     def measure(self, feeds: Mapping[str, Array], seconds: float) -> list[float]:
         """The median time of each call, all its iterations together, over `seconds` of runs."""
         self.measure_once(feeds)
-        runs, deadline = list[list[float]](), time.perf_counter() + seconds
-        while len(runs) < _FEWEST_RUNS or time.perf_counter() < deadline:
-            runs.append(self.measure_once(feeds))
+        runs = repeated(lambda: self.measure_once(feeds), seconds)
         return list(map(statistics.median, zip(*runs, strict=True)))
 
 

@@ -13,7 +13,7 @@ _PATIENCE = 0.3  # seconds before a bar appears
 @contextlib.contextmanager
 def progress_bar(total: int, label: str) -> Iterator[Callable[[], object]]:
     """Gives a function that counts one step done. Nothing is written to a file or a pipe."""
-    if sys.stderr is None or not sys.stderr.isatty():
+    if not _has_terminal():
         yield lambda: None
         return
     layout = "{desc} {bar} {n}/{total} [{elapsed}]"
@@ -24,7 +24,7 @@ def progress_bar(total: int, label: str) -> Iterator[Callable[[], object]]:
 @contextlib.contextmanager
 def countdown(seconds: float, started: float) -> Iterator[Callable[[str], None]]:
     """A bar for a budget that began at `started`. Gives a function that says how things stand."""
-    if sys.stderr is None or not sys.stderr.isatty():
+    if not _has_terminal():
         yield lambda _: None
         return
     with tqdm(
@@ -41,8 +41,12 @@ def countdown(seconds: float, started: float) -> Iterator[Callable[[str], None]]
 @contextlib.contextmanager
 def activity() -> Iterator[Callable[[str], object]]:
     """Like `progress_bar`, for work of unknown length. Gives a function that says what is next."""
-    if sys.stderr is None or not sys.stderr.isatty():
+    if not _has_terminal():
         yield lambda _: None
         return
     with tqdm(bar_format="{desc} ...", leave=False) as line:
         yield line.set_description_str
+
+
+def _has_terminal() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()

@@ -114,3 +114,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'stepwell' has no attribute {name!r}")
     return getattr(importlib.import_module(f"stepwell.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__, "backend", "converters"})

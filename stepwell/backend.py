@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
+from stepwell.dialects.onnx.editing import declared_like
 from stepwell.dialects.onnx.signature import fed_inputs
 from stepwell.dialects.onnx.validation import default_opset, require_supported_operators
 from stepwell.pipelines.compiler import compile
@@ -67,10 +68,7 @@ class Backend(base.Backend):
         """In the newest opset, or in `opset_version`. The outputs' types need not be told."""
         feeds, make = _by_name([name for name in node.input if name], inputs), onnx.helper
         arrays = {name: np.asarray(feed) for name, feed in feeds.items()}
-        described = [
-            make.make_tensor_value_info(name, make.np_dtype_to_tensor_dtype(a.dtype), a.shape)
-            for name, a in arrays.items()
-        ]
+        described = [declared_like(name, array) for name, array in arrays.items()]
         outputs = [make.make_empty_tensor_value_info(name) for name in node.output if name]
         opset = make.make_opsetid("", kwargs.pop("opset_version", onnx.defs.onnx_opset_version()))
         graph = make.make_graph([node], node.op_type, described, outputs)

@@ -2,13 +2,9 @@
 
 import argparse
 import statistics
-import time
-from collections.abc import Callable
 
 from stepwell.tools.options import add_input_arguments, add_model_arguments, add_seconds_argument
 from stepwell.tools.report import counted, duration, print_report
-
-_FEWEST_RUNS = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,10 +14,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from stepwell.tools.trial import start_trial, subject_to_run  # MLIR would slow `--help`
+    from stepwell.pipelines.profiling import repeated  # MLIR would slow `--help`
+    from stepwell.tools.trial import start_trial, subject_to_run
 
     trial = start_trial(subject_to_run(options))
-    times = _time_repeatedly(lambda: trial.model.run(trial.feeds, trial.outputs), options.seconds)
+    times = repeated(trial.time_another_run, options.seconds)
     figures = {
         "median": statistics.median(times),
         "fastest": min(times),
@@ -33,12 +30,3 @@ def execute(options: argparse.Namespace) -> int:
     runs = f"{counted(len(times), 'run')} on {trial.model.processor}"
     print_report(options.json, fields, [*trial.lines, f"{summary} ({runs})"])
     return 0
-
-
-def _time_repeatedly(run: Callable[[], object], seconds: float) -> list[float]:
-    times: list[float] = []
-    deadline = time.perf_counter() + seconds
-    while (started := time.perf_counter()) < deadline or len(times) < _FEWEST_RUNS:
-        run()
-        times.append(time.perf_counter() - started)
-    return times

@@ -75,6 +75,7 @@ def _save(findings: "Findings", folder: Path, options: argparse.Namespace) -> di
         "--target": options.target if options.target != "cpu" else None,
         "--precision": options.precision if options.precision != "fp32" else None,
         "--threads": options.threads,
+        "--records": options.records,
         "--pipeline": options.pipeline,
     }
     given = [f"{flag}={value}" for flag, value in flags.items() if value is not None]

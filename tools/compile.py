@@ -58,7 +58,7 @@ def execute(options: argparse.Namespace) -> int:
 
 def _save_bundle(options: argparse.Namespace, folder: Path) -> list[Path]:
     from stepwell.pipelines.compilation import opened  # MLIR would slow `--help`
-    from stepwell.tools.subject import settings_from
+    from stepwell.tools.settings import settings_from
 
     Origin().named(options.name)  # both are refused before the wait for the compiler
     require_replaceable(folder)
@@ -70,7 +70,7 @@ def _save_bundle(options: argparse.Namespace, folder: Path) -> list[Path]:
 
 def _refit(options: argparse.Namespace, destination: Path) -> list[Path]:
     from stepwell.pipelines.refitting import refit
-    from stepwell.tools.subject import require_no_compiler_flags
+    from stepwell.tools.settings import require_no_compiler_flags
 
     own = {
         "--name": options.name is not None,
@@ -87,7 +87,7 @@ def _emit(options: argparse.Namespace, path: Path | None) -> list[Path]:
     from stepwell.pipelines.compilation import opened
     from stepwell.pipelines.saved_ir import weights_path
     from stepwell.pipelines.stages import print_stage
-    from stepwell.tools.subject import settings_from, source_files
+    from stepwell.tools.settings import settings_from, source_files
 
     if path:
         require_writable(path, source_files(options))

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     from stepwell.tools.inspection.page import render_page  # MLIR would slow `--help`
     from stepwell.tools.inspection.recording import record
-    from stepwell.tools.subject import settings_from, source_files
+    from stepwell.tools.settings import settings_from, source_files
 
     require_writable(options.output, source_files(options))
     recording = record(options.model, settings_from(options))

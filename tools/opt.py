@@ -1,7 +1,9 @@
 """Run passes, ours and upstream's, on MLIR text, in the manner of mlir-opt."""
 
 import argparse
+import dataclasses
 import sys
+import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -43,11 +45,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     from stepwell.dialects.builtin import new_context  # MLIR would slow `--help`
     from stepwell.pipelines.compilation import Settings
-    from stepwell.tools.subject import instruments_from
+    from stepwell.tools.settings import instruments_from
 
-    flags = options.target, options.opt_level, None, options.threads, options.precision
     settings = Settings(
-        *flags, options.pipeline, instruments_from(options), disabled=options.disable_pass
+        target=options.target,
+        opt_level=options.opt_level,
+        threads=options.threads,
+        precision=options.precision,
+        pipeline=options.pipeline,
+        instruments=instruments_from(options),
+        disabled=options.disable_pass,
     )
     target = settings.described()
     chosen = settings.pipeline_for(target)  # a script also defines its passes, for the text to name
@@ -101,9 +108,6 @@ def _transform(module: "ir.Module", text: str, chosen: "Pipeline", settings: "Se
 
 
 def _pass_list() -> list[str]:
-    import dataclasses
-    import textwrap
-
     from stepwell.pipelines.pipeline_text import COMMON_UPSTREAM, python_passes
 
     rows = []

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     from stepwell.tools.quantizing.quantizer import quantize_with  # MLIR would slow `--help`
-    from stepwell.tools.subject import settings_from
+    from stepwell.tools.settings import settings_from
 
     recipe = Recipe(options.method, options.percentile, options.keep_float, options.keep_worst)
     profile_path = _checked_destinations(options)
@@ -66,7 +66,7 @@ def execute(options: argparse.Namespace) -> int:
 def _checked_destinations(options: argparse.Namespace) -> Path | None:
     """Gives the place for the profile, unless a saved one is only being read."""
     from stepwell.tools.quantizing.samples import sample_files
-    from stepwell.tools.subject import source_files
+    from stepwell.tools.settings import source_files
 
     sources = source_files(options) + [options.profile] * bool(options.profile)
     sources += sample_files(options.calibration) if options.calibration else []

@@ -1,5 +1,6 @@
 """What a model's outputs should be: ONNX Runtime's or, failing that, those of -O0."""
 
+import copy
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,6 +10,8 @@ import onnx
 from onnx.numpy_helper import from_array, to_array
 
 from stepwell.dialects.onnx.external import embed_external_data
+from stepwell.dialects.onnx.signature import fed_inputs
+from stepwell.pipelines.child_processes import describe_error
 from stepwell.pipelines.compilation import Settings, opened
 from stepwell.pipelines.compiler import compile
 from stepwell.pipelines.levels import PLAIN
@@ -40,10 +43,10 @@ def expected_outputs(
     except ImportError:
         why = "ONNX Runtime is not installed"
     except Exception as error:  # its errors have no common base
-        why = f"ONNX Runtime refused the model: {str(error).strip().splitlines()[0]}"
+        why = f"ONNX Runtime refused the model: {describe_error(error).splitlines()[0]}"
     if is_plain:
         raise UsageError(f"-O0 has no referee ({why}). Check a higher level, against -O0.")
-    shapes = {name: array.shape for name, array in feeds.items()}
+    shapes = {value.name: feeds[value.name].shape for value in fed_inputs(source.graph)}
     return f"Stepwell at -O0 ({why})", compile(source, opt_level=0, shapes=shapes).run(feeds)
 
 
@@ -73,8 +76,7 @@ def _ask_onnxruntime(
 
 def _for_any_shape(source: onnx.ModelProto) -> onnx.ModelProto:
     """A copy without declared shapes, which `--shape` may have overridden."""
-    model = onnx.ModelProto()
-    model.CopyFrom(source)
+    model = copy.deepcopy(source)
     embed_external_data(model)
     model.ir_version = min(model.ir_version, _IR_VERSION)
     del model.graph.value_info[:]

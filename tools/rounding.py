@@ -10,8 +10,8 @@ from typing import TypeGuard
 
 import numpy as np
 import onnx
-from onnx import helper
 
+from stepwell.dialects.onnx.editing import declared_like, with_outputs
 from stepwell.dialects.onnx.library import operator_name
 from stepwell.pipelines.comparison import Comparison
 from stepwell.runtime.memory import Array
@@ -42,7 +42,7 @@ def review_roundings(
 ) -> Review:
     """`run` compiles a model in the way that is being judged, and runs it on the feeds."""
     names = _results_of_rounders(model)
-    found = run(_showing(model, names))
+    found = run(with_outputs(model, names))
     ours = {name: found[name] for name in names if found[name].dtype.kind in "iu"}
     following, own_names = _following(model, ours)
     _, theirs = expected_outputs(following, {**feeds, **ours}, is_plain)
@@ -56,24 +56,15 @@ def _results_of_rounders(model: onnx.ModelProto) -> list[str]:
     return [name for node in nodes for name in node.output if name]
 
 
-def _showing(source: onnx.ModelProto, names: list[str]) -> onnx.ModelProto:
-    model, listed = onnx.ModelProto(), {value.name for value in source.graph.output}
-    model.CopyFrom(source)
-    model.graph.output.extend(onnx.ValueInfoProto(name=n) for n in names if n not in listed)
-    return model
-
-
 def _following(
     source: onnx.ModelProto, ours: Mapping[str, Array]
 ) -> tuple[onnx.ModelProto, dict[str, str]]:
     """A model that takes those tensors as inputs, and the names of its own values for them."""
     own_names = {name: f"{name} by the referee" for name in ours}
-    model = _showing(source, list(own_names.values()))
+    model = with_outputs(source, own_names.values())
     for node in model.graph.node:
         node.output[:] = [own_names.get(name, name) for name in node.output]
-    for name, array in ours.items():
-        element = helper.np_dtype_to_tensor_dtype(array.dtype)
-        model.graph.input.append(helper.make_tensor_value_info(name, element, array.shape))
+    model.graph.input.extend(declared_like(name, array) for name, array in ours.items())
     return model, own_names
 
 

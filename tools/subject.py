@@ -1,7 +1,7 @@
 """The model that a subcommand works on, with its settings and its inputs."""
 
 import argparse
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
@@ -14,7 +14,6 @@ from stepwell.dialects.onnx.signature import bind_inputs, fed_inputs, shapes_fro
 from stepwell.dialects.onnx.validation import require_supported_operators
 from stepwell.pipelines import saved_ir
 from stepwell.pipelines.compilation import Settings
-from stepwell.pipelines.instruments import DumpIR, Instrument, PrintIR, TimePasses
 from stepwell.runtime.array_files import read_arrays
 from stepwell.runtime.bundle import manifest_from, read_bundle
 from stepwell.runtime.errors import InputError, UsageError
@@ -23,7 +22,7 @@ from stepwell.runtime.memory import Array
 from stepwell.runtime.program import TensorSpec
 from stepwell.tools.feeds import parse_source, random_feeds, read_feeds
 from stepwell.tools.files import require_writable
-from stepwell.tools.options import given_shapes
+from stepwell.tools.settings import require_no_compiler_flags, settings_from, source_files
 
 T = TypeVar("T")
 Feeds = dict[str, Array]
@@ -46,33 +45,6 @@ class Subject:
         except InputError:  # random integers may be indices into a short axis
             feeds = self.given | random_feeds(self.missing, self.seed, largest=1)
             return feeds, use(feeds)
-
-
-def settings_from(options: argparse.Namespace) -> Settings:
-    return Settings(
-        target=options.target,
-        opt_level=options.opt_level,
-        shapes=given_shapes(options),
-        threads=options.threads,
-        precision=options.precision,
-        pipeline=options.pipeline,
-        instruments=instruments_from(options),
-        weights=options.weights,
-        disabled=options.disable_pass,
-        records=options.records,
-    )
-
-
-def instruments_from(options: argparse.Namespace) -> list[Instrument]:
-    instruments: list[Instrument] = []
-    if options.print_ir_after or options.print_ir_after_all or options.print_ir_after_change:
-        names = [] if options.print_ir_after_all else options.print_ir_after
-        instruments.append(PrintIR(*names, changed_only=options.print_ir_after_change))
-    if options.dump_ir:
-        instruments.append(DumpIR(options.dump_ir))
-    if options.time_passes:
-        instruments.append(TimePasses())
-    return instruments
 
 
 def read_subject(
@@ -115,29 +87,6 @@ def supplied_weights(settings: Settings) -> Feeds:
     return arrays
 
 
-def require_no_compiler_flags(
-    options: argparse.Namespace, others: Mapping[str, object] | None = None
-) -> None:
-    """A bundle's code is made already. `others` tells which further flags were given."""
-    usual = Settings()
-    given = {
-        "--target": options.target != usual.target,
-        "-O": options.opt_level != usual.opt_level,
-        "--precision": options.precision != usual.precision,
-        "--shape": options.shape,
-        "--records": options.records,
-        "--pipeline": options.pipeline,
-        "--disable-pass": options.disable_pass,
-        "a flag that watches passes": instruments_from(options),
-        **(others or {}),
-    }
-    if flag := next((flag for flag, is_given in given.items() if is_given), None):
-        raise UsageError(
-            f"{flag} cannot change a bundle, which is compiled already. Leave it out, or compile "
-            "the ONNX model."
-        )
-
-
 def _subject(
     source: onnx.ModelProto | Path,
     settings: Settings,
@@ -148,12 +97,6 @@ def _subject(
     fed = [spec for spec in specs if spec.name in given]
     input_arrays(fed, {spec.name: given[spec.name] for spec in fed})
     return Subject(source, settings, given, [s for s in specs if s.name not in given], seed)
-
-
-def source_files(options: argparse.Namespace) -> list[Path]:
-    """What a subcommand reads, and so must not write over."""
-    named = [options.model, options.weights, options.pipeline, saved_ir.weights_path(options.model)]
-    return [Path(each) for each in [*named, options.records] if each]
 
 
 def _given_feeds(

@@ -33,6 +33,12 @@ class Trial:
     ready_seconds: float
     run_seconds: float
 
+    def time_another_run(self) -> float:
+        """Into the same output arrays."""
+        started = time.perf_counter()
+        self.model.run(self.feeds, self.outputs)
+        return time.perf_counter() - started
+
     @property
     def fields(self) -> dict[str, Any]:
         """How a JSON report begins."""

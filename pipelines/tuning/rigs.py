@@ -28,7 +28,7 @@ from stepwell.runtime.memory import Array, address_of, allocate, round_up
 
 _LARGEST_RING = 256 << 20  # beyond any last-level cache
 _LARGEST_CACHED_RING = 64 << 20
-_GPU_LINE = 128
+_STRETCH_ALIGNMENT = 128  # a GPU's cache line, and two of a CPU's
 _GPU_REPEATS = 8
 
 
@@ -61,7 +61,7 @@ class _Ring:
     def take(self, size: int) -> int:
         """The offset of the next `size` bytes."""
         start = self._next if self._next + size <= self.size else 0
-        self._next = start + round_up(size, _GPU_LINE)
+        self._next = start + round_up(size, _STRETCH_ALIGNMENT)
         return start
 
 
@@ -113,7 +113,11 @@ class _CpuRig(CpuKernels):
     @staticmethod
     def _room(call: Call, model_bytes: int, of_weights: bool) -> int:
         """Operands that are written must not wrap round onto those that are read."""
-        sizes = [round_up(o.size, _GPU_LINE) for o in call.operands if (o.block == 0) == of_weights]
+        sizes = [
+            round_up(o.size, _STRETCH_ALIGNMENT)
+            for o in call.operands
+            if (o.block == 0) == of_weights
+        ]
         return _ring_size(model_bytes, max(sizes, default=0) if of_weights else 2 * sum(sizes))
 
 

@@ -63,5 +63,6 @@ class Search:
         for request, record in self.measurer.measure(requests, self.conditions, deadline):
             request.task.records.append(record)
             request.task.trials += not request.is_confirming
-            request.task.spent += -last + (last := time.monotonic())
+            earlier, last = last, time.monotonic()
+            request.task.spent += last - earlier
             self.on_record(record)

@@ -54,11 +54,8 @@ def kernel_specimen(kernel: Function, call: Call, target: Target) -> Specimen:
     blob_size = sum(
         round_up(s.size) for s, o in zip(specs, call.operands, strict=True) if not o.block
     )
-    blob, copied, roles = (
-        main.add_argument(memref.bytes_type(blob_size)),
-        list[Roles](),
-        list[Roles](),
-    )
+    blob = main.add_argument(memref.bytes_type(blob_size))
+    copied, roles = list[Roles](), list[Roles]()
     with ir.InsertionPoint(main.block):
         views = []
         for spec, operand in zip(specs, call.operands, strict=True):

@@ -20,6 +20,7 @@ from stepwell.passes.algorithm import Algorithm
 from stepwell.passes.graph.choose_algorithms import ChooseAlgorithms
 from stepwell.passes.graph.outlining import kind_of
 from stepwell.passes.preset_schedules import PresetSchedules
+from stepwell.pipelines.child_processes import LONGEST_WAIT
 from stepwell.pipelines.comparison import compare
 from stepwell.pipelines.pipeline import GRAPH_PHASES, Pipeline
 from stepwell.pipelines.stepping import Blocks, calls_with_memory
@@ -56,8 +57,7 @@ class Site:
             open_device(self.device)
         return target
 
-    def machine_name(self) -> str:
-        target = self.described()
+    def machine_name(self, target: Target) -> str:
         part = open_device(self.device).name if isinstance(target, Gpu) else target.cpu
         return f"{os.uname().nodename} ({part})"
 
@@ -95,12 +95,14 @@ class Outcome:
 
 def run_trial(trial: Trial) -> Outcome:
     site = trial.conditions.site
-    if (own := Scope.of(site.described())) != trial.conditions.scope:
+    target = site.described()
+    own, name = Scope.of(target), site.machine_name(target)
+    if own != trial.conditions.scope:
         raise UsageError(
-            f"the workers differ: {site.machine_name()} is {own}, and another is "
+            f"the workers differ: {name} is {own}, and another is "
             f"{trial.conditions.scope}. Use machines of one kind, with one version of Stepwell."
         )
-    return replace(_outcome(trial), machine=site.machine_name())
+    return replace(_outcome(trial), machine=name)
 
 
 def _outcome(trial: Trial) -> Outcome:
@@ -179,7 +181,7 @@ def _timed(calls: Sequence[Call]) -> Sequence[Call]:
 @contextlib.contextmanager
 def _time_limit(seconds: float) -> Iterator[None]:
     """The alarm kills this process, whatever code it is in, and even if the tuner has gone."""
-    signal.setitimer(signal.ITIMER_REAL, seconds)
+    signal.setitimer(signal.ITIMER_REAL, min(seconds, LONGEST_WAIT))
     try:
         yield
     finally:

@@ -6,7 +6,6 @@ Any executor can run `call_in_worker`: the processes are its thread's children, 
 import contextlib
 import os
 import pickle
-import resource
 import select
 import signal
 import subprocess
@@ -14,9 +13,10 @@ import sys
 import tempfile
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from stepwell.pipelines.child_processes import describe_death, describe_error, forbid_core_dumps
 from stepwell.runtime.errors import CompilerError, DeviceError, StepwellError
 
 _IDLE_SECONDS = 60  # after which a worker leaves, since nobody tells those of a cluster to
@@ -29,7 +29,7 @@ _busy: dict[str, set["_Worker"]] = {}
 class Breakdown:
     status: Literal["hung", "crashed", "failed"]
     detail: str
-    machine: str
+    machine: str = field(default_factory=lambda: os.uname().nodename)
 
 
 def call_in_worker(run: str, pickled_call: bytes) -> Any:
@@ -105,16 +105,13 @@ class _Worker:
 
     def _cause_of_death(self) -> Breakdown:
         if (status := self.process.wait()) == -signal.SIGALRM:
-            return Breakdown("hung", "it ran past the time limit", os.uname().nodename)
-        self._printed.seek(max(0, self._printed.seek(0, os.SEEK_END) - 400))
-        last_words = self._printed.read().decode(errors="replace").strip().splitlines()[-1:]
-        how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        return Breakdown("crashed", ": ".join([f"{how}", *last_words]), os.uname().nodename)
+            return Breakdown("hung", "it ran past the time limit")
+        return Breakdown("crashed", describe_death(status, self._printed))
 
 
 def serve() -> None:
     """The worker's side. What its passes print must not mix with its answers."""
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    forbid_core_dumps()
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
     with open(0, "rb") as calls, open(os.dup(1), "wb") as answers:
@@ -130,4 +127,4 @@ def _answer(pickled_call: bytes) -> Any:
     except Exception as error:
         if isinstance(error, StepwellError) and not isinstance(error, CompilerError | DeviceError):
             return error
-        return Breakdown("failed", str(error).strip()[:500] or repr(error), os.uname().nodename)
+        return Breakdown("failed", describe_error(error))

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import shlex
+import signal
 import subprocess
 import sys
 from dataclasses import replace
@@ -21,6 +22,7 @@ from stepwell.passes.cuda import engines
 from stepwell.passes.graph import assign_layouts, buffer_kernels, fold_scales, split_phases
 from stepwell.passes.graph import winograd as winograd_pass
 from stepwell.passes.nests import approximations
+from stepwell.tools.blaming.isolation import isolated
 from stepwell.tools.blaming.reduction import minimized
 from support.models import graph
 from support.networks import small_network
@@ -226,6 +228,25 @@ def test_a_pass_that_hangs(command):
     Path("s.py").write_text(USER_PASS.format(body="time.sleep(600)", after="winograd"))
     report = json.loads(command("blame one.onnx --json --pipeline s.py --timeout 3", status=1))
     assert (report["culprit"]["name"], report["failure"]) == ("mine", "no answer came in 3 s")
+
+
+def test_a_model_that_cannot_be_cut_is_kept_whole_and_its_records_reproduce_it(command):
+    nodes = """s = SequenceConstruct (x, z)  c = ConcatFromSequence <axis = 0> (s)
+               y = ReduceMax (c)"""
+    onnx.save(graph("float[3] x, float[2] z", nodes).model, "ragged.onnx")
+    Path("log.jsonl").touch()
+    body = "rewrite_generics(module, doubled_pools)"
+    Path("s.py").write_text(USER_PASS.format(body=body, after="fold-scales"))
+    line = "blame ragged.onnx --json --pipeline s.py --records log.jsonl"
+    report = json.loads(command(line, status=1))
+    assert (report["culprit"]["name"], len(report["nodes"])) == ("mine", 3)
+    assert "--records=log.jsonl" in report["reproduce"]
+
+
+def test_any_timeout_and_any_signal():
+    assert isolated(lambda _: "done", timeout=1e300) == "done"
+    killed = isolated(lambda _: signal.raise_signal(signal.SIGRTMIN + 1), timeout=600)
+    assert killed.what == f"the process was killed by signal {signal.SIGRTMIN + 1}"
 
 
 def test_a_fault_in_a_gpu_emitter(command, monkeypatch):

@@ -52,7 +52,7 @@ def test_no_wrong_hanging_or_crashing_candidate_is_chosen(log):
 
 def test_a_winner_is_kept_and_applied_and_a_second_run_resumes(log):
     options = {"records": log, "trials": 3, "pipeline": with_fates(default="slow"), **QUICK}
-    first = stepwell.tune(PRODUCT.model, **options)
+    first = stepwell.tune(PRODUCT.model, timeout=1e300, **options)
     assert first.tuned_seconds < first.default_seconds == first.history[0][1]
     assert lines(log)[3]["status"] == "kept" and os.uname().nodename in lines(log)[3]["machine"]
     text = stepwell.emit(
@@ -128,6 +128,7 @@ def test_a_model_with_nothing_to_tune_says_so(command):
         ("--records m.onnx", "not a tuning log"),
         ("--records notes.txt", "not a tuning log"),
         ("--records no/log.jsonl", "no folder"),
+        ("--records .", "is a folder"),
         ("--plot notes.txt", "cannot plot"),
         ("--only nobody", "no kernel of the model is named 'nobody'"),
         ("--trials 0", "whole number above 0"),

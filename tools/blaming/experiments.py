@@ -113,10 +113,8 @@ class _Trace(Instrument):
 
 def _finish_plainly(compilation: Compilation, count: int) -> None:
     """Run the first passes as they are, so that fusion stays as it was, and -O0's for the rest."""
-    module, head = (
-        compilation.module,
-        compilation.pipeline.with_steps(compilation.pipeline.steps[:count]),
-    )
+    module, whole = compilation.module, compilation.pipeline
+    head = whole.with_steps(whole.steps[:count])
     head.run(module, *GRAPH_PHASES)
     schedule: tuple[Pass, ...] = head.schedule
     if Gpu.is_attached_to(module):

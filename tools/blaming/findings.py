@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx
 
+from stepwell.dialects.onnx.editing import with_outputs
 from stepwell.pipelines.progress import activity
 from stepwell.runtime.errors import CompilerError, StepwellError, UsageError
 from stepwell.tools.blaming import kernel_search
@@ -14,7 +15,7 @@ from stepwell.tools.blaming.culprit import Culprit, find_culprit
 from stepwell.tools.blaming.experiments import RUNNING, Case, Laboratory
 from stepwell.tools.blaming.isolation import Breakdown, isolated
 from stepwell.tools.blaming.kernel_search import Suspect
-from stepwell.tools.blaming.reduction import Cutter, minimized, with_every_tensor_as_output
+from stepwell.tools.blaming.reduction import Cutter, minimized
 from stepwell.tools.referee import expected_outputs
 from stepwell.tools.subject import Feeds, Subject
 
@@ -88,7 +89,12 @@ def _guilty_kernel(
 
 def _smallest(laboratory: Laboratory, case: Case, culprit: Culprit) -> Case:
     """Any failure is quick to test for. If that leads to another culprit, we insist on ours."""
-    _, values = _ask_referee(laboratory, with_every_tensor_as_output(case.model), case.feeds)
+    # Only the referee sees every tensor as an output: that would undo the fusion in ours.
+    made = (name for node in case.model.graph.node for name in node.output)
+    try:
+        _, values = _ask_referee(laboratory, with_outputs(case.model, made), case.feeds)
+    except StepwellError:  # a sequence, for one, cannot be an output
+        return case
     cutter, count = Cutter(case.model, case.feeds | values), len(case.model.graph.node)
 
     def part(kept: Sequence[int]) -> Case:

@@ -3,8 +3,6 @@
 import faulthandler
 import multiprocessing
 import os
-import resource
-import signal
 import sys
 import tempfile
 import time
@@ -13,6 +11,12 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, BinaryIO, TypeVar
 
+from stepwell.pipelines.child_processes import (
+    LONGEST_WAIT,
+    describe_death,
+    describe_error,
+    forbid_core_dumps,
+)
 from stepwell.runtime.errors import CompilerError, StepwellError
 
 T = TypeVar("T")
@@ -31,7 +35,7 @@ class Breakdown:
 
 def isolated(experiment: Callable[[Note], T], timeout: float) -> T | Breakdown:
     """A fork inherits the model and the user's passes. The user's own errors are raised again."""
-    context = multiprocessing.get_context("fork")
+    context, timeout = multiprocessing.get_context("fork"), min(timeout, LONGEST_WAIT)
     reader, writer = context.Pipe(duplex=False)
     with tempfile.TemporaryFile() as printed, reader:
         child = context.Process(target=_run, args=(experiment, writer, printed), daemon=True)
@@ -50,7 +54,7 @@ def isolated(experiment: Callable[[Note], T], timeout: float) -> T | Breakdown:
             result: T = content
             return result
         what = {"raised": content, "hung": f"no answer came in {timeout:g} s"}.get(kind)
-        return Breakdown(what or _crash(status or 0, printed), place)
+        return Breakdown(what or describe_death(status or 0, printed), place)
 
 
 def _listen(reader: Connection, deadline: float) -> tuple[str, Any, Any]:
@@ -68,7 +72,7 @@ def _listen(reader: Connection, deadline: float) -> tuple[str, Any, Any]:
 
 def _run(experiment: Callable[[Note], object], writer: Connection, printed: BinaryIO) -> None:
     faulthandler.disable()
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    forbid_core_dumps()
     for descriptor in 1, 2:  # what a pass prints would spoil the report, many times over
         os.dup2(printed.fileno(), descriptor)
     sys.stdout = sys.stderr = open(2, "w", buffering=1, closefd=False)  # noqa: SIM115
@@ -76,13 +80,4 @@ def _run(experiment: Callable[[Note], object], writer: Connection, printed: Bina
         writer.send(("done", experiment(lambda place: writer.send(("note", place)))))
     except Exception as error:
         is_users = isinstance(error, StepwellError) and not isinstance(error, CompilerError)
-        writer.send(
-            ("refused", error) if is_users else ("raised", str(error).strip()[:1000] or repr(error))
-        )
-
-
-def _crash(status: int, printed: BinaryIO) -> str:
-    printed.seek(max(0, printed.seek(0, os.SEEK_END) - 400))
-    last_words = printed.read().decode(errors="replace").strip().splitlines()[-1:]
-    how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
-    return ": ".join([f"the process {how}", *last_words])
+        writer.send(("refused", error) if is_users else ("raised", describe_error(error)))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import onnx
 from onnx import helper, numpy_helper
 
+from stepwell.dialects.onnx.editing import declared_like
 from stepwell.dialects.onnx.external import embed_external_data
 from stepwell.dialects.onnx.open_graph import names_read
 from stepwell.dialects.onnx.validation import node_name
@@ -38,7 +39,7 @@ class Cutter:
         elsewhere = {n for i, needs in enumerate(self._needs) if i not in chosen for n in needs}
         elsewhere |= {value.name for value in graph.output}
         outputs = [name for name in made if name in elsewhere] or made[-1:]
-        taken = sorted(used.keys() - set(made), key=list(used).index)
+        taken = [name for name in used if name not in made]
         feeds = {name: self._values[name] for name in taken if name not in self._constants}
         constants = [self._constant(name) for name in taken if name in self._constants]
         part = helper.make_graph(
@@ -62,20 +63,7 @@ class Cutter:
         return numpy_helper.from_array(self._values[name], name) if known is None else known
 
     def _described(self, name: str) -> onnx.ValueInfoProto:
-        array = self._values[name]
-        element = helper.np_dtype_to_tensor_dtype(array.dtype.newbyteorder("="))
-        return helper.make_tensor_value_info(name, element, array.shape)
-
-
-def with_every_tensor_as_output(model: onnx.ModelProto) -> onnx.ModelProto:
-    """For the referee alone: it would undo the fusion that may hold the fault."""
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
-    listed = {value.name for value in copy.graph.output}
-    for name in (name for node in copy.graph.node for name in node.output):
-        if name and name not in listed:
-            copy.graph.output.add().name = name
-    return copy
+        return declared_like(name, self._values[name])
 
 
 def minimized(count: int, fails: Callable[[Sequence[int]], bool]) -> list[int]:

@@ -9,6 +9,7 @@ import onnx
 import onnx.inliner
 from onnx import helper, numpy_helper
 
+from stepwell.dialects.onnx.editing import with_outputs
 from stepwell.dialects.onnx.library import operator_name, subgraphs
 from stepwell.dialects.onnx.open_graph import names_read
 from stepwell.dialects.onnx.signature import fed_inputs
@@ -66,12 +67,8 @@ class FloatGraph:
         watched: Iterable[str] = (),
     ) -> onnx.ModelProto:
         """A model of these nodes, with the constants that they read, and `watched` as outputs."""
-        model = onnx.ModelProto()
-        model.CopyFrom(self._model)
+        model = with_outputs(self._model, watched)
         graph = model.graph
-        graph.output.extend(
-            onnx.ValueInfoProto(name=n) for n in dict.fromkeys(watched) if n not in self.outputs
-        )
         read = {name for node in nodes for name in names_read(node)} | set(self.outputs)
         made = {name for node in nodes for name in node.output}
         inputs = [v for v in graph.input if v.name in read or v.name not in self.constants]

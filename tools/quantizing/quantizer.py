@@ -1,5 +1,6 @@
 """`quantize`: from a float model and samples to a QDQ model and its report."""
 
+import copy
 import difflib
 import fnmatch
 import math
@@ -130,8 +131,7 @@ def quantize_with(
 
 
 def _own_copy(source: Source) -> onnx.ModelProto:
-    model = onnx.ModelProto()
-    model.CopyFrom(load_model(source))
+    model = copy.deepcopy(load_model(source))
     checked_opset(model)
     weights = sum(math.prod(tensor.dims) for tensor in model.graph.initializer)
     if weights * FLOAT32.itemsize > onnx.checker.MAXIMUM_PROTOBUF:
