@@ -15,11 +15,11 @@ class Network:
     """Parameters are named as in PyTorch, so `trained` can be a checkpoint as it is stored."""
 
     def __init__(
-        self, shape: Sequence[int], trained: Mapping[str, np.ndarray] | None = None
+        self, shape: Sequence[int], trained: Mapping[str, np.ndarray] | None = None, seed: int = 0
     ) -> None:
         self.input = "image"
         self._shape, self._trained = shape, trained
-        self._random = np.random.default_rng(0)
+        self._random = np.random.default_rng(seed)
         self._channels = {self.input: shape[1]}
         self._nodes: list[onnx.NodeProto] = []
         self._initializers: list[onnx.TensorProto] = []
@@ -69,10 +69,10 @@ class Network:
         pooled = self.op("Flatten", self.op("GlobalAveragePool", x))
         return self.op("Gemm", pooled, weight, bias, transB=1)
 
-    def finish(self, result: str) -> onnx.ModelProto:
-        self._nodes.append(helper.make_node("Identity", [result], ["output"]))
+    def finish(self, result: str, name: str = "output") -> onnx.ModelProto:
+        self._nodes.append(helper.make_node("Identity", [result], [name]))
         inputs = [helper.make_tensor_value_info(self.input, onnx.TensorProto.FLOAT, self._shape)]
-        outputs = [helper.make_tensor_value_info("output", onnx.TensorProto.FLOAT, None)]
+        outputs = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)]
         graph = helper.make_graph(self._nodes, "network", inputs, outputs, self._initializers)
         opsets = [helper.make_opsetid("", _OPSET)]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)

@@ -1,4 +1,4 @@
-"""What a converter for a custom operator is written with. docs/operators.md has an example."""
+"""What a converter for a custom operator is written with: see docs/adding-an-operator.md."""
 
 import stepwell.dialects.onnx.operators  # noqa: F401  (first, so that a user's converter wins)
 from stepwell.dialects.linalg import Point, compute, reduce, transpose
