@@ -6,12 +6,15 @@ it gives what is to be counted: pairs of a row and a column of the report's tabl
 """
 
 import argparse
+import contextlib
 import functools
+import math
 import multiprocessing
 import resource
 import secrets
 import signal
 import sys
+import time
 import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
@@ -22,6 +25,7 @@ from tqdm import tqdm
 from stepwell.tools.blaming.isolation import Breakdown, isolated
 
 _LARGEST_BATCH = 100  # seeds to a fork, which is too dear for each
+_inherited = {}  # what workers get by the fork, since a trial need not pickle
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,9 @@ class Tally:
         self.trials += other.trials
         self.counts.update(other.counts)
         self.failures |= other.failures
+
+    def summary(self):
+        return f"{self.trials} trials, {len(self.failures)} failed"
 
     def table(self):
         rows = sorted({row for row, _ in self.counts})
@@ -93,28 +100,48 @@ def parser(description, count):
         "--seed", type=int, default=secrets.randbits(40), help="the first seed; default: fresh"
     )
     options.add_argument("--workers", type=int, default=1, help="default: %(default)s")
+    options.add_argument("--minutes", type=float, default=math.inf, help="stop after so long")
     return options
 
 
-def conduct(trial, arguments, limits=Limits()):
+def conduct(trial, arguments, limits=Limits(), examine=None):
     """Run the campaign that the options ask for, print its report, and give the exit status.
 
-    `trial` must pickle, as a module's function does. Workers are forks, so whatever was imported
-    or cached before this call costs them nothing.
+    Workers are forks, so whatever was imported or cached before this call costs them nothing.
+    `examine` takes a seed that failed, and gives more to print about it.
     """
     seeds = range(arguments.seed, arguments.seed + arguments.count)
     print(f"--seed {arguments.seed} --count {arguments.count}", flush=True)
-    size = min(_LARGEST_BATCH, len(seeds) // (4 * arguments.workers) + 1)
-    batches = [seeds[start : start + size] for start in range(0, len(seeds), size)]
-    tally, tqdm.monitor_interval = Tally(), 0  # its thread would be lost in a fork
-    with ProcessPoolExecutor(arguments.workers, multiprocessing.get_context("fork")) as pool:
-        results = pool.map(functools.partial(run, trial, limits=limits), batches)
-        with tqdm(total=len(seeds), disable=None, leave=False) as progress:
-            for result in results:
-                for seed, what in result.failures.items():
-                    progress.write(f"FAILED: --seed {seed} --count 1\n{what}")
-                    sys.stdout.flush()
-                tally.add(result)
-                progress.update(result.trials)
-    print(f"{tally.table()}\n{tally.trials} trials, {len(tally.failures)} failed")
+    tally, started, tqdm.monitor_interval = Tally(), time.monotonic(), 0  # no thread before a fork
+    results = _tallies_of_batches(
+        functools.partial(run, trial, limits=limits), seeds, arguments.workers
+    )
+    with tqdm(total=len(seeds), disable=None, leave=False) as bar, contextlib.closing(results):
+        for result in results:
+            for seed, what in result.failures.items():
+                bar.write(f"FAILED: --seed {seed} --count 1\n{what}")
+                if examine:
+                    bar.write(examine(seed))
+            sys.stdout.flush()
+            tally.add(result)
+            bar.update(result.trials)
+            seconds = time.monotonic() - started
+            if bar.disable:
+                print(f"{tally.summary()}, {seconds:.0f} s", file=sys.stderr)
+            if seconds > 60 * arguments.minutes:
+                break
+    print(f"{tally.table()}\n{tally.summary()}")
     return 1 if tally.failures else 0
+
+
+def _tallies_of_batches(run_batch, seeds, workers):
+    """Closing it cancels the batches that have not begun."""
+    size = min(_LARGEST_BATCH, len(seeds) // (4 * workers) + 1)
+    batches = [seeds[start : start + size] for start in range(0, len(seeds), size)]
+    _inherited["run"] = run_batch
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
+        yield from pool.map(_run_inherited, batches)
+
+
+def _run_inherited(seeds):
+    return _inherited["run"](seeds)
