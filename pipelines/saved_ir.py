@@ -16,6 +16,7 @@ from stepwell.dialects.tensor import Tensor
 from stepwell.runtime.array_files import read_arrays
 from stepwell.runtime.bundle import Fields, digest_of_fields, spec_from
 from stepwell.runtime.errors import ModelError, UsageError
+from stepwell.runtime.lfs import refuse_lfs_pointer
 from stepwell.runtime.memory import Array
 from stepwell.runtime.program import TensorSpec, Weights
 
@@ -41,6 +42,7 @@ def read_module(path: Path) -> ir.Module:
 
 
 def parse_module(content: bytes, label: str) -> ir.Module:
+    refuse_lfs_pointer(content, label, ModelError)
     try:
         return ir.Module.parse(content.decode("utf-8-sig"))
     except UnicodeDecodeError:
@@ -169,5 +171,4 @@ def _weight_tensors(module: ir.Module) -> Mapping[str, Tensor]:
 
 
 def _suits(array: Array, tensor: Tensor | None) -> bool:
-    same = tensor is None or (array.shape == tensor.shape and _is_stored_as(array.dtype, tensor))
-    return same and array.dtype.isnative
+    return tensor is None or (array.shape == tensor.shape and _is_stored_as(array.dtype, tensor))

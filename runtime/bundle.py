@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from stepwell.runtime.errors import ModelError, UsageError
+from stepwell.runtime.lfs import POINTER_START, refuse_lfs_pointer
 from stepwell.runtime.memory import Array
 from stepwell.runtime.origin import Origin
 from stepwell.runtime.program import Manifest, ScratchSize, TensorSpec
@@ -99,7 +100,8 @@ def read_bundle(folder: Path) -> Bundle:
     files = {name: _read(folder / name) for name in listed if name != weights_file}
     weights = _map(folder / weights_file)
     for name, expected in listed.items():
-        if not _matches(files.get(name, weights), expected):
+        if not _matches(content := files.get(name, weights), expected):
+            refuse_lfs_pointer(bytes(content[: len(POINTER_START)]), folder / name, ModelError)
             raise ModelError(
                 f"{folder / name} is truncated or altered. Copy or save the bundle again."
             )
@@ -156,8 +158,9 @@ def _manifest_text(origin: Origin, fields: Fields, contents: Mapping[str, Parts]
 
 def _read_manifest(folder: Path) -> Fields:
     path = folder / MANIFEST
+    refuse_lfs_pointer(content := _read(path), path, ModelError)
     try:
-        fields = json.loads(_read(path))
+        fields = json.loads(content)
     except (ValueError, RecursionError):
         fields = None
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from stepwell.dialects.formats import working_dtype
-from stepwell.runtime.array_files import read_arrays
+from stepwell.dialects.onnx.tensor_files import read_tensors
 from stepwell.runtime.errors import InputError
 from stepwell.runtime.memory import Array, allocate_array
 from stepwell.runtime.program import TensorSpec
@@ -53,7 +53,7 @@ def random_feeds(specs: Iterable[TensorSpec], seed: int, largest: int = 9) -> di
 
 
 def _named_arrays(name: str | None, path: Path, names: Sequence[str]) -> Mapping[str, Array]:
-    content = read_arrays(path)
+    content = read_tensors(path, names)
     if not isinstance(content, dict):
         if name is None and len(names) != 1:
             raise InputError(

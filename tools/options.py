@@ -19,6 +19,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--shape",
+        type=_unbroken_shape,
         action="append",
         default=[],
         metavar="NAME=1x3x224x224",
@@ -71,7 +72,7 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="[NAME=]FILE",
-        help="a .npy or .npz file; may be repeated. Inputs that are not given are random",
+        help="a .npy, .npz or .pb file; may be repeated. Inputs that are not given are random",
     )
     parser.add_argument(
         "--seed", type=whole_number, default=0, help="for random inputs (default: 0)"
@@ -85,6 +86,15 @@ def given_shapes(options: argparse.Namespace) -> dict[str, tuple[int, ...]]:
         if shapes.setdefault(name, shape) != shape:
             raise UsageError(f"--shape gives {name!r} two different shapes. Keep one.")
     return shapes
+
+
+def _unbroken_shape(text: str) -> str:
+    """Checked as the line is parsed, before argparse can complain of the rest of the shape."""
+    if re.search(r"(^|=)[\[(][0-9,]*$", text):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} ends too soon. Put a shape with spaces in quotes, as in 'x=[1, 3, 8]'"
+        )
+    return text
 
 
 def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:

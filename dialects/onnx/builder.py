@@ -11,6 +11,11 @@ from stepwell.dialects.builtin import erase_unused
 from stepwell.dialects.func import Function, Roles
 from stepwell.dialects.linalg import compute
 from stepwell.dialects.onnx.folding import Folder
+from stepwell.dialects.onnx.limits import (
+    require_addressable,
+    require_addressable_ops,
+    require_few_nodes,
+)
 from stepwell.dialects.onnx.sequence import require_tensor
 from stepwell.dialects.scalar import maximum
 from stepwell.dialects.tensor import Tensor, tensor_type
@@ -28,10 +33,17 @@ class MainBuilder:
         self._tables: dict[str, list[tuple[Array, Tensor]]] = {}
         self._checks: list[Tensor] = []
         self._faults: list[str] = []
+        self._nodes = 0
         self.iterations: list[Tensor] = []
         """For each loop around the node at hand, a scalar with the number of its iteration."""
 
+    def count_node(self) -> None:
+        """Only conversion shows how far loops unroll."""
+        self._nodes += 1
+        require_few_nodes(self._nodes)
+
     def add_input(self, spec: TensorSpec) -> Tensor:
+        require_addressable(spec.shape, f"input {spec.name!r}")
         return self._add_argument(spec, {func.INPUT: spec.name, func.DTYPE: spec.dtype.name})
 
     def add_initializer(self, name: str, array: Array) -> Tensor:
@@ -100,6 +112,7 @@ class MainBuilder:
         fixed = {n: fingerprint(self._weights[n]) for n in read if read[n] in self.folder.consulted}
         self.function.finish(results, self._roles, roles)
         erase_unused(self.function.block)
+        require_addressable_ops(self.function.block)
         self.function.erase_unused_arguments(lambda role: func.WEIGHT in role)
         names = [role[func.WEIGHT] for role in self.function.argument_roles if func.WEIGHT in role]
         return Weights(

@@ -1,26 +1,22 @@
 """Converts a graph's nodes, one after another."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import onnx
 from mlir import ir
 
-from stepwell.dialects.builtin import INT8, Shape
+from stepwell.dialects.builtin import INT8
 from stepwell.dialects.onnx import validation
 from stepwell.dialects.onnx.builder import MainBuilder
 from stepwell.dialects.onnx.library import has_body, instantiate, operator_name, standard_function
+from stepwell.dialects.onnx.limits import DEEPEST_NESTING, require_addressable
 from stepwell.dialects.onnx.node import CONVERTERS, Node
 from stepwell.dialects.onnx.scope import Scope
 from stepwell.dialects.onnx.types import type_proto
 from stepwell.dialects.onnx.widening import in_working_types
 from stepwell.dialects.tensor import Tensor, empty
-from stepwell.runtime.errors import CompilerError, StepwellError, UnsupportedError
-
-# Far above any real tensor, and far enough below 2**63 that address arithmetic cannot overflow.
-_MOST_ELEMENTS = 1 << 40
-_DEEPEST_CALL = 40
+from stepwell.runtime.errors import CompilerError, StepwellError
 
 
 def convert_node(
@@ -70,8 +66,8 @@ def expand(node: Node) -> list[Tensor]:
     function = node.scope.library.local_function(node.proto) or _standard_function(node)
     if len(node.operands) > len(function.input) or len(node.proto.output) > len(function.output):
         node.invalid("it has more inputs or outputs than the function that it calls")
-    if len(node.scope.callers) >= _DEEPEST_CALL:
-        node.invalid(f"functions call each other more than {_DEEPEST_CALL} deep")
+    if len(node.scope.callers) >= DEEPEST_NESTING:
+        node.invalid(f"functions call each other more than {DEEPEST_NESTING} deep")
     body, library = instantiate(function, node.proto), node.scope.library
     library = library.importing(function.opset_import)
     validation.require_supported_operators(body, library, f"{node.name}/")
@@ -90,7 +86,10 @@ def _standard_function(node: Node) -> onnx.FunctionProto:
     schema = validation.schema_of(node)
     types = [type_proto(tensor) if tensor else onnx.TypeProto() for tensor in node.operands]
     if schema and has_body(schema):
-        function = standard_function(schema, node.proto, validation.version_of(node), types)
+        try:
+            function = standard_function(schema, node.proto, validation.version_of(node), types)
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+            node.invalid(str(error).splitlines()[0].rstrip("."))
         if function.node:
             return function
     node.unsupported("this form of the operator", "ONNX does not define it in other operators")
@@ -109,6 +108,7 @@ def _convert_here(
 
 
 def _convert(node: Node) -> Sequence[Tensor]:
+    node.main.count_node()
     validation.check_node(node)
     converter = CONVERTERS.get(operator_name(node.proto), expand)
     # A model's own function gives way only to a converter for its custom domain.
@@ -120,6 +120,10 @@ def _convert(node: Node) -> Sequence[Tensor]:
             results = in_working_types(converter, node)
     except StepwellError:
         raise
+    except OverflowError:
+        node.unsupported(
+            "a size or a number past 64 bits", "Check them: a tensor has at most 2**40 elements"
+        )
     except Exception as error:
         raise CompilerError(f"importing {node.label} failed: {error!r}") from error
     for position in range(len(results), len(node.proto.output)):
@@ -128,11 +132,3 @@ def _convert(node: Node) -> Sequence[Tensor]:
     for tensor in results:
         require_addressable(tensor.shape, f"the result of {node.label}")
     return results
-
-
-def require_addressable(shape: Shape, label: str) -> None:
-    if math.prod(max(extent, 1) for extent in shape) > _MOST_ELEMENTS:
-        raise UnsupportedError(
-            f"{label} has shape {list(shape)}, over the limit of 2**40 elements. "
-            "Check the model's shapes."
-        )

@@ -18,6 +18,7 @@ from stepwell.dialects.tensor import Concat, Load, Pad, Reshape, Slice, Tensor, 
 from stepwell.runtime.memory import Array
 
 _LARGEST_FOLD = 1 << 22  # elements; shape data is far smaller
+_MOST_FOLDED = 1 << 27  # in all, since every result is remembered
 
 
 def _unsigned(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -81,6 +82,7 @@ class Folder:
 
     def __init__(self) -> None:
         self._known: dict[ir.Value, Array] = {}
+        self._folded = 0
         self.consulted: set[ir.Value] = set()
         """Every tensor that a result has depended on."""
 
@@ -130,8 +132,9 @@ class Folder:
         if part := Slice.of(op):
             box = zip(part.starts, part.shape, part.steps, strict=True)
             return known[part.source.value][tuple(slice(o, o + n * s, s) for o, n, s in box)]
-        if result.size > _LARGEST_FOLD:
+        if result.size > min(_LARGEST_FOLD, _MOST_FOLDED - self._folded):
             raise _NotFoldableError
+        self._folded += result.size
         if op.name in ("tensor.empty", "linalg.fill"):
             fill = fill_value(result)
             return np.full(result.shape, fill.value if fill else 0, result.dtype)

@@ -6,7 +6,7 @@ from mlir import ir
 import stepwell.dialects.onnx.operators  # noqa: F401  (registers the converters)
 from stepwell.dialects.onnx import validation
 from stepwell.dialects.onnx.builder import MainBuilder
-from stepwell.dialects.onnx.conversion import convert_node, require_addressable
+from stepwell.dialects.onnx.conversion import convert_node
 from stepwell.dialects.onnx.library import Library
 from stepwell.dialects.onnx.scope import Scope
 from stepwell.dialects.onnx.signature import Shapes, bind_inputs
@@ -21,7 +21,6 @@ def import_model(model: onnx.ModelProto, shapes: Shapes) -> tuple[ir.Module, Wei
     main = MainBuilder(module, (tensor.name for tensor in graph.initializer))
     scope = Scope(graph, main, Library.of(model))
     for spec in bind_inputs(graph, shapes):
-        require_addressable(spec.shape, f"input {spec.name!r}")
         scope.define(spec.name, main.add_input(spec))
     for position, proto in enumerate(graph.node):
         convert_node(proto, validation.node_name(proto, position), opset, scope, main)

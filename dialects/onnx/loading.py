@@ -9,11 +9,13 @@ import onnx.parser
 from google.protobuf.message import DecodeError
 
 from stepwell.dialects.onnx.external import note_folder
+from stepwell.dialects.onnx.limits import DEEPEST_NESTING
 from stepwell.runtime.errors import ModelError
+from stepwell.runtime.lfs import refuse_lfs_pointer
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
-_LFS_POINTER = b"version https://git-lfs"
+_LONGEST_QUOTE = 300
 
 
 def load_model(source: Source) -> onnx.ModelProto:
@@ -39,8 +41,7 @@ def load_model(source: Source) -> onnx.ModelProto:
 
 
 def _parse_binary(content: bytes, label: str) -> onnx.ModelProto:
-    if content.startswith(_LFS_POINTER):
-        raise ModelError(f"{label} is a Git LFS pointer, not a model. Run `git lfs pull`.")
+    refuse_lfs_pointer(content, label, ModelError)
     try:
         return _with_graph(onnx.ModelProto.FromString(content), label)
     except DecodeError:
@@ -51,14 +52,19 @@ def _parse_binary(content: bytes, label: str) -> onnx.ModelProto:
 
 
 def _parse_text(content: bytes, label: str) -> onnx.ModelProto:
+    refuse_lfs_pointer(content, label, ModelError)
     try:
         return _with_graph(onnx.parser.parse_model(content.decode("utf-8-sig")), label)
     except UnicodeDecodeError:
         reason = "it is not UTF-8. Name a binary model *.onnx."
+    except DecodeError:  # the parser hands its result over as bytes
+        reason = f"its subgraphs nest more than {DEEPEST_NESTING} deep. Flatten it."
     except (onnx.parser.ParseError, ValueError, IndexError, RuntimeError) as error:
         detail = error.args[0]
         reason = detail.decode(errors="replace") if isinstance(detail, bytes) else str(detail)
-    raise ModelError(f"{label} is not valid ONNX text: {reason}")
+    # The parser quotes the line at fault, which may hold megabytes of weights.
+    lines = (line[:_LONGEST_QUOTE] for line in reason.splitlines())
+    raise ModelError(f"{label} is not valid ONNX text: " + "\n".join(lines))
 
 
 def _with_graph(model: onnx.ModelProto, label: str) -> onnx.ModelProto:

@@ -12,6 +12,7 @@ from stepwell.dialects.builtin import INT32, Shape
 from stepwell.dialects.linalg import Point, compute, reduce
 from stepwell.dialects.onnx.builder import MainBuilder
 from stepwell.dialects.onnx.cuts import value_of
+from stepwell.dialects.onnx.limits import LARGEST_TABLE, LONGEST_LIST
 from stepwell.dialects.onnx.scope import Scope
 from stepwell.dialects.scalar import Const, Expr, select
 from stepwell.dialects.tensor import Tensor
@@ -84,7 +85,16 @@ class Node:
     def constant(self, position: int) -> Array | None:
         """The value of an operand that decides a shape; None where the operand is absent."""
         tensor = self.optional(position)
-        return None if tensor is None else value_of(self.main.folder, tensor, self.label)
+        if tensor is None:
+            return None
+        self.require_short_list(tensor.size)
+        return value_of(self.main.folder, tensor, self.label)
+
+    def require_short_list(self, length: int) -> None:
+        if length > LONGEST_LIST:
+            self.unsupported(
+                f"a list of {length:,} sizes or parts", f"Keep it to the limit of {LONGEST_LIST:,}"
+            )
 
     def scalar(self, position: int, default: Any = None) -> Any:
         """Like `constant`, for an operand of one element."""
@@ -107,7 +117,7 @@ class Node:
 
     def choice(self, name: str, options: Sequence[str]) -> str:
         """A string attribute, whose default is the first option."""
-        value = self.attribute(name) or options[0]
+        value = self.attribute(name, options[0])
         if value not in options:
             self.invalid(f"{name} is {value!r}, but must be one of {', '.join(options)}")
         return str(value)
@@ -134,6 +144,13 @@ class Node:
     def table(self, array: Array) -> Tensor:
         """A constant that this node derives from shapes and attributes."""
         return self.main.add_table(self.name, array)
+
+    def require_small_table(self, entries: int) -> None:
+        """Call this before working out a table whose size the model decides."""
+        if entries > LARGEST_TABLE:
+            self.unsupported(
+                f"a table of {entries:,} entries, over the limit of 2**27,", "Check its sizes"
+            )
 
     def broadcast_shape(self, *shapes: Shape) -> Shape:
         aligned = itertools.zip_longest(*(reversed(shape) for shape in shapes), fillvalue=1)

@@ -67,10 +67,13 @@ class ResizedAxis:
         }
         return self._clamped(rounded[rounding])
 
+    def stretch(self, antialias: bool) -> float:
+        """How many times wider than usual the filter is."""
+        return max(1.0, 1 / (self.scale or self.output_size / self.size)) if antialias else 1.0
+
     def taps(self, cubic: float | None, antialias: bool, inside_only: bool) -> tuple[Array, Array]:
         """Sources and weights, a row for each output. `cubic` is the coefficient, None linear."""
-        ratio = self.scale or self.output_size / self.size
-        stretch = max(1.0, 1 / ratio) if antialias else 1.0
+        stretch = self.stretch(antialias)
         radius = math.ceil((1 if cubic is None else 2) * stretch)
         at = self.coordinates()[:, None]
         sources = np.floor(at) + np.arange(1 - radius, radius + 1)

@@ -10,7 +10,7 @@ from mlir import ir
 
 from stepwell.dialects.onnx import validation
 from stepwell.dialects.onnx.builder import MainBuilder
-from stepwell.dialects.onnx.conversion import convert_node, require_addressable
+from stepwell.dialects.onnx.conversion import convert_node
 from stepwell.dialects.onnx.cuts import Answers, CutError
 from stepwell.dialects.onnx.open_graph import OpenGraph
 from stepwell.dialects.onnx.scope import Scope
@@ -67,7 +67,7 @@ class _SegmentScope(Scope):
         super().__init__(graph.graph, main, graph.library)
         self.main, self._graph, self._start = main, graph, start
         self._specs = {spec.name: spec for spec in start.inputs}
-        self.answers = Answers(self._specs, arrays, self._add_input)
+        self.answers = Answers(self._specs, arrays, main.add_input)
         self._constants = dict(start.constants)
         self._outside: dict[str, Tensor] = {}
         self._computed: dict[str, Tensor] = {}
@@ -126,10 +126,6 @@ class _SegmentScope(Scope):
         if name in self._specs:
             return None
         return self._constants.get(name, self._graph.initializers.get(name))
-
-    def _add_input(self, spec: TensorSpec) -> Tensor:
-        require_addressable(spec.shape, f"input {spec.name!r}")
-        return self.main.add_input(spec)
 
     def _end(self, position: int, cut: CutError) -> tuple[Boundary, list[tuple[str, Tensor]]]:
         tensors, sequences = taken_apart(self.answers.inputs | self._computed)

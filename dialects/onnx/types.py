@@ -6,6 +6,7 @@ import onnx
 from stepwell.dialects.builtin import DType
 from stepwell.dialects.formats import WORKING_DTYPES
 from stepwell.dialects.onnx.external import read_external
+from stepwell.dialects.onnx.limits import require_addressable
 from stepwell.dialects.tensor import Tensor
 from stepwell.runtime.errors import ModelError, UnsupportedError
 from stepwell.runtime.memory import Array
@@ -43,6 +44,7 @@ def type_proto(tensor: Tensor) -> onnx.TypeProto:
 
 def to_array(tensor: onnx.TensorProto, label: str) -> Array:
     to_dtype(tensor.data_type, label)
+    require_addressable(tuple(tensor.dims), label)
     try:
         if any(extent < 0 for extent in tensor.dims):
             raise ValueError("an extent is negative")

@@ -1,5 +1,6 @@
 """Checks a model against ONNX's operator schemas before it is converted."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import onnx
@@ -13,6 +14,7 @@ from stepwell.dialects.onnx.library import (
     operator_name,
     subgraphs,
 )
+from stepwell.dialects.onnx.limits import require_moderate_graph
 from stepwell.dialects.onnx.node import CONVERTERS, Node
 from stepwell.dialects.onnx.sequence import TensorSequence, spelled_type
 from stepwell.runtime.errors import ModelError, UnsupportedError
@@ -20,6 +22,15 @@ from stepwell.runtime.errors import ModelError, UnsupportedError
 OLDEST_OPSET = 7
 
 _NAMES_LISTED = 5
+# ONNX defines these for 0 and 1 alone, and engines differ on other values.
+_FLAGS = {
+    *("align_corners", "allowzero", "antialias", "ceil_mode", "count_include_pad"),
+    *("exclude_outside", "exclusive", "fmod", "input_forget", "inverse"),
+    *("is_causal", "keepdims", "largest", "layout", "new_axis"),
+    *("noop_with_empty_axes", "onesided", "periodic", "reverse", "select_last_index"),
+    *("sorted", "storage_order", "training_mode", "upper"),
+}
+_COEFFICIENTS = frozenset({"alpha", "beta", "bias", "epsilon", "gamma", "scale", "spatial_scale"})
 
 
 def node_name(node: onnx.NodeProto, position: int) -> str:
@@ -32,6 +43,7 @@ def require_supported_operators(
 ) -> None:
     """Name at once every operator that is lacking, in subgraphs and the model's functions too."""
     if isinstance(source, onnx.ModelProto):
+        require_moderate_graph(source)
         library = Library.of(source)
         source = source.graph
     unsupported: dict[str, list[str]] = {}
@@ -108,6 +120,7 @@ def check_node(node: Node) -> None:
         node.invalid(str(error).splitlines()[0].rstrip("."))
     if schema:
         _check_types(node, schema)
+        _check_attribute_values(node)
 
 
 def _require_unchanged(node: Node, schema: onnx.defs.OpSchema) -> None:
@@ -143,15 +156,25 @@ def formal_at(
 def _check_types(node: Node, schema: onnx.defs.OpSchema) -> None:
     bound: dict[str, DType] = {}
     for position, tensor in enumerate(node.operands):
-        if tensor is None:
-            continue
         formal = formal_at(schema.inputs, position)
+        if tensor is None:
+            if formal.option == schema.FormalParameterOption.Variadic:
+                node.invalid(f"input {position} has no name, but is not optional")
+            continue
         if spelled_type(tensor) not in formal.types:
             kind = spelled_type(tensor) if isinstance(tensor, TensorSequence) else tensor.dtype
             node.invalid(f"input {formal.name} cannot be {kind} in opset {node.opset}")
         first = bound.setdefault(formal.type_str, tensor.dtype)
         if first != tensor.dtype and formal.is_homogeneous:
             node.invalid(f"inputs that must share a type are {first} and {tensor.dtype}")
+
+
+def _check_attribute_values(node: Node) -> None:
+    for each in node.proto.attribute:
+        if each.name in _FLAGS and each.i not in (0, 1):
+            node.invalid(f"{each.name} must be 0 or 1, not {each.i}")
+        if each.name in _COEFFICIENTS and not math.isfinite(each.f):
+            node.invalid(f"{each.name} must be a finite number, not {each.f}")
 
 
 def _abridged(names: list[str]) -> str:

@@ -12,6 +12,8 @@ from stepwell.dialects.window import WindowAxis
 
 
 def auto_pad(node: Node) -> str:
+    if node.attribute("auto_pad") == "":  # as some exporters write the default
+        return "NOTSET"
     return node.choice("auto_pad", ["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"])
 
 

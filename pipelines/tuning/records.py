@@ -17,13 +17,14 @@ from stepwell.dialects.device import Gpu
 from stepwell.passes.space import Point, point_of
 from stepwell.pipelines.targets import Target
 from stepwell.runtime.errors import TuningWarning, UsageError
+from stepwell.runtime.lfs import refuse_lfs_pointer
 
 VERSION = 1
 LogPath: TypeAlias = str | os.PathLike[str]
 Status: TypeAlias = Literal["measured", "kept", "dropped", "wrong", "hung", "crashed", "failed"]
 """`kept` and `dropped` are the verdicts of a second, longer measurement."""
 FAULTS: tuple[Status, ...] = ("wrong", "hung", "crashed", "failed")
-_LINE_START = b'{"version"'
+_LINE_START = '{"version"'
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def read_records(path: LogPath, scope: Scope) -> list[Record]:
     records, skipped = [], Counter[str]()
     for line in lines:
         # Joining a torn log to another puts the torn line in front of a whole one.
-        torn, start, rest = line.removeprefix(b"\xef\xbb\xbf").rpartition(_LINE_START)
+        torn, start, rest = line.removeprefix("\N{BOM}").rpartition(_LINE_START)
         skipped["damaged"] += bool(torn.strip() and start)
         found = _parse(start + rest, scope)
         if isinstance(found, Record):
@@ -81,7 +82,9 @@ def read_records(path: LogPath, scope: Scope) -> list[Record]:
         else:
             skipped[found] += 1
     if lines and skipped["damaged"] >= len(lines) and not any(map(_looks_like_a_record, lines)):
-        raise UsageError(f"{path} is not a tuning log. Give the file that `stepwell tune` wrote.")
+        raise UsageError(
+            f"{path} is not a tuning log in UTF-8. Give the file that `stepwell tune` wrote."
+        )
     if counts := ", ".join(f"{count} {why}" for why, count in skipped.items() if count):
         warnings.warn(f"skipped records in {path}: {counts}.", TuningWarning, stacklevel=2)
     return records
@@ -124,22 +127,21 @@ class LogWriter:
             ) from None
 
 
-def _content(path: Path) -> bytes:
+def _content(path: Path) -> str:
     try:
         content = path.read_bytes()
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise UsageError(f"cannot read {path}: {reason}. Check the tuning log's path.") from None
-    if content.startswith((b"\xff\xfe", b"\xfe\xff")):
-        raise UsageError(f"{path} is UTF-16, but a tuning log is UTF-8. Save it as that.")
-    return content
+    refuse_lfs_pointer(content, path, UsageError)
+    return content.decode(errors="replace")
 
 
-def _looks_like_a_record(line: bytes) -> bool:
+def _looks_like_a_record(line: str) -> bool:
     return _LINE_START in line or _LINE_START.startswith(line.strip())
 
 
-def _parse(line: bytes, scope: Scope) -> Record | str:
+def _parse(line: str, scope: Scope) -> Record | str:
     """The record, or why it is skipped."""
     try:
         fields = json.loads(line)

@@ -108,7 +108,7 @@ def test_the_best_kept_choice_wins_unless_it_was_ever_wrong():
     [
         (None, "cannot read"),
         (b"\x08\x07onnx", "not a tuning log"),
-        ("{}".encode("utf-16"), "UTF-16"),
+        ("{}".encode("utf-16"), "not a tuning log in UTF-8"),
     ],
 )
 def test_what_is_no_log_is_an_error(log, content, cause):
