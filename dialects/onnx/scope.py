@@ -35,9 +35,9 @@ class Scope:
         if graph.sparse_initializer:
             raise UnsupportedError("the model has sparse initializers. Export it with dense ones.")
 
-    def nested(self, graph: onnx.GraphProto, main: MainBuilder | None = None) -> Scope:
+    def nested(self, graph: onnx.GraphProto) -> Scope:
         """The scope of a graph that is an attribute of one of this scope's nodes."""
-        return Scope(graph, main or self._main, self.library, self, self.callers)
+        return Scope(graph, self._main, self.library, self, self.callers)
 
     def define(self, name: str, tensor: Tensor) -> None:
         if name in self._tensors or name in self._initializers:

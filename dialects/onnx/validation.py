@@ -55,7 +55,7 @@ def require_supported_operators(
         raise UnsupportedError(
             "the model uses operators that Stepwell does not support:\n"
             + "\n".join(lines)
-            + "\nExport it without them, or register converters: docs/operators.md says how."
+            + "\nExport it without them, or add converters: docs/adding-an-operator.md says how."
         )
 
 
