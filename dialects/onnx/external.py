@@ -15,6 +15,7 @@ from onnx.external_data_helper import load_external_data_for_tensor, uses_extern
 
 from stepwell.dialects.onnx.library import subgraphs
 from stepwell.runtime.errors import ModelError
+from stepwell.runtime.lfs import refuse_lfs_pointer
 from stepwell.runtime.memory import Array
 
 _FOLDER_KEY = "basepath"
@@ -49,6 +50,7 @@ def _reading(tensor: onnx.TensorProto, label: str) -> Iterator[str]:
     if note is None:
         raise ModelError(f"{label} is stored in a file beside the model. Pass the model's path.")
     folder = os.fsdecode(bytes.fromhex(note.removeprefix(_SEAL)))
+    _refuse_pointer(tensor, Path(folder))
     try:
         yield folder
     except (onnx.checker.ValidationError, OSError, ValueError, TypeError, RuntimeError) as error:
@@ -56,6 +58,16 @@ def _reading(tensor: onnx.TensorProto, label: str) -> Iterator[str]:
             f"cannot read the external data of {label} from {folder}: {str(error).rstrip('.')}. "
             "Keep the data file in the model's folder, whole and not as a link."
         ) from None
+
+
+def _refuse_pointer(tensor: onnx.TensorProto, folder: Path) -> None:
+    """A small tensor would be read from its text. All other faults are the loader's to report."""
+    for entry in (each for each in tensor.external_data if each.key == "location"):
+        with contextlib.suppress(OSError, ValueError, TypeError, RuntimeError):
+            path = folder / entry.value
+            if path.resolve().is_relative_to(folder.resolve()) and path.is_file():
+                with path.open("rb") as file:
+                    refuse_lfs_pointer(file.peek(), path, ModelError)
 
 
 def _external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:

@@ -108,6 +108,8 @@ def schema_of(node: Node) -> onnx.defs.OpSchema | None:
 def check_node(node: Node) -> None:
     """Check the node's attributes, and the number and types of its operands."""
     schema, domain = schema_of(node), domain_of(node.proto)
+    if referring := [each.name for each in node.proto.attribute if each.ref_attr_name]:
+        node.invalid(f"{referring[0]} refers to a function's attribute, outside any function")
     if node.scope.library.local_function(node.proto) or (domain and schema is None):
         return
     if schema and not domain and node.opset < OLDEST_OPSET:

@@ -71,6 +71,7 @@ def test_unsupported_operators_are_listed_together_with_their_nodes():
         ("y = ReduceMax <keepdims = 2> (x)", "keepdims must be 0 or 1, not 2"),
         ("y = Celu <alpha = inf> (x)", "alpha must be a finite number"),
         ('y = DepthToSpace <blocksize = 1, mode = ""> (x)', "mode is '', but must be one of"),
+        ("y = Elu <alpha: float = @slope> (x)", "alpha refers to a function's attribute"),
         ("y = Relu (x, x)", "input size 2"),
         ("y = Relu <colour = 1> (x)", "Unrecognized attribute"),
         ("y = Add (x, w)", "do not broadcast"),
