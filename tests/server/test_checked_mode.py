@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from fuzzing.checked_mode import GUARDS, checked_mode, unchecked_mode
 from mlir import ir
 
 import stepwell
+from fuzzing.checked_mode import GUARDS, checked_mode, unchecked_mode
 from stepwell.dialects import func
 from support.forking import in_child
 from support.models import graph

@@ -11,17 +11,20 @@ TOLERANCES = {4: 1e-4, 8: 1e-9}
 NARROW_TOLERANCES = {"tf32": 3e-3, "fp16": 3e-3}  # for the few layers of a test
 
 
+def plain_session(model):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, enable_fallback=False)
+
+
 def expected_outputs(case):
     """From ONNX Runtime without its optimiser, unless the model's metadata names the reference."""
     model = case.model
     if any((p.key, p.value) == ("oracle", "reference") for p in model.metadata_props):
         results = ReferenceEvaluator(model).run(None, case.feeds)
     else:
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.log_severity_level, options.intra_op_num_threads = 4, 1
-        session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-        results = session.run(None, case.feeds)
+        results = plain_session(model).run(None, case.feeds)
     return {o.name: np.asarray(r) for o, r in zip(model.graph.output, results, strict=True)}
 
 

@@ -1,24 +1,19 @@
 """Every point of every space is legal, and computes the right values."""
 
-import random
-from dataclasses import replace
-
 import pytest
 
 import stepwell
 from simulator.installing import simulated_gpu
 from stepwell.dialects.builtin import new_context
-from stepwell.passes.graph.choose_algorithms import ChooseAlgorithms
-from stepwell.passes.preset_schedules import PresetSchedules, schedule_space
 from stepwell.passes.space import even_shares
 from stepwell.pipelines.compilation import import_for, standard_for
 from stepwell.pipelines.targets import describe_target
-from stepwell.pipelines.tuning.applying import first_algorithm_pass
 from stepwell.pipelines.tuning.tasks import kernel_tasks
 from support.integer_layers import single_layers
 from support.models import CASES, graph, load_case
 from support.referee import NARROW_TOLERANCES, assert_agree, expected_outputs
 from support.sweeps import seeds
+from support.tuning import at_random
 
 FOUNDING = sorted(CASES.glob("founding/*.onnxtxt"))
 CASE = graph(
@@ -46,27 +41,6 @@ QUANTIZED_LAYER = graph(
     a = DequantizeLinear (c, s, z)  b = DequantizeLinear (skip, wide)  sum = Add (a, b)
     y = QuantizeLinear (sum, wide, z)""",
 )
-
-
-def at_random(seed):
-    """A pipeline edit that gives each layer and each kernel any point of its space."""
-    source = random.Random(seed)
-
-    def drawn(space):
-        choice, point = space.traced(lambda knob, options, usual: source.choice(options))
-        assert space.checked(point) == choice
-        return choice
-
-    def schedule(kernel, module):
-        space = schedule_space(kernel, module)
-        return space and drawn(space)
-
-    def edit(pipeline):
-        layers = ChooseAlgorithms(lambda layer: drawn(layer.space))
-        pipeline = pipeline.insert_before(first_algorithm_pass(pipeline), layers)
-        return replace(pipeline, plan=(*pipeline.plan, PresetSchedules(schedule)))
-
-    return edit
 
 
 @pytest.mark.parametrize(

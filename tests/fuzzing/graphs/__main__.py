@@ -1,0 +1,64 @@
+"""python -m fuzzing.graphs: a campaign of generated graphs."""
+
+import functools
+import os
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from fuzzing import campaign
+from fuzzing.graphs.search import example, failure_of, shrunk
+from fuzzing.graphs.trial import trial, warm_up
+from fuzzing.graphs.ways import every_way
+
+_LIMITS = campaign.Limits(seconds=180)
+
+
+def main():
+    parser = campaign.parser("Compare generated graphs with the referee.", count=20_000)
+    parser.add_argument("--every-way", action="store_true", help="not one drawn way for each graph")
+    parser.add_argument("--target", choices=["cpu", "cuda"], help="default: mostly cpu")
+    parser.add_argument("--failures", type=Path, default=Path("build/fuzz"), help="a folder")
+    parser.add_argument("--shrink", type=float, default=60, help="seconds; default: %(default)s")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as ledger, tempfile.TemporaryDirectory() as cache:
+        os.environ["STEPWELL_CACHE_DIR"] = cache
+        warm_up()
+        each = functools.partial(
+            trial, family=arguments.target, in_every_way=arguments.every_way, ledger=ledger
+        )
+        return campaign.conduct(each, arguments, _LIMITS, functools.partial(_examine, arguments))
+
+
+def _examine(arguments, seed):
+    """The generator runs in a fork too, in case it was the referee that crashed."""
+    tally = campaign.run(lambda _: [_write_shrunk(arguments, seed)], [seed], _limits(arguments))
+    return "\n".join([*tally.counts, *tally.failures.values()])
+
+
+def _limits(arguments):
+    return campaign.Limits(seconds=int(arguments.shrink) + 2 * _LIMITS.seconds)
+
+
+def _write_shrunk(arguments, seed):
+    way = None
+    if arguments.every_way:
+        graph, _ = example(seed, arguments.target)
+        way = next((w for w in every_way(seed) if failure_of(graph, w.suited_to(graph))), None)
+    if not (found := shrunk(seed, arguments.target, way, arguments.shrink)):
+        return "It passed when it was tried again."
+    graph, way, failure = found
+    arguments.failures.mkdir(parents=True, exist_ok=True)
+    path = arguments.failures / f"{seed}.onnxtxt"
+    heading = textwrap.indent(f"{way}\n{failure.strip()}", "# ")
+    path.write_text(f"{heading}\n{onnx.printer.to_text(graph.model)}\n")
+    np.savez(path.with_suffix(".npz"), **graph.feeds)
+    return f"Shrunk to {len(graph.model.graph.node)} nodes, in {path}"
+
+
+if __name__ == "__main__":
+    sys.exit(main())

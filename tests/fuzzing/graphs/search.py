@@ -1,0 +1,71 @@
+"""From a seed to a graph and a way to run it, and from one that fails to the smallest that does."""
+
+import contextlib
+import random
+import time
+from unittest import mock
+
+import hypothesis
+from hypothesis import Phase, strategies
+from hypothesis.errors import NoSuchExample
+from hypothesis.internal.conjecture import providers
+
+from fuzzing import campaign
+from fuzzing.graphs.generator import graphs
+from fuzzing.graphs.ways import check, ways
+
+
+class _TimeIsUp(BaseException):
+    """Gets past Hypothesis, which takes any Exception for a finding."""
+
+
+def example(seed, family=None):
+    drawn = []
+    _search(seed, family, lambda *both: drawn.append(both))
+    return drawn[-1]
+
+
+def failure_of(graph, way):
+    """What goes wrong, if anything does. It is tried in a fork, since it may crash."""
+    return campaign.run(lambda _: check(graph, way) or (), [0]).failures.get(0)
+
+
+def shrunk(seed, family=None, way=None, seconds=120, fails=failure_of):
+    """The smallest graph and way that were seen to fail, and how; or None if the seed's passes.
+
+    A `way` that is given takes the place of the drawn one.
+    """
+    deadline, outcomes, found = time.monotonic() + seconds, {}, []
+
+    def is_failing(graph, drawn):
+        if found and time.monotonic() > deadline:
+            raise _TimeIsUp
+        tried = way.suited_to(graph) if way else drawn
+        key = graph.model.SerializeToString(), *map(bytes, graph.feeds.values()), tried
+        if key not in outcomes:
+            outcomes[key] = fails(graph, tried)
+        if outcomes[key]:
+            found[:] = [(graph, tried, outcomes[key])]
+        return bool(outcomes[key])
+
+    with contextlib.suppress(_TimeIsUp):
+        _search(seed, family, is_failing)
+    return found[0] if found else None
+
+
+def _search(seed, family, condition):
+    """Hypothesis starts with its simplest example, so the second is the one that a seed decides."""
+    settings = hypothesis.settings(
+        max_examples=2, database=None, deadline=None, phases=[Phase.generate, Phase.shrink]
+    )
+    # It would also draw the literals of whatever modules are loaded, and no seed would repeat.
+    with (
+        mock.patch.object(providers, "_get_local_constants", lambda: providers._local_constants),
+        contextlib.suppress(NoSuchExample),
+    ):
+        hypothesis.find(
+            strategies.tuples(ways(family), graphs()),
+            lambda both: condition(both[1], both[0].suited_to(both[1])),
+            settings=settings,
+            random=random.Random(seed),
+        )

@@ -1,0 +1,34 @@
+"""One seed of a campaign."""
+
+from pathlib import Path
+
+from fuzzing.graphs.firings import firings
+from fuzzing.graphs.search import example
+from fuzzing.graphs.ways import Way, check, every_way
+
+
+def trial(seed, family=None, in_every_way=False, ledger=None):
+    """What to count. `ledger` is a folder in which all workers note the graphs that they meet."""
+    graph, drawn = example(seed, family)
+    if ledger and not _is_new(Path(ledger, graph.digest)):
+        return [("graphs, repeated and left out", drawn.family)]
+    counted = [("graphs, distinct", drawn.family)]
+    counted += [(f"op {op}", drawn.family) for op in {n.op_type for n in graph.model.graph.node}]
+    for way in [each.suited_to(graph) for each in every_way(seed)] if in_every_way else [drawn]:
+        with firings() as fired:
+            check(graph, way)
+        counted += [(name, way.family) for name in (*fired, *(f"way {t}" for t in way.traits))]
+    return counted
+
+
+def _is_new(mark):
+    try:
+        mark.touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+def warm_up():
+    """Does in the parent the imports and set-up that each fork would otherwise repeat."""
+    check(example(0)[0], Way())
