@@ -50,7 +50,7 @@ def graphs(draw, most_steps=5):
     shapes = [lambda g: g.shape(g.integer(0, 4)), windows.image_shape, products.rows_shape]
     shape = g.pick([*shapes, windows.image_shape])(g)
     g.in_scope.append(first := g.input(g.data(shape, g.pick(_FIRST_TYPES))))
-    draw(strategies.lists(_steps(g), min_size=1, max_size=most_steps))
+    draw(strategies.lists(_steps(g), min_size=2, max_size=most_steps))
     g.draw = draw
     if not g.nodes:
         g.node("Identity", first)

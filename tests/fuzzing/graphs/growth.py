@@ -1,6 +1,7 @@
 """A graph that grows node by node. Each node is checked and refereed as it is added."""
 
 import contextlib
+import functools
 import itertools
 import math
 
@@ -27,6 +28,7 @@ _MOVES = {
     *("Abs", "Clip", "GlobalMaxPool", "Max", "MaxPool", "Min", "Neg", "ReduceMax", "ReduceMin"),
     *("Relu", "TopK", "Unsqueeze", "Where"),
 }
+_integers = functools.cache(strategies.integers)
 _JUMPS = {"Floor", "Round", "Sign"}
 
 
@@ -47,7 +49,7 @@ class Growth:
     # Choices
 
     def integer(self, least, most):
-        return self.draw(strategies.integers(least, most))
+        return self.draw(_integers(least, most))
 
     def pick(self, options):
         return options[self.integer(0, len(options) - 1)]

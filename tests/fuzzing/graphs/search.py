@@ -1,6 +1,7 @@
 """From a seed to a graph and a way to run it, and from one that fails to the smallest that does."""
 
 import contextlib
+import functools
 import random
 import time
 from unittest import mock
@@ -8,7 +9,7 @@ from unittest import mock
 import hypothesis
 from hypothesis import Phase, strategies
 from hypothesis.errors import NoSuchExample
-from hypothesis.internal.conjecture import providers
+from hypothesis.internal.conjecture.providers import HypothesisProvider
 
 from fuzzing import campaign
 from fuzzing.graphs.generator import graphs
@@ -54,18 +55,23 @@ def shrunk(seed, family=None, way=None, seconds=120, fails=failure_of):
 
 
 def _search(seed, family, condition):
-    """Hypothesis starts with its simplest example, so the second is the one that a seed decides."""
     settings = hypothesis.settings(
         max_examples=2, database=None, deadline=None, phases=[Phase.generate, Phase.shrink]
     )
-    # It would also draw the literals of whatever modules are loaded, and no seed would repeat.
+    # Hypothesis would also draw the literals of loaded modules, and seeds would drift.
     with (
-        mock.patch.object(providers, "_get_local_constants", lambda: providers._local_constants),
+        mock.patch.object(HypothesisProvider, "_maybe_draw_constant", lambda *_, **__: None),
         contextlib.suppress(NoSuchExample),
     ):
         hypothesis.find(
-            strategies.tuples(ways(family), graphs()),
-            lambda both: condition(both[1], both[0].suited_to(both[1])),
+            _examples(family),
+            lambda both: both and condition(both[1], both[0].suited_to(both[1])),
             settings=settings,
             random=random.Random(seed),
         )
+
+
+@functools.cache
+def _examples(family):
+    """Hypothesis starts with its simplest example, None. The seed decides the second."""
+    return strategies.none() | strategies.tuples(ways(family), graphs())

@@ -105,7 +105,7 @@ def _layer(g, op, x, shape, features, in_numpy, **settings):
         return [(wide + sum(b.reshape(-1, *[1] * (x.rank - 2)) for b in bias)).astype(x.dtype)]
 
     is_plain = x.dtype == FLOAT and not settings.keys() & {"auto_pad", "output_shape"}
-    floor = winograd_noise if tuple(shape[-2:]) == (3, 3) else None
+    floor = winograd_noise if max(shape[2:]) > 1 and settings["group"] == 1 else None
     require(x.shape[0] or is_plain)
     return g.node(op, *operands, referee=None if is_plain else referee, floor=floor, **settings)
 
@@ -127,12 +127,16 @@ def conv(g):
 
 
 def winograd_layer(g, x=None):
+    """With no groups, and mostly with 3x3 taps and no stride."""
     x = x or image(g, dtype=FLOAT)
-    require(x.rank > 3)
-    ones = np.ones(x.rank - 2, int)
-    pads = np.array([g.pick([1, 1, 1, 0, 2]) for _ in range(2 * len(ones))])
-    geometry = Geometry(3 * ones, ones.copy(), ones.copy(), pads, "NOTSET")
-    if x.rank == 5:
+    rank = x.rank - 2
+    kernel = np.array(
+        [g.pick([3, 5, 2, 4, 7, 1]) for _ in range(rank)] if g.one_in(3) else [3] * rank
+    )
+    pads = np.array([g.pick([n // 2, n // 2, 0, n - 1]) for n in np.tile(kernel, 2).tolist()])
+    strides = np.full(rank, g.pick([1, 1, 1, 2]))
+    geometry = Geometry(kernel, strides, np.ones(rank, int), pads, "NOTSET")
+    if rank == 3:
         depth = g.pick([3, 2, 1]), g.pick([1, 1, 2]), g.pick([1, 1, 2])
         geometry.kernel[0], geometry.strides[0], geometry.dilations[0] = depth
     features = g.pick([16, 32, 24, 8, 17, 48, 3])
@@ -141,9 +145,9 @@ def winograd_layer(g, x=None):
 
 def large_winograd_layer(g):
     """With enough work that Winograd is chosen unasked."""
-    depth = [g.integer(1, 3)] * g.one_in(2)
-    shape = [1, g.pick([16, 24, 32, 19]), *depth, g.integer(7, 16), g.integer(7, 16)]
-    return winograd_layer(g, g.input(g.data(shape, FLOAT)))
+    plane = [g.integer(7, 16), g.integer(7, 16)]
+    sizes = g.pick([plane, plane, [g.integer(1, 3), *plane], [3, *plane], [math.prod(plane)]])
+    return winograd_layer(g, g.input(g.data([1, g.pick([16, 24, 32, 19]), *sizes], FLOAT)))
 
 
 def conv_transpose(g):
