@@ -100,6 +100,8 @@ class Load(Expr):
 
 
 def tensor_type(shape: Sequence[int], dtype: DType) -> ir.Type:
+    if math.prod(max(extent, 1) for extent in shape) >= 1 << 63:
+        raise OverflowError(f"shape {list(shape)} is past 64 bits")
     return ir.RankedTensorType.get(list(shape), element_type(stored_dtype(dtype)))
 
 

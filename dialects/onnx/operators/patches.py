@@ -29,6 +29,7 @@ def col2im(node: Node) -> Tensor:
         node.invalid(f"shape {list(source.shape)} does not hold {list(places)} blocks of {kernel}")
     flat = reshape(source, (batch, depth // taps, taps * patches))
     strides = row_major_strides((*kernel, *places))
+    node.require_small_table(max(axis.taps * max(axis.size, axis.output_size) for axis in axes))
     tables = [
         node.table(_covering(axis, strides[n], strides[len(axes) + n], absent=-flat.shape[2]))
         for n, axis in enumerate(axes)

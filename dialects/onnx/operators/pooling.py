@@ -32,7 +32,10 @@ def max_pool(node: Node) -> list[Tensor]:
 def average_pool(node: Node) -> Tensor:
     image, axes = _read(node)
     with_padding = bool(node.attribute("count_include_pad"))
-    counts = functools.reduce(np.multiply.outer, [_taps_counted(a, with_padding) for a in axes])
+    node.require_small_table(max(axis.output_size for axis in axes))
+    by_axis = [_taps_counted(axis, with_padding) for axis in axes]
+    node.require_small_table(math.prod(map(len, by_axis)))
+    counts = functools.reduce(np.multiply.outer, by_axis)
     divisor = node.table(np.maximum(counts, 1).astype(image.dtype))
     return node.map(lambda total, count: total / count, _pool("add", image, axes), divisor)
 
@@ -79,11 +82,11 @@ def _pool(
 
 def _taps_counted(axis: WindowAxis, with_padding: bool) -> Array:
     """How many taps each window averages; one number if all agree. Overhang never counts."""
-    starts = np.arange(axis.output_size)[:, None] * axis.stride - axis.pad_before
-    taps = starts + np.arange(axis.taps) * axis.dilation
+    starts = np.arange(axis.output_size) * axis.stride - axis.pad_before
     low, high = (-axis.pad_before, axis.size + axis.pad_after) if with_padding else (0, axis.size)
-    counts: Array = ((low <= taps) & (taps < high)).sum(axis=1)
-    return counts[:1] if len(set(counts)) == 1 else counts
+    first, end = (np.clip(-((starts - n) // axis.dilation), 0, axis.taps) for n in (low, high))
+    counts: Array = end - first
+    return counts[:1] if np.all(counts == counts[:1]) else counts
 
 
 def _positions_of(node: Node, largest: Tensor, axes: Sequence[WindowAxis]) -> Tensor:

@@ -12,8 +12,6 @@ from stepwell.dialects.scalar import Const, Expr, apply, at_least, at_most, cast
 from stepwell.dialects.tensor import Subscript, Tensor, empty
 from stepwell.runtime.memory import Array
 
-_LONGEST_AXIS = 1 << 27  # each axis has tables with a row per output
-
 
 @converts("Resize", "Upsample")
 def resize(node: Node) -> Tensor:
@@ -22,8 +20,9 @@ def resize(node: Node) -> Tensor:
     shape = [axis.output_size for axis in axes]
     if 0 in shape:
         return empty(shape, image.dtype)
-    if not image.size or max(shape, default=0) > _LONGEST_AXIS:
+    if not image.size:
         node.invalid(f"shape {list(image.shape)} cannot be resized to {shape}")
+    node.require_small_table(max([0, *shape, *image.shape]))  # each axis has a row per pixel
     mode = node.choice("mode", ["nearest", "linear", "cubic", "bilinear"])
     sampled = _nearest(node, image, axes) if mode == "nearest" else _blend(node, image, axes)
     return _extrapolate(node, sampled, axes)
@@ -100,6 +99,7 @@ def _blend(node: Node, image: Tensor, axes: Sequence[ResizedAxis]) -> Tensor:
     antialias, inside_only = (bool(node.attribute(n)) for n in ("antialias", "exclude_outside"))
     for number, axis in reversed(list(enumerate(axes))):
         if not np.array_equal(axis.coordinates(), np.arange(axis.size)):
+            node.require_small_table(int(2 * axis.stretch(antialias) * axis.output_size))
             result = _filter_axis(node, result, number, *axis.taps(cubic, antialias, inside_only))
     if exact:
         return result

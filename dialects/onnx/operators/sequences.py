@@ -64,6 +64,7 @@ def split_to_sequence(node: Node) -> Tensor:
         node.invalid(f"parts cannot have size {size}")
     else:
         extent = source.shape[axis]
+        node.require_short_list(extent // size)
         sizes = [min(size, extent - start) for start in range(0, extent, size)]
     parts = parts_of(node, source, axis, sizes)
     if given is None and not node.attribute("keepdims", 1):
