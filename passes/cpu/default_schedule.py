@@ -27,6 +27,7 @@ _MOST_WINOGRAD_ROWS = 14
 _PRODUCT_BLOCK = 72  # rows; more would save nothing on reading the other operand again
 _LEAST_PRODUCT_BLOCK = 24  # even past the cache, or reading that operand again would dominate
 _ROW_BLOCK = 8  # enough sums side by side to hide the latency of an addition
+_FAR_L2S = 4  # activations that would fill so many L2 caches are worth prefetching
 _UNROLLED_STEPS = 48  # vector steps in the body of an innermost loop
 _UNROLLED_INTEGER_STEPS = 2  # LLVM reassociates a longer run of integer sums, and then spills
 
@@ -57,7 +58,7 @@ def schedule_around(
         inner_loops=inner,
         unroll=_unroll(nest, tile, machine),
         prefetch_weights=is_reused and can_prefetch_weights(nest, tile),
-        prefetch_results=is_reused,
+        prefetch_results=is_reused or (block is None and _streams_far(nest, tile, machine)),
         items=machine.threads * _ITEMS_PER_THREAD if shared else 1,
     )
 
@@ -82,6 +83,15 @@ def _streamed_weights(nest: Nest, tile: RegisterTile) -> Access | None:
     if not nest.product or len(with_columns) != 1 or len(nest.term_accesses) != 2:
         return None
     return None if with_columns[0].loops.intersection(tile.row_loops) else with_columns[0]
+
+
+def _streams_far(nest: Nest, tile: RegisterTile, machine: Machine) -> bool:
+    """Whether a product's activations are too large to be near at hand."""
+    if (weights := _streamed_weights(nest, tile)) is None:
+        return False
+    moved = [each for each in (*nest.term_accesses, *nest.streamed_accesses) if each != weights]
+    size = sum(each.buffer.layout.span * each.dtype.itemsize for each in moved)
+    return size > _FAR_L2S * machine.l2_bytes
 
 
 def can_prefetch_weights(nest: Nest, tile: RegisterTile) -> bool:

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Callable, Sequence
 
-from stepwell.dialects.affine import Affine, delinearize
+from stepwell.dialects.affine import Affine, delinearize, linearize
+from stepwell.dialects.layout import row_major_strides
 from stepwell.dialects.window import ceil_div
+from stepwell.passes.cpu.prefetch_rows import prefetch_data, prefetch_results
 from stepwell.passes.cpu.register_tile import TileEmitter
 from stepwell.passes.cpu.schedule import TileSchedule
 from stepwell.passes.nests.accumulate import Prefetch
@@ -27,15 +29,16 @@ class NestEmitter:
         self._nest, self._schedule, self._tile = nest, schedule, schedule.tile
         row_tiles = ceil_div(nest.count(self._tile.row_loops), self._tile.rows)
         self._row_counts = [*self._nest.extents_of(schedule.sweep_loops), row_tiles]
+        column_tiles = ceil_div(nest.extents[self._tile.column_loop], self._tile.columns)
+        self._panel_counts = (*nest.extents_of(schedule.inner_loops), column_tiles)
 
     def emit(self) -> None:
-        schedule, tile = self._schedule, self._tile
+        schedule = self._schedule
         blocks = [ceil_div(math.prod(self._row_counts), schedule.row_block)]
         counts = [
             *self._nest.extents_of(schedule.outer_loops),
             *(self._row_counts if schedule.row_block == 1 else blocks),
-            *self._nest.extents_of(schedule.inner_loops),
-            ceil_div(self._nest.extents[tile.column_loop], tile.columns),
+            *self._panel_counts,
         ]
         shared = 0
         while shared < len(counts) and math.prod(counts[:shared]) < schedule.items:
@@ -67,6 +70,10 @@ class NestEmitter:
         at[tile.column_loop] = self._builder.at_most(column_tile * tile.columns, last_start)
         origin = Lanes(self._origin, tile.vector_loop, tile.width).at(at)
         guards, block = self._nest.guards, counters[outer:inner]
+        if schedule.prefetch_results and schedule.row_block == 1:
+            self._prefetch_next_rows(
+                self._row_points(origin, block), [*counters[inner:], column_tile]
+            )
         if (short := self._short_last_panel()) is None:
             return self._rows(origin, block, tile.columns, guards)
         guard, loop = short
@@ -99,7 +106,10 @@ class NestEmitter:
 
         def row_tile(turn: Affine) -> None:
             counters = delinearize(block[0] * size + turn, self._row_counts)
-            emitter.emit(self._row_points(origin, counters), self._prefetch(turn))
+            rows = self._row_points(origin, counters)
+            if self._schedule.prefetch_results:
+                prefetch_results(self._builder, self._nest, self._tile, rows)
+            emitter.emit(rows, self._prefetch(turn))
 
         return self._builder.each(self._builder.at_most(total - block[0] * size, size), row_tile)
 
@@ -110,6 +120,13 @@ class NestEmitter:
         first = self._builder.at_most(row_tile * rows, self._nest.count(loops) - rows)
         points = (delinearize(first + row, self._nest.extents_of(loops)) for row in range(rows))
         return [swept.at(dict(zip(loops, point, strict=True))) for point in points]
+
+    def _prefetch_next_rows(self, rows: list[Lanes], panel: list[Affine]) -> None:
+        turn = linearize(panel, row_major_strides(self._panel_counts))
+        prefetch_results(self._builder, self._nest, self._tile, rows, ahead=True)
+        prefetch_data(
+            self._builder, self._nest, self._tile, rows, turn, math.prod(self._panel_counts)
+        )
 
     def _prefetch(self, turn: Affine) -> Prefetch | None:
         if not self._schedule.prefetch_weights:

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from mlir import ir
 
 from stepwell.dialects.affine import Affine
-from stepwell.dialects.machine import CACHE_LINE
 from stepwell.dialects.scalar import Expr
 from stepwell.dialects.vector import Values
 from stepwell.passes.cpu.schedule import RegisterTile, TileSchedule
@@ -41,8 +40,6 @@ class TileEmitter:
     def emit(self, rows: Sequence[Lanes], prefetch: Prefetch | None) -> None:
         grid = [self._slots(row) for row in rows]
         slots = [slot for row in grid for slot in row]
-        if self._schedule.prefetch_results:
-            self._prefetch_results(slots)
         givens = iter(self._totals(slots, prefetch) if self._nest.term else self._transposed(slots))
         for row in grid:
             self._finish_row([(slot, next(givens)) for slot in row])
@@ -140,13 +137,3 @@ class TileEmitter:
     def _store(self, lanes: Lanes, given: Given) -> None:
         value = self._evaluator.evaluate(self._nest.result, lanes, given)
         self._evaluator.store(value, self._nest.output, lanes)
-
-    def _prefetch_results(self, slots: Sequence[Lanes]) -> None:
-        """Ask for the output, and operands as large, so that they arrive during the reduction."""
-        for access in self._nest.streamed_accesses:
-            if access.stride(self._tile.column_loop) == 1:
-                per_line = max(1, CACHE_LINE // (self._tile.width * access.dtype.itemsize))
-                for slot in slots[::per_line]:
-                    self._builder.prefetch(
-                        access.buffer.memory, access.offset.substitute(slot.point), level=1
-                    )

@@ -52,6 +52,7 @@ class TileSchedule:
     """For each reduction loop."""
     prefetch_weights: bool
     prefetch_results: bool
+    """With a `row_block` of 1, those of the next rows, and their data too."""
     items: int
     """Leading loops are shared among threads until they have this many iterations."""
 
