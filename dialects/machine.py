@@ -14,6 +14,12 @@ from stepwell.runtime.errors import UsageError
 CACHE_LINE = 64
 
 
+def odd_lines(elements: int, dtype: DType) -> int:
+    """Rounded up to an odd number of cache lines. Rows so far apart spread over a cache's sets."""
+    line = CACHE_LINE // dtype.itemsize
+    return (-(-elements // line) | 1) * line
+
+
 @dataclass(frozen=True)
 class Machine:
     """A module carries its machine as an attribute, so a saved stage knows its target."""

@@ -16,7 +16,7 @@ from stepwell.dialects.onnx.importer import import_model
 from stepwell.dialects.onnx.loading import Source, load_model
 from stepwell.dialects.onnx.signature import Shapes
 from stepwell.pipelines import saved_ir
-from stepwell.pipelines.cache import CompiledObject, ObjectCache, cache_key
+from stepwell.pipelines.cache import CompiledObject, ObjectCache
 from stepwell.pipelines.cuda_levels import cuda_pipeline
 from stepwell.pipelines.cuda_targets import is_cuda
 from stepwell.pipelines.instruments import Instrument
@@ -120,10 +120,8 @@ class Compilation:
 
     def _plan_through_cache(self) -> str:
         """The planned IR. No pass reads a weight, so it follows from the IR and the passes."""
-        cache, key = ObjectCache(), None
-        if self.pipeline.is_cacheable(*GRAPH_PHASES):
-            passes = (step for step in self.pipeline.steps if step[0] in GRAPH_PHASES)
-            key = cache_key(print_module(self.module, located=True), *passes)
+        cache = ObjectCache()
+        key = self.pipeline.cache_key(GRAPH_PHASES, print_module(self.module, located=True))
         if cached := cache.get(key):
             self.module = ir.Module.parse(text := cached.code.decode())
             self.pipeline = self.pipeline.without(*GRAPH_PHASES)
@@ -225,10 +223,8 @@ def _resumed(source: Source, settings: Settings) -> Compilation:
     attach_target(module, target := own or settings.described())
     pipeline = remaining(settings.pipeline_for(target), module)
     # Passes drop and regroup the weights that the IR names, so they are checked against a copy.
-    original, file = (
-        ir.Module.parse(str(module)),
-        Path(settings.weights or saved_ir.weights_path(path)),
-    )
+    original = ir.Module.parse(str(module))
+    file = Path(settings.weights or saved_ir.weights_path(path))
     weights = functools.partial(saved_ir.read_weights, original, file)
     origin = Origin(name_for(path), settings.opt_level)
     return Compilation(module, pipeline, weights, settings.device, origin)

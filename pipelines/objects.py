@@ -14,7 +14,7 @@ from stepwell.dialects.machine import Machine
 from stepwell.passes.cpu.make_tasks import Launch
 from stepwell.passes.cpu.thread_pool import pool_source
 from stepwell.pipelines.background import Background
-from stepwell.pipelines.cache import CompiledObject, ObjectCache, cache_key
+from stepwell.pipelines.cache import CompiledObject, ObjectCache
 from stepwell.pipelines.codegen import Effort, generate, translate
 from stepwell.pipelines.levels import TO_LLVM
 from stepwell.pipelines.manifest import read_manifest
@@ -56,14 +56,6 @@ class Unit:
                 f"@{self.name} got no launcher. Keep make-tasks, the lowering and add-launchers."
             )
         return module
-
-    def key(self, machine: Machine) -> str | None:
-        passes = (each for phase in self.phases for each in getattr(self.pipeline, phase))
-        return (
-            cache_key(self.text, machine, *passes)
-            if self.pipeline.is_cacheable(*self.phases)
-            else None
-        )
 
 
 def build_program(module: ir.Module, pipeline: Pipeline) -> Program:
@@ -157,7 +149,7 @@ def _compile(units: list[Unit], machine: Machine) -> dict[str, CompiledObject]:
 def _start(
     unit: Unit, machine: Machine, cache: ObjectCache, workers: Background
 ) -> Future[CompiledObject]:
-    key = unit.key(machine)
+    key = unit.pipeline.cache_key(unit.phases, unit.text, machine)
     if cached := cache.get(key):
         return workers.submit(lambda: cached)
     lowered = unit.lower()

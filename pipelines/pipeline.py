@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from mlir import ir
 
 from stepwell.passes.base import Pass, Upstream, run_pass, run_passes
+from stepwell.pipelines.cache import cache_key
 from stepwell.pipelines.instruments import Instrument, Step
 from stepwell.pipelines.pipeline_text import parse_elements, parse_passes, to_passes, unknown
 from stepwell.runtime.errors import UsageError
@@ -122,10 +123,14 @@ class Pipeline:
                 raise UsageError(f"{each!r} is not an instrument. Subclass stepwell.Instrument.")
         return dataclasses.replace(self, instruments=(*self.instruments, *instruments))
 
-    def is_cacheable(self, *phases: str) -> bool:
-        """Instruments must see every pass run, and a user's pass may have changed since."""
-        passes = (each for phase in phases for each in getattr(self, phase))
-        return not self.instruments and all(each.is_cacheable for each in passes)
+    def cache_key(self, phases: Sequence[str], *inputs: object) -> str | None:
+        """Of what those phases make of `inputs`. None where that must not be cached: instruments
+        must see every pass run, and a user's pass may have changed since.
+        """
+        steps = [(phase, each) for phase, each in self.steps if phase in phases]
+        if self.instruments or not all(each.is_cacheable for _, each in steps):
+            return None
+        return cache_key(*inputs, *steps)
 
     def run(self, module: ir.Module, *phases: str, kernel: str | None = None) -> None:
         passes = [(phase, each) for phase in phases for each in getattr(self, phase)]

@@ -14,7 +14,7 @@ from stepwell.dialects.func import Function
 from stepwell.dialects.gpu import Grid
 from stepwell.dialects.tensor_map import declared_tensor_maps
 from stepwell.passes.base import Upstream, run_pass
-from stepwell.pipelines.cache import CompiledObject, ObjectCache, cache_key
+from stepwell.pipelines.cache import CompiledObject, ObjectCache
 from stepwell.pipelines.manifest import read_manifest
 from stepwell.pipelines.pipeline import Pipeline
 from stepwell.pipelines.progress import progress_bar
@@ -30,11 +30,10 @@ _MOST_LAUNCHES = 100_000
 
 def build_cuda_program(module: ir.Module, pipeline: Pipeline) -> CudaProgram:
     target, cache, listed = Gpu.of(module), ObjectCache(), func.kernels(module)
-    cacheable, kernels = pipeline.is_cacheable("schedule", "lower"), {}
+    kernels = {}
     with progress_bar(len(listed), "compiling kernels") as advance:
         for function in listed:
-            identity = unit_text(function), target, *pipeline.schedule, *pipeline.lower
-            key = cache_key(*identity) if cacheable else None
+            key = pipeline.cache_key(("schedule", "lower"), unit_text(function), target)
             if (entry := cache.get(key)) is None:
                 cache.put(key, entry := _compile(function, target, pipeline))
             kernels[function.name] = Kernel.from_fields(entry.code.decode(), entry.launch)

@@ -28,7 +28,7 @@ def expand_halves(module: ir.Module) -> None:
 
 
 def _converts_halves(machine: Machine) -> bool:
-    if not machine.triple.startswith("x86"):
+    if not machine.is_x86:
         return True
     return machine.cpu in ("x86-64-v3", "x86-64-v4") or "+f16c" in machine.features.split(",")
 

@@ -13,7 +13,7 @@ from stepwell.dialects.affine import Affine, delinearize
 from stepwell.dialects.builtin import DType, Shape
 from stepwell.dialects.device import PIECE_BYTES
 from stepwell.dialects.layout import Strided, row_major_strides
-from stepwell.dialects.machine import CACHE_LINE
+from stepwell.dialects.machine import CACHE_LINE, odd_lines
 from stepwell.dialects.scalar import Expr, rewrite
 from stepwell.dialects.tensor import Tensor
 from stepwell.dialects.vector import Builder
@@ -33,7 +33,7 @@ def inner_buffer(tensor: Tensor, axes: Sequence[int]) -> Buffer:
     others = [axis for axis in range(tensor.rank) if axis not in axes]
     within = tuple(tensor.shape[axis] for axis in others)
     length, line = math.prod(within), CACHE_LINE // tensor.dtype.itemsize
-    pitch = (ceil_div(length, line) | 1) * line if length > 4 * line else length
+    pitch = odd_lines(length, tensor.dtype) if length > 4 * line else length
     across = [pitch * n for n in row_major_strides(tuple(tensor.shape[axis] for axis in axes))]
     strides = dict(zip([*axes, *others], [*across, *row_major_strides(within)], strict=True))
     layout = Strided(tensor.shape, tuple(strides[axis] for axis in range(tensor.rank)))
