@@ -19,6 +19,7 @@ from stepwell.passes.graph.fold_scales import FoldScales
 from stepwell.passes.graph.fuse_kernels import FuseKernels
 from stepwell.passes.graph.fuse_rows import FuseRows
 from stepwell.passes.graph.hoist_weights import HoistWeights
+from stepwell.passes.graph.lift_lines import LiftLines
 from stepwell.passes.graph.move_codes import MoveCodes
 from stepwell.passes.graph.outline_whole import OutlineWhole
 from stepwell.passes.graph.plan_memory import PlanMemory
@@ -73,6 +74,7 @@ def graph_passes(level: int, *packing: Pass) -> tuple[Pass, ...]:
         (1, SplitPhases()),
         (2, AssignLayouts()),
         (3, UnfoldDepth()),
+        (3, LiftLines()),
         (2, AbsorbTransposes()),
         (2, SinkReshapes()),
         (3, DeferSoftmaxScale()),

@@ -7,7 +7,7 @@ from mlir import ir
 from stepwell.dialects.builtin import FLOAT32
 from stepwell.dialects.contraction import Contraction
 from stepwell.dialects.machine import Machine
-from stepwell.dialects.winograd import TILES, ConvolutionShape
+from stepwell.dialects.winograd import ConvolutionShape
 from stepwell.passes.algorithm import Algorithm
 from stepwell.passes.cpu.pack_weights import constant_operand, default_panel
 from stepwell.passes.cpu.winograd_cost import choose_algorithm, layer_with_tile
@@ -34,7 +34,7 @@ class CpuAlgorithms(Space[Algorithm]):
 
     def draw(self, pick: Pick) -> Algorithm:
         usual = self._estimated.tile if self._estimated else 0
-        tile = pick("tile", (0, *TILES) if self._shape else (0,), usual)
+        tile = pick("tile", (0, *self._shape.tiles) if self._shape else (0,), usual)
         if tile and self._shape:
             return self._winograd(pick, self._shape, tile)
         return Algorithm(panel=pick("panel", *self._direct_panels))

@@ -178,7 +178,7 @@ def is_chain_shared(chain: Chain, machine: Machine) -> bool:
 
 
 def winograd_schedule(layer: WinogradLayer, machine: Machine) -> WinogradSchedule:
-    tiles, points, size = math.prod(layer.grid), layer.span**2, FLOAT32.itemsize
+    tiles, points, size = math.prod(layer.grid), layer.points, FLOAT32.itemsize
     vectors = layer.panel // machine.lanes(FLOAT32)
     # Three quarters of the registers hold totals. More would spill.
     rows = min(_MOST_WINOGRAD_ROWS, machine.vector_registers * 3 // 4 // vectors)
@@ -200,7 +200,9 @@ def winograd_schedule(layer: WinogradLayer, machine: Machine) -> WinogradSchedul
     )
     shares = machine.threads // parts
     blocks = min(tiles, ceil_div(blocks, shares) * shares)
-    image_bytes = tiles * layer.tile**2 * (layer.channels + layer.features) * size
+    down, across = layer.lines
+    read, written = down.step * across.step, down.tile * across.tile
+    image_bytes = tiles * (read * layer.channels + written * layer.features) * size
     return WinogradSchedule(
         block=ceil_div(tiles, blocks),
         rows=rows,

@@ -9,8 +9,8 @@ from stepwell.dialects import affine
 from stepwell.dialects.affine import Affine, delinearize
 from stepwell.dialects.builtin import FLOAT32
 from stepwell.dialects.layout import Strided
-from stepwell.dialects.linalg import Reduction
-from stepwell.dialects.machine import CACHE_LINE, Machine
+from stepwell.dialects.linalg import Point, Reduction
+from stepwell.dialects.machine import CACHE_LINE, Machine, odd_lines
 from stepwell.dialects.vector import Values
 from stepwell.dialects.window import ceil_div
 from stepwell.passes.cpu.schedule import WinogradSchedule
@@ -34,9 +34,9 @@ class WinogradEmitter:
         self._evaluator, self._builder = evaluator, evaluator.builder
         self._kernel, self._layer, self._schedule = kernel, kernel.layer, schedule
         self._lanes = machine.lanes(FLOAT32)
-        self._transforms = LineTransforms(self._builder, kernel.layer.tile)
         layer = self._layer
-        self._half_done = self._builder.allocate(layer.span**2 * self._lanes, FLOAT32)
+        self._down, self._across = layer.lines
+        self._half_done = self._builder.allocate(layer.points * self._lanes, FLOAT32)
         self._transformed = self._planes(layer.channels)
         self._products = self._planes(layer.chunk)
 
@@ -58,15 +58,19 @@ class WinogradEmitter:
 
         An odd number of cache lines between rows, and between planes, spreads them over the sets.
         """
-        span, block = self._layer.span, self._schedule.block
-        pitch = _odd_lines(columns) if columns > 4 * _LINE else columns
-        plane = _odd_lines(block * pitch)
-        layout = Strided((span, span, block, columns), (span * plane, plane, pitch, 1))
+        (down, across), block = self._layer.spans, self._schedule.block
+        pitch = odd_lines(columns, FLOAT32) if columns > 4 * _LINE else columns
+        plane = odd_lines(block * pitch, FLOAT32)
+        layout = Strided((down, across, block, columns), (across * plane, plane, pitch, 1))
         return Buffer(self._builder.allocate(layout.span, FLOAT32), layout, FLOAT32)
 
-    def _corner(self, tile: Affine) -> tuple[Affine, Affine, Affine]:
+    def _input_corner(self, tile: Affine) -> tuple[Affine, Affine, Affine]:
         image, down, across = delinearize(tile, self._layer.grid)
-        return image, down * self._layer.tile, across * self._layer.tile
+        return image, down * self._down.step, across * self._across.step
+
+    def _output_corner(self, tile: Affine) -> tuple[Affine, Affine, Affine]:
+        image, down, across = delinearize(tile, self._layer.grid)
+        return image, down * self._down.tile, across * self._across.tile
 
     def _each_vector(self, extent: int, body: Callable[[Affine, int], None]) -> None:
         """Call `body(start, width)`. The last vector overlaps its neighbour."""
@@ -79,27 +83,31 @@ class WinogradEmitter:
 
     def _in_two_passes(
         self,
-        transform: Callable[[Values], Values],
+        transform: Callable[[LineTransforms, Values], Values],
         read: Callable[[int, Affine], ir.Value],
         rows: Affine | int,
         write: Callable[[Affine, int, ir.Value], None],
         width: int,
     ) -> None:
         """Down each column, then along each row: far less code than the whole 2-D transform."""
-        builder, span, lanes = self._builder, self._layer.span, self._lanes
+        builder, lanes, (height, span) = self._builder, self._lanes, self._layer.spans
+        down, across = (LineTransforms(builder, line) for line in self._layer.lines)
 
         def column(j: Affine) -> None:
-            for i, value in enumerate(transform([read(i, j) for i in range(span)])):
+            for i, value in enumerate(transform(down, [read(i, j) for i in range(height)])):
                 builder.store(value, self._half_done, (j + i * span) * lanes)
 
+        def half_done(i: Affine, j: int) -> ir.Value:
+            if height == 1:
+                return read(0, Affine.of(j))
+            return builder.load(self._half_done, (i * span + j) * lanes, width)
+
         def row(i: Affine) -> None:
-            line = [
-                builder.load(self._half_done, (i * span + j) * lanes, width) for j in range(span)
-            ]
-            for j, value in enumerate(transform(line)):
+            for j, value in enumerate(transform(across, [half_done(i, j) for j in range(span)])):
                 write(i, j, value)
 
-        builder.each(span, column)
+        if height > 1:
+            builder.each(span, column)
         builder.each(rows, row)
 
     def _load(self, buffer: Buffer, indices: Sequence[Affine | int], width: int) -> ir.Value:
@@ -113,15 +121,15 @@ class WinogradEmitter:
         self._builder.store(value, buffer.memory, buffer.at(*map(Affine.of, indices)).offset)
 
     def _transform_input(self, first: Affine, tile: Affine) -> None:
-        image, top, left = self._corner(first + tile)
+        image, top, left = self._input_corner(first + tile)
 
         def channels(start: Affine, width: int) -> None:
             self._in_two_passes(
-                self._transforms.input,
+                LineTransforms.input,
                 lambda i, j: self._load(
                     self._kernel.image, (image, top + i, left + j, start), width
                 ),
-                self._layer.span,
+                self._down.span,
                 lambda i, j, value: self._store(value, self._transformed, (i, j, tile, start)),
                 width,
             )
@@ -133,12 +141,12 @@ class WinogradEmitter:
         panels = layer.chunk // layer.panel
 
         def point(number: Affine) -> None:
-            a, b = delinearize(number, (layer.span, layer.span))
+            a, b = delinearize(number, layer.spans)
             if self._schedule.prefetch_images:
                 self._prefetch_images(first, chunk, a, b)
             each(panels, lambda panel: self._multiply((chunk, a, b, panel)))
 
-        each(layer.span**2, point)
+        each(layer.points, point)
         each(self._schedule.block, lambda tile: self._transform_output(first, tile, chunk))
 
     def _prefetch_images(self, first: Affine, chunk: Affine, row: Affine, share: Affine) -> None:
@@ -148,28 +156,30 @@ class WinogradEmitter:
         row of a few tiles.
         """
         layer, builder, epilogue = self._layer, self._builder, self._kernel.epilogue
-        block, count = self._schedule.block, ceil_div(self._schedule.block, layer.span)
+        block, count = self._schedule.block, ceil_div(self._schedule.block, self._across.span)
         image = self._kernel.image.at(*affine.loops(4))
 
-        def fetch(access: Access, tile: Affine, channel: Affine, channels: int) -> None:
-            number, top, left = self._corner(tile)
+        def fetch(access: Access, corner: Point, columns: int, start: Affine, length: int) -> None:
+            number, top, left = corner
 
             def line(n: Affine) -> None:
-                for column in range(layer.tile):
-                    point = number, top + row, left + column, channel + n * _LINE
+                for column in range(columns):
+                    point = number, top + row, left + column, start + n * _LINE
                     builder.prefetch(access.buffer.memory, access.offset.substitute(point))
 
-            builder.each(ceil_div(channels, _LINE), line)
+            builder.each(ceil_div(length, _LINE), line)
 
         def one_tile(number: Affine) -> None:
             tile = first + share * count + number
 
             def results() -> None:
+                features = chunk * layer.chunk, min(layer.chunk, layer.features)
                 for access in epilogue.streamed_accesses:
-                    fetch(access, tile, chunk * layer.chunk, min(layer.chunk, layer.features))
+                    fetch(access, self._output_corner(tile), self._across.tile, *features)
 
-            fetch(image, tile + block, Affine(), layer.channels)
-            builder.when([builder.within(row, layer.tile)], results)
+            ahead = self._input_corner(tile + block)
+            fetch(image, ahead, self._across.step, Affine(), layer.channels)
+            builder.when([builder.within(row, self._down.tile)], results)
 
         builder.each(count, one_tile)
 
@@ -215,12 +225,9 @@ class WinogradEmitter:
 
     def _transform_output(self, first: Affine, tile: Affine, chunk: Affine) -> None:
         layer, epilogue, builder = self._layer, self._kernel.epilogue, self._builder
-        image, top, left = self._corner(first + tile)
-        rows = (
-            builder.at_most(layer.height - top, layer.tile)
-            if layer.height % layer.tile
-            else layer.tile
-        )
+        image, top, left = self._output_corner(first + tile)
+        height = self._down.tile
+        rows = builder.at_most(layer.height - top, height) if layer.height % height else height
 
         def features(start: Affine, width: int) -> None:
             def write(i: Affine, j: int, value: ir.Value) -> None:
@@ -232,16 +239,12 @@ class WinogradEmitter:
                     )
                     self._evaluator.store(result, epilogue.output, lanes)
 
-                always = j <= (layer.width - 1) % layer.tile
+                always = j <= (layer.width - 1) % self._across.tile
                 builder.when([always or builder.within(left + j, layer.width)], finish)
 
             def read(i: int, j: Affine) -> ir.Value:
                 return self._load(self._products, (i, j, tile, start), width)
 
-            self._in_two_passes(self._transforms.output, read, rows, write, width)
+            self._in_two_passes(LineTransforms.output, read, rows, write, width)
 
         self._each_vector(min(layer.chunk, layer.features), features)
-
-
-def _odd_lines(elements: int) -> int:
-    return (ceil_div(elements, _LINE) | 1) * _LINE

@@ -179,7 +179,7 @@ class WinogradSpace(Space[Schedule]):
         self._layer, self._machine = layer, machine
         self._usual = winograd_schedule(layer, machine)
         self._vectors = layer.panel // machine.lanes(FLOAT32)
-        self._tile_bytes = layer.span**2 * (layer.channels + layer.chunk) * FLOAT32.itemsize
+        self._tile_bytes = layer.points * (layer.channels + layer.chunk) * FLOAT32.itemsize
 
     def draw(self, pick: Pick) -> Schedule:
         usual, machine, vectors = self._usual, self._machine, self._vectors

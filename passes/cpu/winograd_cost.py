@@ -6,11 +6,13 @@ from mlir import ir
 
 from stepwell.dialects.builtin import FLOAT32
 from stepwell.dialects.machine import Machine
+from stepwell.dialects.toom_cook import Line
 from stepwell.dialects.window import ceil_div
-from stepwell.dialects.winograd import TILES, ConvolutionShape, WinogradLayer
+from stepwell.dialects.winograd import ConvolutionShape, WinogradLayer
 
 _FMAS_PER_CYCLE = 2
-_TRANSFORM_CYCLES = {2: 1.6, 4: 2.0, 6: 2.4}  # for one vector at one point of a tile
+# For one vector at one point of a tile, along one axis: to move it, and for each point it meets.
+_MOVING_CYCLES, _MIXING_CYCLES = 0.4, 0.1
 _MEMORY_BYTES_PER_CYCLE = 8  # a model's weights are evicted between runs
 _COPIED_BYTES_PER_CYCLE = 4
 _LARGEST_CHUNK = 128
@@ -25,7 +27,8 @@ def choose_algorithm(
     `is_copied` says that Winograd, and only it, would need a copy of the image.
     """
     machine = Machine.of(module)
-    layers = [layer_with_tile(shape, tile, module) for tile in TILES]
+    if not (layers := [layer_with_tile(shape, tile, module) for tile in shape.tiles]):
+        return None
     best = min(layers, key=lambda layer: _winograd_cycles(layer, machine))
     image_bytes = shape.batch * shape.height * shape.width * shape.channels * FLOAT32.itemsize
     copying = is_copied * image_bytes / _COPIED_BYTES_PER_CYCLE
@@ -46,14 +49,20 @@ def layer_with_tile(shape: ConvolutionShape, tile: int, module: ir.Module) -> Wi
 
 
 def _direct_cycles(shape: ConvolutionShape, machine: Machine) -> float:
-    return _product_cycles(shape.batch * shape.height * shape.width, 9, shape, machine)
+    pixels = shape.batch * shape.height * shape.width
+    return _product_cycles(pixels, math.prod(shape.kernel), shape, machine)
 
 
 def _winograd_cycles(layer: WinogradLayer, machine: Machine) -> float:
-    tiles, points, lanes = math.prod(layer.grid), layer.span**2, machine.lanes(FLOAT32)
+    tiles, points, lanes = math.prod(layer.grid), layer.points, machine.lanes(FLOAT32)
     vectors = ceil_div(layer.channels, lanes) + ceil_div(layer.features, lanes)
-    transforming = tiles * points * vectors * _TRANSFORM_CYCLES[layer.tile]
+    transforming = tiles * points * vectors * sum(map(_line_cycles, layer.lines))
     return transforming + _product_cycles(tiles, points, layer, machine)
+
+
+def _line_cycles(line: Line) -> float:
+    mixed = sum(phase.span**2 for phase in line.phases if phase.taps > 1)
+    return _MOVING_CYCLES + _MIXING_CYCLES * mixed / line.span
 
 
 def _product_cycles(

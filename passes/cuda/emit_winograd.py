@@ -19,6 +19,7 @@ from stepwell.passes.nests.winograd_transforms import LineTransforms
 class TransformEmitter:
     def __init__(self, transform: WinogradTransform, schedule: ThreadSchedule) -> None:
         self._transform, self._layer = transform, transform.layer
+        (self._line,) = set(self._layer.lines)  # a GPU is given only square layers
         self._counts = [*self._layer.grid, transform.source.layout.shape[-1]]
         self.grid = grid_for(math.prod(self._counts), schedule.threads)
 
@@ -34,8 +35,8 @@ class TransformEmitter:
     def _input_tile(
         self, builder: DeviceBuilder, image: Affine, down: Affine, across: Affine, channel: Affine
     ) -> list[Slot]:
-        top, left = down * self._layer.tile, across * self._layer.tile
-        transform = LineTransforms(builder, self._layer.tile).input
+        top, left = down * self._line.step, across * self._line.step
+        transform = LineTransforms(builder, self._line).input
         tile = self._transformed(
             builder, transform, lambda i, j: (image, top + i, left + j, channel)
         )
@@ -47,7 +48,7 @@ class TransformEmitter:
     def _output_tile(
         self, builder: DeviceBuilder, image: Affine, down: Affine, across: Affine, feature: Affine
     ) -> list[Slot]:
-        layer, transform = self._layer, LineTransforms(builder, self._layer.tile).output
+        layer, transform = self._layer, LineTransforms(builder, self._line).output
         tile = self._transformed(
             builder, transform, lambda a, b: (image, down, across, a, b, feature)
         )
@@ -69,7 +70,7 @@ class TransformEmitter:
         indices: Callable[[int, int], Sequence[Affine | int]],
     ) -> dict[tuple[int, int], ir.Value]:
         """Down each column, then along each row."""
-        source, points = self._transform.source, range(self._layer.span)
+        source, points = self._transform.source, range(self._line.span)
 
         def read(i: int, j: int) -> ir.Value:
             return builder.load(source.memory, source.at(*map(Affine.of, indices(i, j))).offset)

@@ -36,7 +36,7 @@ def layer_with_tile(shape: ConvolutionShape, tile: int, module: ir.Module) -> Wi
 
 
 def _cycles(layer: WinogradLayer, gpu: Gpu) -> float:
-    tiles, points = math.prod(layer.grid), layer.span**2
+    tiles, points = math.prod(layer.grid), layer.points
     product = best_cycles(GemmSize(points, tiles, layer.features, _steps(layer.channels)), gpu)
     moved = tiles * (points + layer.tile**2) * FLOAT32.itemsize
     return product + sum(streaming_cycles(moved * n, gpu) for n in (layer.channels, layer.features))

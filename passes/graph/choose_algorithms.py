@@ -47,7 +47,7 @@ def layers(module: ir.Module, with_winograd: bool = True) -> Iterator[Layer]:
         if (contraction := Contraction.of(generic)) is None or op.result in constants:
             continue
         convolution = Convolution.of(generic) if with_winograd else None
-        shape = winograd_shape(convolution, constants) if convolution else None
+        shape = winograd_shape(convolution, constants, module) if convolution else None
         space = (
             GpuAlgorithms(generic, shape, module)
             if Gpu.is_attached_to(module)

@@ -1,4 +1,4 @@
-"""Rewrites 3x3 convolutions by Winograd's algorithm, where that is estimated to be faster."""
+"""Rewrites 2-D convolutions by Winograd's algorithm, where that is estimated to be faster."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from stepwell.dialects.device import Gpu
 from stepwell.dialects.linalg import Point, compute, reduce
 from stepwell.dialects.scalar import Const, Expr
 from stepwell.dialects.tensor import Pad, Tensor, dense
-from stepwell.dialects.winograd import TILES, ConvolutionShape, WinogradLayer, transforms
+from stepwell.dialects.toom_cook import transforms
+from stepwell.dialects.winograd import TILES, ConvolutionShape, WinogradLayer
 from stepwell.passes.algorithm import Algorithm
 from stepwell.passes.base import Pass
 from stepwell.passes.cpu import winograd_cost as cpu_cost
@@ -34,18 +35,18 @@ AlgorithmChooser = Callable[[ConvolutionShape, ir.Module], WinogradLayer | None]
 
 @dataclass(frozen=True)
 class Winograd(Pass):
-    """Choose F(2,3), F(4,3), F(6,3) or the direct algorithm for each channels-last layer."""
+    """Choose a tile, or the direct algorithm, for each channels-last layer."""
 
     name = "winograd"
     tile: int = 0
-    """2, 4 or 6 is used for every layer that can take it. 0 leaves it to `choose`."""
+    """2 to 6 is used for every layer that can take it. 0 leaves it to `choose`."""
     choose: AlgorithmChooser | None = field(default=None, repr=False)
     """By default, the target's estimate of cycles."""
 
     def __post_init__(self) -> None:
         if self.tile not in (0, *TILES):
             raise UsageError(
-                f"Winograd has no tile {self.tile!r}. Choose 2, 4 or 6, or 0 for the best."
+                f"Winograd has no tile {self.tile!r}. Choose 2 to 6, or 0 for the best."
             )
 
     def apply(self, module: ir.Module) -> None:
@@ -54,7 +55,7 @@ class Winograd(Pass):
         for op, generic in reductions(main, least_loops=2):
             if (convolution := Convolution.of(generic)) is None:
                 continue
-            if obstacle := _obstacle(convolution, constants):
+            if obstacle := _obstacle(convolution, constants, module):
                 decline(op, f"no Winograd: {obstacle}")
             elif layer := self._layer_for(_shape_of(convolution), Algorithm.of(generic), module):
                 with before(op):
@@ -68,7 +69,7 @@ class Winograd(Pass):
         self, shape: ConvolutionShape, noted: Algorithm | None, module: ir.Module
     ) -> WinogradLayer | None:
         costs = gpu_cost if Gpu.is_attached_to(module) else cpu_cost
-        if (chosen := Algorithm(self.tile) if self.tile else noted) is None:
+        if (chosen := Algorithm(self.tile) if self.tile in shape.tiles else noted) is None:
             return (self.choose or costs.choose_algorithm)(shape, module)
         if not chosen.tile:
             return None
@@ -76,42 +77,52 @@ class Winograd(Pass):
         return replace(usual, chunk=chosen.chunk or usual.chunk, panel=chosen.panel or usual.panel)
 
 
-def winograd_shape(convolution: Convolution, constants: set[ir.Value]) -> ConvolutionShape | None:
+def winograd_shape(
+    convolution: Convolution, constants: set[ir.Value], module: ir.Module
+) -> ConvolutionShape | None:
     """None for a layer that Winograd cannot take."""
-    return None if _obstacle(convolution, constants) else _shape_of(convolution)
+    return None if _obstacle(convolution, constants, module) else _shape_of(convolution)
 
 
-def _obstacle(convolution: Convolution, constants: set[ir.Value]) -> str | None:
+def _obstacle(convolution: Convolution, constants: set[ir.Value], module: ir.Module) -> str | None:
     contraction, sliding = convolution.contraction, convolution.sliding
-    kernel = contraction.generic.window[:-1]
+    kernel, strides = contraction.generic.window[:-1], [axis.stride for axis in sliding]
+    if len(sliding) != len(kernel):
+        return "the layer was split by phase"
+    spelled = f"the kernel is {'x'.join(map(str, kernel))}"
+    spelled += f" with stride {max(strides)}" * (max(strides) > 1)
+    if len(kernel) != 2 or contraction.generic.rank != 4:
+        return spelled
     n, y, x, k, r, s, c = affine.loops(7)
-    filter_loops = {index.bare_loop for index in contraction.weights.map or ()}
+    channels_last = n, y * strides[0] + r, x * strides[1] + s, c
+    is_classic = kernel == (3, 3) and max(strides) == 1
     obstacles = {
-        "the layer was split by phase": len(sliding) != len(kernel),
-        f"the kernel is {'x'.join(map(str, kernel))}": kernel != (3, 3),
-        f"stride {max((a.stride for a in sliding), default=1)}": any(a.stride > 1 for a in sliding),
+        spelled: not (is_classic if Gpu.is_attached_to(module) else _shape_of(convolution).tiles),
         "the kernel is dilated": any(axis.dilation > 1 for axis in sliding),
         "the layer has groups": convolution.is_grouped,
         f"the type is {contraction.data.dtype}": contraction.data.dtype != FLOAT32,
         "the filters are not constant": contraction.weights.tensor.value not in constants,
-        "the image is not channels-last": contraction.data.map != (n, y + r, x + s, c)
-        or filter_loops != {index.bare_loop for index in (k, r, s, c)},
+        "the image is not channels-last": contraction.data.map != channels_last
+        or set(contraction.weights.map or ()) != {k, r, s, c},
     }
     return next((why for why, applies in obstacles.items() if applies), None)
 
 
 def _shape_of(convolution: Convolution) -> ConvolutionShape:
-    batch, height, width, features = convolution.contraction.generic.shape
-    return ConvolutionShape(batch, height, width, convolution.channels, features)
+    generic, strides = convolution.contraction.generic, (a.stride for a in convolution.sliding)
+    batch, height, width, features = generic.shape
+    sizes = batch, height, width, convolution.channels, features
+    return ConvolutionShape(*sizes, kernel=generic.window[:-1], strides=tuple(strides))
 
 
 def _rewrite(convolution: Convolution, layer: WinogradLayer) -> Tensor:
-    matrices = transforms(layer.tile)
+    matrices = list(map(transforms, layer.distinct_lines))
     image = _padded_to_whole_tiles(convolution.contraction.data.tensor, layer)
     filters = _transformed_filters(convolution, layer)
-    transformed = layer.input_stage(image, dense(matrices.input.astype(FLOAT32))).build()
-    products = layer.product_stage(transformed, filters).build()
-    return layer.output_stage(products, dense(matrices.output.astype(FLOAT32))).build()
+    inputs = [dense(each.input.astype(FLOAT32)) for each in matrices]
+    products = layer.product_stage(layer.input_stage(image, inputs).build(), filters).build()
+    outputs = [dense(each.output.astype(FLOAT32)) for each in matrices]
+    return layer.output_stage(products, outputs).build()
 
 
 def _padded_to_whole_tiles(image: Tensor, layer: WinogradLayer) -> Tensor:
@@ -126,7 +137,7 @@ def _padded_to_whole_tiles(image: Tensor, layer: WinogradLayer) -> Tensor:
 def _transformed_filters(convolution: Convolution, layer: WinogradLayer) -> Tensor:
     """Packed into panels first, so that the transform runs on whole vectors."""
     weights = convolution.contraction.weights
-    chunks, span, _, panels, channels, panel = layer.filter_shape
+    chunks, _, _, panels, channels, panel = layer.filter_shape
     loops = [index.bare_loop or 0 for index in weights.map or ()]
     high = tuple((chunks * layer.chunk - layer.features) * (n == 3) for n in loops)
     padded = Pad(weights.tensor, (0,) * len(loops), high, Const(0, FLOAT32)).build()
@@ -136,12 +147,12 @@ def _transformed_filters(convolution: Convolution, layer: WinogradLayer) -> Tens
         by_loop = {3: chunk * layer.chunk + panel_number * panel + lane, 4: r, 5: s, 6: c}
         return padded[[by_loop[n] for n in loops]]
 
-    packed = compute((chunks, panels, 3, 3, channels, panel), packed_weight)
-    matrix = transforms(layer.tile).filter
-    both_axes = dense(np.einsum("ar,bs->abrs", matrix, matrix).astype(FLOAT32))
+    packed = compute((chunks, panels, *layer.kernel, channels, panel), packed_weight)
+    down, across = (transforms(line).filter for line in layer.lines)
+    both_axes = dense(np.einsum("ar,bs->abrs", down, across).astype(FLOAT32))
 
     def term(at: Point, tap: Point) -> Expr:
         chunk, a, b, panel_number, c, lane = at
         return both_axes[a, b, *tap] * packed[chunk, panel_number, *tap, c, lane]
 
-    return reduce("add", (chunks, span, span, panels, channels, panel), (3, 3), term)
+    return reduce("add", layer.filter_shape, layer.kernel, term)

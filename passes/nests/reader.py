@@ -17,6 +17,7 @@ from stepwell.dialects.linalg import Generic, spread_as_generic
 from stepwell.dialects.scalar import Expr, indices_of, rewrite, walk
 from stepwell.dialects.scatter import Scatter
 from stepwell.dialects.tensor import Load, Spread, Tensor, dense_value, fill_value, read_literal
+from stepwell.dialects.toom_cook import transforms
 from stepwell.dialects.winograd import WinogradLayer
 from stepwell.passes.nests.chain import NOTE as ROWS
 from stepwell.passes.nests.chain import Chain, Stage, inner_buffer
@@ -184,7 +185,7 @@ class _Reader:
         source = _transformed_operand(last, layer, is_input)
         if source in self._buffers:
             return WinogradTransform(layer, is_input, self._buffers[source], epilogue)
-        transformed, filters = _two_operands(middle := self._reductions.get(source))
+        transformed, filters = _operands(middle := self._reductions.get(source), 2)
         image = _transformed_operand(self._reductions.get(transformed), layer, is_input=True)
         _require_winograd(
             middle is not None
@@ -223,10 +224,11 @@ def _without_unit_loops(generic: Generic) -> Expr:
 
 
 def _transformed_operand(generic: Generic | None, layer: WinogradLayer, is_input: bool) -> Tensor:
-    (source, matrix), matrices = _two_operands(generic), winograd.transforms(layer.tile)
+    source, *matrices = _operands(generic, 1 + len(layer.distinct_lines))
     stage = layer.input_stage if is_input else layer.output_stage
-    _require_winograd(generic is not None and generic.computes_as(stage(source, matrix)))
-    _require_winograd(_holds(matrix, matrices.input if is_input else matrices.output))
+    _require_winograd(generic is not None and generic.computes_as(stage(source, matrices)))
+    for matrix, wanted in zip(matrices, map(transforms, layer.distinct_lines), strict=True):
+        _require_winograd(_holds(matrix, wanted.input if is_input else wanted.output))
     return source
 
 
@@ -240,11 +242,11 @@ def _holds(tensor: Tensor, matrix: Array) -> bool:
     return table is not None and np.array_equal(table, matrix.astype(tensor.dtype))
 
 
-def _two_operands(generic: Generic | None) -> tuple[Tensor, Tensor]:
+def _operands(generic: Generic | None, count: int) -> list[Tensor]:
     tensors = list(dict.fromkeys(load.tensor for load in generic.loads)) if generic else []
-    if len(tensors) != 2:
+    if len(tensors) != count:
         raise _DeclineError("a Winograd layer is incomplete")
-    return tensors[0], tensors[1]
+    return tensors
 
 
 def _buffer(view: ir.Value) -> Buffer:

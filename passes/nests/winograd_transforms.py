@@ -4,37 +4,52 @@ The interpolation points come in pairs, p and -p, whose rows differ only in the 
 """
 
 from collections.abc import Iterable
+from itertools import islice
 
 from mlir import ir
 
 from stepwell.dialects.builtin import FLOAT32
 from stepwell.dialects.scalar import Const
+from stepwell.dialects.toom_cook import Line, transforms
 from stepwell.dialects.vector import Builder, Values, width_of
-from stepwell.dialects.winograd import transforms
 
 
 class LineTransforms:
-    def __init__(self, builder: Builder, tile: int) -> None:
-        self._builder, self._matrices = builder, transforms(tile)
+    def __init__(self, builder: Builder, line: Line) -> None:
+        self._builder, self._line = builder, line
 
-    def input(self, line: Values) -> Values:
+    def input(self, values: Values) -> Values:
+        phases, stride = enumerate(self._line.phases), self._line.stride
+        return [each for n, phase in phases for each in self._input(phase, values[n::stride])]
+
+    def output(self, values: Values) -> Values:
+        products = iter(values)
+        parts = [self._output(p, list(islice(products, p.span))) for p in self._line.phases]
+        return [self._dot([1] * len(parts), list(each)) for each in zip(*parts, strict=True)]
+
+    def _input(self, phase: Line, values: Values) -> Values:
         """The two rows of a pair are the sum and the difference of an even and an odd part."""
-        at_zero, *paired, at_infinity = self._matrices.input
-        results = [self._dot(at_zero, line)]
-        for row in paired[::2]:
-            even, odd = self._dot(row[::2], line[::2]), self._dot(row[1::2], line[1::2])
+        if phase.taps == 1:
+            return values
+        matrix, end = transforms(phase).input, _end_of_pairs(phase)
+        results = [self._dot(matrix[0], values)]
+        for row in matrix[1:end:2]:
+            even, odd = self._dot(row[::2], values[::2]), self._dot(row[1::2], values[1::2])
             results += self._sum_and_difference(even, odd)
-        return [*results, self._dot(at_infinity, line)]
+        return [*results, *(self._dot(at_infinity, values) for at_infinity in matrix[end:])]
 
-    def output(self, line: Values) -> Values:
+    def _output(self, phase: Line, values: Values) -> Values:
         """Even outputs need only the sum of each pair of points, odd ones only the difference."""
-        at_zero, *paired, at_infinity = line
-        pairs = [self._sum_and_difference(*paired[n : n + 2]) for n in range(0, len(paired), 2)]
+        if phase.taps == 1:
+            return values
+        end = _end_of_pairs(phase)
+        pairs = [self._sum_and_difference(*values[n : n + 2]) for n in range(1, end, 2)]
         return [
             self._dot(
-                [row[0], *row[1:-1:2], row[-1]], [at_zero, *(p[n % 2] for p in pairs), at_infinity]
+                [row[0], *row[1:end:2], *row[end:]],
+                [values[0], *(pair[n % 2] for pair in pairs), *values[end:]],
             )
-            for n, row in enumerate(self._matrices.output)
+            for n, row in enumerate(transforms(phase).output)
         ]
 
     def _sum_and_difference(self, left: ir.Value, right: ir.Value) -> Values:
@@ -54,3 +69,8 @@ class LineTransforms:
                 scale = builder.constant(Const(coefficient, FLOAT32), width)
                 total = builder.multiply_add(value, scale, total)
         return total
+
+
+def _end_of_pairs(phase: Line) -> int:
+    """The points are 0, then the pairs, then infinity if their number is even."""
+    return (phase.span - 1) | 1

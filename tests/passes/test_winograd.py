@@ -3,19 +3,25 @@ import re
 import numpy as np
 import pytest
 
-from stepwell.dialects.winograd import TILES, transforms
+from stepwell.dialects.toom_cook import Line, transforms
+from stepwell.dialects.winograd import TILES, ConvolutionShape
 from stepwell.passes.graph.assign_layouts import AssignLayouts
 from stepwell.passes.graph.winograd import Winograd
 from support.models import graph
 from support.passes import checked_ir, ir_after
 
 
-@pytest.mark.parametrize("tile", TILES)
-def test_the_matrices_compute_a_correlation(tile):
-    generator, matrices = np.random.default_rng(0), transforms(tile)
-    line, taps = generator.standard_normal(tile + 2), generator.standard_normal(3)
-    result = matrices.output @ ((matrices.filter @ taps) * (matrices.input @ line))
-    np.testing.assert_allclose(result, np.correlate(line, taps), atol=1e-12)
+@pytest.mark.parametrize("stride", [1, 2, 3])
+def test_the_matrices_compute_a_correlation(stride):
+    generator, lines = np.random.default_rng(0), []
+    for taps in range(1, 30):
+        shape = ConvolutionShape(1, 9, 9, 8, 8, (1, taps), (1, stride))
+        lines += [Line(tile, taps, stride) for tile in shape.tiles]
+    assert {line.taps for line in lines} == set(range(stride + 1, 7 * stride + 1))
+    for line in lines:
+        matrices, (data, taps) = transforms(line), map(generator.random, (line.span, line.taps))
+        result = matrices.output @ ((matrices.filter @ taps) * (matrices.input @ data))
+        np.testing.assert_allclose(result, np.correlate(data, taps)[::stride], atol=1e-12)
 
 
 @pytest.mark.parametrize("tile", TILES)
@@ -34,16 +40,16 @@ def test_the_tile_shrinks_as_weights_come_to_outweigh_the_image():
         found = re.search(r"tile = (\d)", ir_after(case, AssignLayouts(), Winograd()).text)
         return found and int(found[1])
 
-    assert [tile(54, 64), tile(14, 256), tile(7, 512), tile(1, 512)] == [6, 4, 2, None]
+    assert [tile(54, 64), tile(14, 256), tile(7, 512), tile(1, 512)] == [6, 5, 3, None]
 
 
 @pytest.mark.parametrize(
     ("filters", "settings", "reason"),
     [
-        ("float[16,16,3,3] w_", "<strides = [2,2]>", "stride 2"),
+        ("float[16,16,3,3] w_", "<strides = [1,3]>", "the kernel is 3x3 with stride 3"),
         ("float[16,16,3,3] w_", "<dilations = [1,2]>", "the kernel is dilated"),
         ("float[16,8,3,3] w_", "<group = 2>", "the layer has groups"),
-        ("float[16,16,5,3] w_", "", "the kernel is 5x3"),
+        ("float[16,16,8,3] w_", "", "the kernel is 8x3"),
         ("float[16,16,3,3] given", "", "the filters are not constant"),
     ],
 )

@@ -14,9 +14,9 @@ import onnx
 import pytest
 
 from simulator.installing import simulated_gpu
-from stepwell.dialects import winograd
 from stepwell.dialects.onnx import windows
 from stepwell.dialects.onnx.operators import activation
+from stepwell.dialects.toom_cook import Line, transforms
 from stepwell.passes.cpu import emit_winograd
 from stepwell.passes.cuda import engines
 from stepwell.passes.graph import assign_layouts, buffer_kernels, fold_scales, split_phases
@@ -106,14 +106,13 @@ def tile_disagrees_with_its_weights(patch):
     """The filters are transformed at the points of another tile."""
 
     def for_another_tile(transform, convolution, layer):
-        other = winograd.transforms(6 if layer.tile < 6 else 4).filter
-        other = np.resize(other, (layer.span, 3))
+        other = transforms(Line(6 if layer.tile < 6 else 4, 3)).filter
+
+        def confused(line):
+            return replace(transforms(line), filter=np.resize(other, (line.span, line.taps)))
+
         with patch.context() as inner:
-            inner.setattr(
-                winograd_pass,
-                "transforms",
-                lambda tile: replace(winograd.transforms(tile), filter=other),
-            )
+            inner.setattr(winograd_pass, "transforms", confused)
             return transform(convolution, layer)
 
     wrap(patch, winograd_pass, "_transformed_filters", for_another_tile)
