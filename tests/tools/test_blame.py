@@ -50,9 +50,8 @@ def pipeline(standard):
 
 @pytest.fixture(autouse=True)
 def network(command, monkeypatch, tmp_path):
-    monkeypatch.setenv(
-        "STEPWELL_CACHE_DIR", str(tmp_path / "cache")
-    )  # planted faults must not spread
+    # Planted faults must not spread.
+    monkeypatch.setenv("STEPWELL_CACHE_DIR", str(tmp_path / "cache"))
     onnx.save(small_network().model, "net.onnx")
 
 
@@ -207,19 +206,18 @@ def test_a_fault_in_the_compiler(command, monkeypatch, plant, culprit, node, fai
     ids=["wrong", "raises", "aborts", "exits-on-a-kernel"],
 )
 def test_a_fault_in_a_users_pass_and_the_command_that_reproduces_it(command, body, after, failure):
+    nodes = """p = MatMul (x, w_)  [pool] m = MaxPool <kernel_shape = [2]> (p)  a = Abs (m)
+               y = MatMul (a, v)"""
+    onnx.save(graph("float[1,4,8] x, float[8,8] w_, float[7,3] v", nodes).model, "net.onnx")
     Path("my script.py").write_text(USER_PASS.format(body=body, after=after))
     report = json.loads(
         command("blame net.onnx --json --pipeline 'my script.py' -o 'small one'", status=1)
     )
     assert (report["culprit"]["name"], failure in report["failure"]) == ("mine", True)
     assert_reduced(report, "pool")
-    reproduce = [sys.executable, "-m", *shlex.split(report["reproduce"])]
-    without_the_script = [word for word in reproduce if not word.startswith("--pipeline")]
-    statuses = [
-        subprocess.run(each, capture_output=True).returncode
-        for each in (reproduce, without_the_script)
-    ]
-    assert (statuses[0] != 0, statuses[1]) == (True, 0)
+    reproduce = shlex.split(report["reproduce"])
+    assert subprocess.run([sys.executable, "-m", *reproduce], capture_output=True).returncode
+    command("", *(word for word in reproduce[1:] if not word.startswith("--pipeline")))
 
 
 def test_a_pass_that_hangs(command):
@@ -271,6 +269,8 @@ def test_a_fault_in_a_gpu_emitter(command, monkeypatch):
 def test_without_onnxruntime_the_referee_is_o0(command, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     phases_off_by_one(monkeypatch)
+    nodes = "a = Abs (x)  [up] y = ConvTranspose <strides = [2,2]> (a, w_)"
+    onnx.save(graph("float[1,2,3,3] x, float[2,2,2,2] w_", nodes).model, "net.onnx")
     printed = command("blame net.onnx", status=1)
     assert "referee:    Stepwell at -O0" in printed
     assert "culprit:    the pass split-phases\nnodes:      up (ConvTranspose)\n" in printed
