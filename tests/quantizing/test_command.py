@@ -35,6 +35,26 @@ def test_a_saved_profile_gives_the_same_model(quantize):
     assert Path("a.onnx").read_bytes() == Path("b.onnx").read_bytes()
 
 
+def test_a_profile_may_be_reformatted_but_not_changed(quantize):
+    onnx.save_tensor(onnx.numpy_helper.from_array(ROWS[0]), "data/input_0.pb")
+    assert "from 4 samples" in quantize("--calibration data -o a.onnx")
+    content = json.loads((path := Path("a.profile.json")).read_text())
+    path.write_text(json.dumps(content, indent=1, sort_keys=True), "utf-8-sig", newline="\r\n")
+    quantize("--profile a.profile.json -o b.onnx")
+    assert Path("a.onnx").read_bytes() == Path("b.onnx").read_bytes()
+    content["tensors"]["x"]["high"] /= 2
+    path.write_text(json.dumps(content))
+    assert "is damaged" in quantize("--profile a.profile.json -o b.onnx", status=2)
+
+
+def test_means_that_do_not_suit_a_layer_are_refused():
+    case = graph("float[1,4] x, float[4,3] w_a, float[3] w_b", "y = Gemm (x, w_a, w_b)")
+    profile = stepwell.quantize(case.model, [case.feeds]).profile
+    profile.means["x"] = np.zeros(1)
+    with pytest.raises(stepwell.UsageError, match="means do not suit"):
+        stepwell.quantize(case.model, profile=profile)
+
+
 def test_a_version_1_profile_opens():
     model = stepwell.quantize(MODEL, profile=OLD_PROFILE, method="percentile").model
     values = {t.name: onnx.numpy_helper.to_array(t) for t in model.graph.initializer}

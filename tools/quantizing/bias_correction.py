@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 
+from stepwell.runtime.errors import UsageError
 from stepwell.runtime.memory import Array
 from stepwell.tools.quantizing.float_graph import attribute, feature_axis
 
@@ -23,6 +24,8 @@ def mean_shift(
     )
     errors = rounded_sums * scales[:, None] - exact_sums
     groups = attribute(layer, "group", 1)
+    if means.size != groups * errors.shape[1]:
+        raise UsageError(f"the profile's means do not suit layer {layer.name!r}. Calibrate again.")
     by_group = errors.reshape(groups, -1, errors.shape[1]) * means.reshape(groups, 1, -1)
     shift: Array = by_group.sum(axis=-1).reshape(-1)
     return shift

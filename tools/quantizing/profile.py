@@ -13,7 +13,9 @@ import numpy as np
 import onnx
 
 from stepwell.dialects.onnx.types import to_array
+from stepwell.runtime.bundle import digest_of_fields
 from stepwell.runtime.errors import UsageError
+from stepwell.runtime.lfs import refuse_lfs_pointer
 from stepwell.runtime.memory import Array
 from stepwell.tools.files import replacing
 from stepwell.tools.quantizing.histogram import BINS, LEAST_EXPONENT, Histogram
@@ -32,10 +34,9 @@ class Profile:
     """Of each channel, for the inputs of layers whose bias can be corrected."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        tensors = {name: _as_entry(seen) for name, seen in self.tensors.items()}
-        head = {"format": _FORMAT, "version": _VERSION, "model": self.model}
-        means = {name: values.tolist() for name, values in self.means.items()}
-        content = {**head, "samples": self.samples, "tensors": tensors, "means": means}
+        fields = _as_fields(self)
+        content = {"format": _FORMAT, "version": _VERSION, **fields}
+        content["sha256"] = digest_of_fields(fields)
         with replacing(Path(path)) as file:
             file.write(f"{json.dumps(content, separators=(',', ':'))}\n".encode())
 
@@ -48,7 +49,8 @@ class Profile:
 
 def read_profile(path: Path) -> Profile:
     try:
-        content = json.loads(path.read_bytes())
+        refuse_lfs_pointer(text := path.read_bytes(), path, UsageError)
+        content = json.loads(text)
         if content["format"] != _FORMAT:
             raise ValueError
         if content["version"] > _VERSION:
@@ -58,7 +60,11 @@ def read_profile(path: Path) -> Profile:
             )
         tensors = {name: _from_entry(entry) for name, entry in content["tensors"].items()}
         means = {name: np.asarray_chkfinite(v, np.float64) for name, v in content["means"].items()}
-        return Profile(content["model"], int(content["samples"]), tensors, means)
+        profile = Profile(content["model"], int(content["samples"]), tensors, means)
+        # Of the values, so that the file may be reformatted. The first profiles had none.
+        if "sha256" in content and content["sha256"] != digest_of_fields(_as_fields(profile)):
+            raise ValueError
+        return profile
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}. Check its path.") from None
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
@@ -78,6 +84,12 @@ def fingerprint(model: onnx.ModelProto) -> str:
     return digest.hexdigest()
 
 
+def _as_fields(profile: Profile) -> dict[str, Any]:
+    tensors = {name: _as_entry(seen) for name, seen in profile.tensors.items()}
+    means = {name: values.tolist() for name, values in profile.means.items()}
+    return {"model": profile.model, "samples": profile.samples, "tensors": tensors, "means": means}
+
+
 def _as_entry(seen: Histogram) -> dict[str, Any]:
     return {
         "low": seen.low,
@@ -93,6 +105,6 @@ def _from_entry(entry: dict[str, Any]) -> Histogram:
     counts, first = np.array(entry["counts"], np.int64), entry["first_bin"]
     bound = math.ldexp(1, exponent)
     is_sound = -bound < low <= 0 <= high < bound and LEAST_EXPONENT <= exponent <= 128
-    if not is_sound or counts.ndim != 1 or np.any(counts < 0):
+    if not (is_sound and counts.ndim == 1 and np.all(counts >= 0) and 0 <= first <= BINS):
         raise ValueError
     return Histogram(low, high, exponent, np.pad(counts, (first, BINS - first - len(counts))))

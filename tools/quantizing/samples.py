@@ -10,13 +10,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from stepwell.dialects.onnx.signature import Signature
-from stepwell.runtime.array_files import read_arrays
+from stepwell.dialects.onnx.tensor_files import read_tensors
 from stepwell.runtime.errors import InputError
 from stepwell.runtime.memory import Array
 
 Calibration: TypeAlias = str | os.PathLike[str] | Iterable[Any]
 
-_SUFFIXES = (".npy", ".npz")
+_SUFFIXES = (".npy", ".npz", ".pb")
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,8 @@ def read_samples(calibration: Calibration, signature: Signature) -> Iterator[Sam
     number = 0
     for number, entry in enumerate(_entries(calibration), 1):
         if isinstance(entry, str | os.PathLike):
-            yield _checked(str(entry), read_arrays(Path(entry)), signature)
+            names = [spec.name for spec in signature.inputs]
+            yield _checked(str(entry), read_tensors(Path(entry), names), signature)
         else:
             yield _checked(f"sample {number}", entry, signature)
     if not number:
