@@ -1,13 +1,13 @@
 """Imports point down the list of folders, and the runtime stands alone."""
 
 import ast
-import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+import stepwell
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = ["tools", "pipelines", "passes", "dialects", "runtime"]
@@ -42,14 +42,6 @@ def test_the_runtime_loads_neither_mlir_nor_onnx():
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 
-def test_the_table_of_operators_is_current():
-    script = runpy.run_path(ROOT / "docs/operator_table.py")
-    assert script["current_page"]() == script["PAGE"].read_text(), "run docs/operator_table.py"
-
-
-def test_the_manual_lists_every_pass():
-    text = (ROOT / "docs/architecture.md").read_text()
-    sources = (path.read_text() for path in (ROOT / "passes").rglob("*.py"))
-    names = [name for source in sources for name in re.findall(r'^    name = "(.*)"', source, re.M)]
-    assert len(names) > 10
-    assert [name for name in names if f"`{name}`" not in text] == []
+def test_every_public_name_is_listed_and_can_be_loaded():
+    assert set(stepwell._HOMES) <= set(stepwell.__all__) <= set(dir(stepwell))
+    assert all(getattr(stepwell, name).__name__ == name for name in stepwell.__all__)

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add = parser.add_argument_group("quantisation").add_argument
     add("-o", "--output", type=Path, required=True, metavar="OUT.onnx", help="the model to write")
-    add("--calibration", type=Path, metavar="DATA", help="a folder of .npy or .npz samples")
+    add("--calibration", type=Path, metavar="DATA", help="a folder of .npy, .npz or .pb")
     add("--profile", type=Path, metavar="FILE.json", help="take the values from a saved profile")
     add("--save-profile", type=Path, metavar="FILE.json", help="default: OUT.profile.json")
     add("--method", choices=METHODS, default=Recipe.method, help=f"default: {Recipe.method}")
