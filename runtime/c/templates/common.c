@@ -7,7 +7,8 @@
  * Inputs that are not given are zeros, or ones if they are integers. -r times further runs.
  */
 
-#define _DEFAULT_SOURCE 1
+#define _GNU_SOURCE 1
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -103,12 +104,49 @@ static void time_runs(struct session *session, size_t runs) {
   free(times);
 }
 
+/* The number after `skipped` others in a file, or `otherwise`. */
+static long number_in(const char *path, int skipped, long otherwise) {
+  long number = otherwise;
+  FILE *file = fopen(path, "r");
+  if (!file) return otherwise;
+  while (skipped >= 0 && fscanf(file, "%ld", &number) == 1) skipped--;
+  fclose(file);
+  return skipped < 0 ? number : otherwise;
+}
+
+/* The physical cores that this process may run on. Each is known by the first of its CPUs. */
+static long physical_cores(void) {
+#ifdef __linux__
+  cpu_set_t allowed, cores;
+  CPU_ZERO(&cores);
+  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) {
+    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
+      char path[80];
+      snprintf(path, sizeof path, "/sys/devices/system/cpu/cpu%d/topology/thread_siblings_list", cpu);
+      if (CPU_ISSET(cpu, &allowed)) CPU_SET(number_in(path, 0, cpu), &cores);
+    }
+    return CPU_COUNT(&cores);
+  }
+#endif
+  return sysconf(_SC_NPROCESSORS_ONLN);
+}
+
+/* As many as were planned, within the cores and a container's CPU quota (cgroups 2, or else 1). */
+static int usual_threads(long threads) {
+  const char *both = "/sys/fs/cgroup/cpu.max";
+  const long quota = number_in(both, 0, number_in("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", 0, 0));
+  const long period = number_in(both, 1, number_in("/sys/fs/cgroup/cpu/cpu.cfs_period_us", 0, 0));
+  const long cores = physical_cores();
+  if (cores > 0 && cores < threads) threads = cores;
+  if (quota > 0 && period > 0 && quota < threads * period) threads = (quota + period - 1) / period;
+  return (int)threads;
+}
+
 int main(int argc, char **argv) {
   const char *weights_path = "$name.weights";
   const char *input_paths[INPUT_SLOTS] = {0}, *output_paths[OUTPUT_SLOTS] = {0};
   size_t inputs_given = 0, outputs_given = 0;
-  const long cpus = sysconf(_SC_NPROCESSORS_ONLN), planned = (long)model->threads;
-  int threads = (int)(cpus > 0 && cpus < planned ? cpus : planned), runs = 0, flag;
+  int threads = usual_threads((long)model->threads), runs = 0, flag;
   while ((flag = getopt(argc, argv, "w:t:r:i:o:")) != -1) {
     if (flag == 'w') weights_path = optarg;
     else if (flag == 't') threads = atoi(optarg);
