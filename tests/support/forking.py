@@ -6,7 +6,7 @@ import signal
 import traceback
 import warnings
 
-PATIENCE = 120  # seconds, after which a child counts as hung
+PATIENCE = 60  # seconds, after which a child counts as hung
 
 
 def start_child(function):
@@ -19,6 +19,7 @@ def start_child(function):
     try:
         faulthandler.disable()
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        faulthandler.register(signal.SIGALRM, 2, chain=True)  # which shows where it hangs
         signal.alarm(PATIENCE)
         function()
         os._exit(0)
