@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+WORKERS ?= $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test fuzz lint bench clean
 
 demo: .venv/has-check
 	$(BIN)/python examples/networks.py resnet18 build/resnet18.onnx
@@ -10,6 +11,12 @@ demo: .venv/has-check
 
 test: .venv/has-dev .venv/has-examples .venv/has-tune .venv/has-cluster
 	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4
+
+# For example: make fuzz FUZZ="--count 1000 --seed 7 --minutes 10"
+fuzz: .venv/has-dev .venv/has-tune
+	PYTHONPATH=tests $(BIN)/python -m fuzzing.graphs.planted
+	PYTHONPATH=tests $(BIN)/python -m fuzzing.graphs --workers $(WORKERS) $(FUZZ)
+	PYTHONPATH=tests $(BIN)/python -m fuzzing.damage --workers $(WORKERS) $(FUZZ)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

@@ -42,30 +42,42 @@ def all_that_can_fire():
 @contextlib.contextmanager
 def firings():
     """Gives a set, which fills with names."""
-    fired = set()
+    watcher = _Watcher()
     with contextlib.ExitStack() as stack:
-        for name, each in _passes().items():
-            stack.enter_context(mock.patch.object(each, "apply", _watched(each.apply, name, fired)))
+        for name, each in (_passes() | {None: Upstream}).items():
+            stack.enter_context(mock.patch.object(each, "apply", watcher.of(each.apply, name)))
         for name, (owner, method) in _EMITTERS.items():
-            noted = _noted(getattr(owner, method), f"emitter {name}", fired)
+            noted = _noted(getattr(owner, method), f"emitter {name}", watcher.fired)
             stack.enter_context(mock.patch.object(owner, method, noted))
-        yield fired
+        yield watcher.fired
 
 
-def _watched(apply, name, fired):
-    def text(module):
-        printed = module.operation.get_asm(assume_verified=True)
-        return printed if name in _WRITES_NOTES else _NOTES.sub("", printed)
+class _Watcher:
+    """Printing is dear. So a pass is watched until it has fired, and its text serves the next."""
 
-    def watched(self, module):
-        if f"pass {name}" in fired:
-            return apply(self, module)
-        before = text(module)
-        apply(self, module)
-        if text(module) != before:
-            fired.add(f"pass {name}")
+    def __init__(self):
+        self.fired, self._printed = set(), (None, "")
 
-    return watched
+    def of(self, apply, name):
+        def watched(transform, module):
+            (last, before), self._printed = self._printed, (None, "")
+            if name is None or f"pass {name}" in self.fired:
+                return apply(transform, module)
+            before = before if last is module else _text(module)
+            apply(transform, module)
+            self._printed = module, (after := _text(module))
+            if _differ(before, after, notes_count=name in _WRITES_NOTES):
+                self.fired.add(f"pass {name}")
+
+        return watched
+
+
+def _text(module):
+    return module.operation.get_asm(assume_verified=True)
+
+
+def _differ(before, after, notes_count):
+    return before != after and (notes_count or _NOTES.sub("", before) != _NOTES.sub("", after))
 
 
 def _noted(function, name, fired):

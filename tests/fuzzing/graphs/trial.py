@@ -1,5 +1,6 @@
 """One seed of a campaign."""
 
+import gc
 from pathlib import Path
 
 from fuzzing.graphs.firings import firings
@@ -32,3 +33,4 @@ def _is_new(mark):
 def warm_up():
     """Does in the parent the imports and set-up that each fork would otherwise repeat."""
     check(example(0)[0], Way())
+    gc.freeze()  # or each collection in a fork would copy the parent's pages

@@ -1,8 +1,6 @@
 """Normalisations, softmaxes and attention, spelled as different exporters spell them."""
 
 from support.models import attributes, constant, graph, tensor
-from support.referee import expected_outputs
-from support.sweeps import pick
 
 _EPSILON = "eps = Constant <value_float = 0.00001> ()"
 NORMS = {
@@ -18,27 +16,13 @@ NORMS = {
     "two axes": "m = ReduceMax <axes = [-2, -1]> (x)  n = Sub (x, m)",
     "shared inside": "m = ReduceMean <axes = [-1]> (x)  also = Sub (x, m)  n = Softmax (also)",
 }
-_ENDINGS = [
-    "y = Identity (n)",
-    "y = Add (n, x)",
-    "y = Transpose (n)",
-    "y = Concat <axis = -1> (n, x)",
-    "y = ReduceMax <axes = [-1], keepdims = 0> (n)",
-]
 
 
-def norm_case(kind, shape, ending=_ENDINGS[0], seed=0):
+def norm_case(kind, shape, ending="y = Identity (n)", seed=0):
     weights = [tensor(name, shape[-1:]) for name in ("w_scale", "w_shift") if name in NORMS[kind]]
     outputs = "y, also" if "also" in NORMS[kind] else "y"
     inputs = ", ".join([tensor("x", shape), *weights])
     return graph(inputs, f"{NORMS[kind]}  {ending}", outputs, opset=17, seed=seed)
-
-
-def normalisation(generator, seed):
-    rows = [pick(generator, [1, 2, 3, 7, 19]) for _ in range(generator.integers(1, 4))]
-    shape = [*rows, pick(generator, [2, 5, 31, 64, 100, 2100 if len(rows) == 1 else 132])]
-    case = norm_case(pick(generator, list(NORMS)), shape, pick(generator, _ENDINGS), seed)
-    return case, expected_outputs(case)
 
 
 def attention_case(batch, heads, queries, keys, depth, mask="padding", shared_keys=False, seed=0):
@@ -57,10 +41,3 @@ def attention_case(batch, heads, queries, keys, depth, mask="padding", shared_ke
         scaled = Div (scores, root)  {masking[1]}  p = Softmax (masked)  o = MatMul (p, vt)
         ot = Transpose {by_head} (o)  {constant("flat", [0, 0, -1])}  y = Reshape (ot, flat)"""
     return graph(", ".join(filter(None, [*inputs, masking[0]])), nodes, seed=seed)
-
-
-def attention(generator, seed):
-    options = [1, 2], [1, 3], [1, 5, 16, 37, 80], [1, 7, 24, 67, 130], [3, 16, 20, 64]
-    options += ["none", "padding", "boolean"], [False, False, True]
-    case = attention_case(*(pick(generator, each) for each in options), seed=seed)
-    return case, expected_outputs(case)

@@ -7,11 +7,11 @@ from fuzzing.graphs.refereeing import require
 from fuzzing.graphs.steps import arithmetic
 from fuzzing.graphs.steps.windows import followed
 
-WIDTHS = [1, 2, 3, 7, 8, 16, 17, 24, 31, 40, 64, 67]
+WIDTHS = [1, 2, 3, 7, 8, 16, 17, 24, 31, 40, 64, 67, 130]
 
 
 def rows_shape(g):
-    return [*g.pick([[], [], [2], [1, 3]]), g.pick(WIDTHS[:-2]), g.pick(WIDTHS)]
+    return [*g.pick([[], [], [2], [1, 3]]), g.pick(WIDTHS[:-1]), g.pick(WIDTHS)]
 
 
 def matmul(g, x=None):

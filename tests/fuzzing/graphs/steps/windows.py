@@ -10,7 +10,7 @@ from fuzzing.graphs.refereeing import WINOGRAD_NOISE, require
 from fuzzing.graphs.steps import arithmetic, movement
 from support import windows
 
-CHANNELS = [1, 2, 3, 4, 5, 8, 8, 12, 16, 16, 17, 24, 32, 33]
+CHANNELS = [1, 2, 3, 4, 5, 8, 8, 12, 16, 16, 17, 24, 32, 33, 70]
 _AUTO_PADS = ["NOTSET"] * 6 + ["SAME_UPPER", "SAME_LOWER", "VALID"]
 
 
