@@ -1,10 +1,12 @@
 """python -m fuzzing.graphs: a campaign of generated graphs."""
 
 import functools
+import multiprocessing
 import os
 import sys
 import tempfile
 import textwrap
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +25,7 @@ def main():
     parser.add_argument("--every-way", action="store_true", help="not one drawn way for each graph")
     parser.add_argument("--target", choices=["cpu", "cuda"], help="default: mostly cpu")
     parser.add_argument("--failures", type=Path, default=Path("build/fuzz"), help="a folder")
-    parser.add_argument("--shrink", type=float, default=60, help="seconds; default: %(default)s")
+    parser.add_argument("--shrink", type=float, default=30, help="seconds; default: %(default)s")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as ledger, tempfile.TemporaryDirectory() as cache:
         os.environ["STEPWELL_CACHE_DIR"] = cache
@@ -36,12 +38,10 @@ def main():
 
 def _examine(arguments, seed):
     """The generator runs in a fork too, in case it was the referee that crashed."""
-    tally = campaign.run(lambda _: [_write_shrunk(arguments, seed)], [seed], _limits(arguments))
-    return "\n".join([*tally.counts, *tally.failures.values()])
-
-
-def _limits(arguments):
-    return campaign.Limits(seconds=int(arguments.shrink) + 2 * _LIMITS.seconds)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        shrinking = pool.submit(_write_shrunk, arguments, seed)
+        error = shrinking.exception()
+    return f"It could not be shrunk: {error!r}" if error else shrinking.result()
 
 
 def _write_shrunk(arguments, seed):
@@ -57,7 +57,7 @@ def _write_shrunk(arguments, seed):
     heading = textwrap.indent(f"{way}\n{failure.strip()}", "# ")
     path.write_text(f"{heading}\n{onnx.printer.to_text(graph.model)}\n")
     np.savez(path.with_suffix(".npz"), **graph.feeds)
-    return f"Shrunk to {len(graph.model.graph.node)} nodes, in {path}"
+    return f"Shrunk to {len(graph.nodes)} nodes, in {path}"
 
 
 if __name__ == "__main__":

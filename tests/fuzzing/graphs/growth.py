@@ -12,7 +12,6 @@ from hypothesis import strategies
 from fuzzing.graphs.refereeing import (
     UnfitError,
     Value,
-    model_of,
     node_referee,
     require,
     shadows_of,
@@ -29,6 +28,7 @@ _MOVES = {
     *("Relu", "TopK", "Unsqueeze", "Where"),
 }
 _integers = functools.cache(strategies.integers)
+_PLAIN = str, onnx.TensorProto
 _JUMPS = {"Floor", "Round", "Sign"}
 
 
@@ -188,20 +188,6 @@ class Growth:
             for each, length in zip(lists, lengths, strict=True):
                 del each[length:]
 
-    def model(self, outputs):
-        """With the feeds for it."""
-        read = {*names_read(self.nodes), *(each.name for each in outputs)}
-        inputs = [each for each in self.inputs if each.name in read]
-        weights = [each for each in self.weights if each.name in read]
-        model = model_of(
-            self.nodes,
-            [each.info for each in inputs],
-            [each.info for each in outputs],
-            self.opset,
-            [onnx.numpy_helper.from_array(each.array, each.name) for each in weights],
-        )
-        return model, {each.name: each.array for each in inputs}
-
     def _arguments(self, schema, operands, settings):
         operands, attributes = list(operands), {}
         formals = [each.name for each in schema.inputs]
@@ -209,7 +195,9 @@ class Growth:
             if value is None:
                 continue
             if name in schema.attributes:
-                attributes[name] = value if isinstance(value, str) else np.asarray(value).tolist()
+                attributes[name] = (
+                    value if isinstance(value, _PLAIN) else np.asarray(value).tolist()
+                )
                 require(attributes[name] != [])
                 continue
             require(name in formals)
@@ -217,13 +205,6 @@ class Growth:
             dtype = getattr(value, "dtype", np.int64)
             operands[formals.index(name)] = self.constant(value, dtype)
         return operands, attributes
-
-
-def names_read(nodes):
-    for node in nodes:
-        yield from node.input
-        for attribute in node.attribute:
-            yield from names_read(attribute.g.node)
 
 
 def _inferred_shapes(schema, node, operands, opset):

@@ -94,11 +94,11 @@ def _hunt(name, seeds):
         print(f"{name}: NOT FOUND in {len(seeds)} graphs")
         return False
     with bug.planted():
-        graph, _, failure = shrunk(seed, bug.family, seconds=60)
-    before = len(example(seed, bug.family)[0].model.graph.node)
+        graph, _, failure = shrunk(seed, bug.family, seconds=20)
+    before = len(example(seed, bug.family)[0].nodes)
     print(
         f"{name}: found by graph {seeds.index(seed) + 1}, seed {seed}; {before} nodes shrank to "
-        f"{[node.op_type for node in graph.model.graph.node]}\n  {failure.splitlines()[-1]}",
+        f"{[node.op_type for node in graph.nodes]}\n  {failure.splitlines()[-1]}",
         flush=True,
     )
     return True

@@ -21,9 +21,6 @@ SHADOWS = 4  # the last has the noise of tf32 and fp16
 _REFUSALS = (ort_errors.NotImplemented, ort_errors.Fail, ort_errors.InvalidArgument)
 _REFUSALS += (ort_errors.RuntimeException, ort_errors.InvalidGraph)
 
-WINOGRAD_NOISE = 1e-5
-"""A share of the largest result, which any result may be off by."""
-
 
 class UnfitError(Exception):
     """The step does not suit the graph as it stands, and is taken back."""

@@ -7,6 +7,7 @@ import time
 from unittest import mock
 
 import hypothesis
+import numpy as np
 from hypothesis import Phase, strategies
 from hypothesis.errors import NoSuchExample
 from hypothesis.internal.conjecture.providers import HypothesisProvider
@@ -41,6 +42,8 @@ def shrunk(seed, family=None, way=None, seconds=120, fails=failure_of):
     def is_failing(graph, drawn):
         if found and time.monotonic() > deadline:
             raise _TimeIsUp
+        if found and len(graph.nodes) > len(found[0][0].nodes):
+            return False  # it is simpler only in its draws, and not worth a compilation
         tried = way.suited_to(graph) if way else drawn
         key = graph.model.SerializeToString(), *map(bytes, graph.feeds.values()), tried
         if key not in outcomes:
@@ -51,7 +54,17 @@ def shrunk(seed, family=None, way=None, seconds=120, fails=failure_of):
 
     with contextlib.suppress(_TimeIsUp):
         _search(seed, family, is_failing)
-    return found[0] if found else None
+    return _pruned(*found[0], fails) if found else None
+
+
+def _pruned(graph, way, failure, fails):
+    """Hypothesis drops whole steps. This drops nodes from among those of a step."""
+    for node in reversed(graph.nodes):
+        smaller = graph.without(node)
+        decides_a_shape = any(v.dtype == np.int64 for v in smaller.inputs[len(graph.inputs) :])
+        if smaller.outputs and not decides_a_shape and (found := fails(smaller, way)):
+            graph, failure = smaller, found
+    return graph, way, failure
 
 
 def _search(seed, family, condition):

@@ -14,7 +14,7 @@ def trial(seed, family=None, in_every_way=False, ledger=None):
     if ledger and not _is_new(Path(ledger, graph.digest)):
         return [("graphs, repeated and left out", drawn.family)]
     counted = [("graphs, distinct", drawn.family)]
-    counted += [(f"op {op}", drawn.family) for op in {n.op_type for n in graph.model.graph.node}]
+    counted += [(f"op {op}", drawn.family) for op in {n.op_type for n in graph.nodes}]
     for way in [each.suited_to(graph) for each in every_way(seed)] if in_every_way else [drawn]:
         with firings() as fired:
             check(graph, way)

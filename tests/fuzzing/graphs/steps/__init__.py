@@ -3,7 +3,16 @@
 `STEPS` lists a step once for each share of the draws that it gets.
 """
 
-from fuzzing.graphs.steps import arithmetic, control, movement, products, quantized, windows
+from fuzzing.graphs.steps import (
+    arithmetic,
+    assorted,
+    constants,
+    control,
+    movement,
+    products,
+    quantized,
+    windows,
+)
 
-_PLAIN = [*arithmetic.STEPS, *movement.STEPS, *windows.STEPS, *products.STEPS, *quantized.STEPS]
-STEPS = [*_PLAIN, *control.STEPS]
+_FAMILIES = arithmetic, movement, windows, products, quantized, constants, assorted, control
+STEPS = [step for family in _FAMILIES for step in family.STEPS]

@@ -3,7 +3,8 @@
 import numpy as np
 import onnx
 
-from fuzzing.graphs.growth import FLOAT, names_read
+from fuzzing.graphs.graph import names_read
+from fuzzing.graphs.growth import FLOAT
 from fuzzing.graphs.refereeing import Value, require
 from fuzzing.graphs.steps import arithmetic, movement, products, windows
 
@@ -42,7 +43,7 @@ def _add(g, op, operands, results, **attributes):
     node = onnx.helper.make_node(op, names, [g.name("t") for _ in range(results)], **attributes)
     read = set(names_read([node]))
     seen = {v.name: v for v in (*g.inputs, *g.weights, *g.in_scope) if v.name in read}
-    return g.add(node, list(seen.values()), floor=windows.winograd_noise)[0]
+    return g.add(node, list(seen.values()), floor=windows.noise)[0]
 
 
 def _state(g):

@@ -82,6 +82,28 @@ def dense(g):
     return _ending(g, g.node("Add", y, _bias(g, columns, scale), exact=True) if g.one_in(2) else y)
 
 
+def residual(g):
+    x = g.operand((4, 2, 3), FLOAT, exact=True)
+    sides = x, g.partner(x.shape, FLOAT)
+    require(sides[1].is_exact)
+    (first, one), (second, other) = (rounded(g, each) for each in sides)
+    require(1 / 256 < one / other < 256)
+    return _ending(g, g.node("Add", first, second, exact=True))
+
+
+def on_codes(g):
+    """QLinearConv and QLinearMatMul. The weights are as in `integer_product`."""
+    x = windows.image(g, dtype=np.dtype("uint8"))
+    op, (shape, settings) = "QLinearConv", _filter_shape(g, x)
+    if g.one_in(2):
+        op, shape, settings = "QLinearMatMul", (x.shape[-1], g.pick(products.WIDTHS)), {}
+    weights = g.constant(g.data(shape, "int8") // 4, np.int8)
+    operands = [x, *_parameters(g, 0.5, x.dtype), weights, g.constant(0.25, FLOAT)]
+    operands += [g.constant(0, np.int8), g.constant(g.pick([16, 2]), FLOAT)]
+    # An even zero point, since engines differ on whether it is added before ties are rounded.
+    return g.node(op, *operands, g.constant(g.pick([0, 128]), x.dtype), **settings)
+
+
 def integer_product(g):
     """Weights of seven bits, since ONNX Runtime adds pairs of products in sixteen."""
     x = windows.image(g, dtype=_byte_type(g))
@@ -93,4 +115,4 @@ def integer_product(g):
     return g.node(op, x, g.constant(weights, weights.dtype), *zeros, **settings)
 
 
-STEPS = [conv] * 3 + [dense] * 2 + [integer_product]
+STEPS = [conv] * 3 + [dense] * 2 + [integer_product, residual, on_codes]

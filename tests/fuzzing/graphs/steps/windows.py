@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fuzzing.graphs.growth import FLOAT
-from fuzzing.graphs.refereeing import WINOGRAD_NOISE, require
+from fuzzing.graphs.refereeing import require
 from fuzzing.graphs.steps import arithmetic, movement
 from support import windows
 
@@ -90,8 +90,9 @@ def followed(g, x):
     return x
 
 
-def winograd_noise(largest):
-    return WINOGRAD_NOISE * largest
+def noise(largest):
+    """What Winograd may add to any result, however small."""
+    return 1e-5 * largest
 
 
 def _layer(g, op, x, shape, features, in_numpy, **settings):
@@ -105,7 +106,7 @@ def _layer(g, op, x, shape, features, in_numpy, **settings):
         return [(wide + sum(b.reshape(-1, *[1] * (x.rank - 2)) for b in bias)).astype(x.dtype)]
 
     is_plain = x.dtype == FLOAT and not settings.keys() & {"auto_pad", "output_shape"}
-    floor = winograd_noise if max(shape[2:]) > 1 and settings["group"] == 1 else None
+    floor = noise if max(shape[2:]) > 1 and settings["group"] == 1 else None
     require(x.shape[0] or is_plain)
     return g.node(op, *operands, referee=None if is_plain else referee, floor=floor, **settings)
 
@@ -231,7 +232,7 @@ def resize(g):
     settings["coordinate_transformation_mode"] = g.pick(transforms)
     settings["nearest_mode"] = g.pick([None, "floor", "ceil", "round_prefer_ceil"])
     if mode == "linear":  # a coordinate is rounded, and more the larger that it is
-        settings["floor"] = winograd_noise
+        settings["floor"] = noise
     if g.opset < 13:
         return g.node("Resize", x, roi=np.float32([]), scales=scales, **settings)
     return g.node("Resize", x, sizes=(scales * x.shape).astype(np.int64), **settings)
