@@ -45,26 +45,32 @@ def race(engines: list[str], path: Path, threads: int, rounds: int) -> list[floa
     return [min(times) for times in zip(*turns, strict=True)]
 
 
+def table_row(model: str, threads: int, times: list[float]) -> str:
+    """The speed-up is over the faster rival."""
+    cells = " | ".join(f"{float(f'{seconds * 1e3:.3g}'):g}" for seconds in times)
+    return f"| {model} | {threads} | {cells} | {min(times[1:]) / times[0]:.2f}x |"
+
+
 def main() -> None:
     from workloads import CASES, NETWORKS, write_workload  # the engines' processes need none of it
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", default=NETWORKS + CASES, help="names, or ONNX files")
-    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=3)
     options, engines = parser.parse_args(), installed_engines()
     if "onnxruntime" not in engines:
         parser.error("install onnxruntime, which is both a rival and the referee")
 
-    headings = [f"{engine} {version}, ms" for engine, version in engines.items()]
-    print(f"| Model | {' | '.join(headings)} | Speed-up over the faster rival |")
-    print("|---" + "|--:" * (len(engines) + 1) + "|")
+    print(", ".join(f"{engine} {version}" for engine, version in engines.items()), end="\n\n")
+    headings = ["Threads", *(f"{engine}, ms" for engine in engines), "Speed-up"]
+    print(f"| Model | {' | '.join(headings)} |\n|---{'|--:' * len(headings)}|")
     for name in options.models:
         with tempfile.TemporaryDirectory() as folder:
             path = write_workload(name, Path(folder))
-            ours, *rivals = times = race(list(engines), path, options.threads, options.rounds)
-        cells = " | ".join(f"{float(f'{seconds * 1e3:.3g}'):g}" for seconds in times)
-        print(f"| {Path(name).stem} | {cells} | {min(rivals) / ours:.2f}x |", flush=True)
+            for threads in options.threads:
+                times = race(list(engines), path, threads, options.rounds)
+                print(table_row(Path(name).stem, threads, times), flush=True)
 
 
 if __name__ == "__main__":
