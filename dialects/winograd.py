@@ -20,6 +20,8 @@ from stepwell.dialects.window import ceil_div
 
 NOTE = "winograd"  # on each of the three generics: the fields of their WinogradLayer
 TILES = (2, 3, 4, 5, 6)
+# Speech models magnify rounding: with eight points, a synthesiser's error was four times as large.
+_MOST_POINTS_OF_A_SIGNAL = 6
 
 Matrices: TypeAlias = Sequence[Tensor]
 """A transform for each of a layer's `distinct_lines`."""
@@ -44,7 +46,8 @@ class ConvolutionShape:
         if not filtering or any(taps <= stride for taps, stride in filtering):
             return ()
         longest = max(ceil_div(taps, stride) for taps, stride in filtering)
-        return tuple(tile for tile in TILES if Line(tile, longest).span <= MOST_POINTS)
+        most = _MOST_POINTS_OF_A_SIGNAL if self.height == self.kernel[0] == 1 else MOST_POINTS
+        return tuple(tile for tile in TILES if Line(tile, longest).span <= most)
 
 
 @dataclass(frozen=True)

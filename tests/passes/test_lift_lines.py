@@ -13,8 +13,8 @@ def layer(settings, filters="48,64,3", batch=1):
 
 @pytest.mark.parametrize(
     "case",
-    [layer("pads = [1,1]"), layer("pads = [0,3]", "48,64,7", 2), layer("strides = [2]", "48,64,5")],
-    ids=["3 taps", "7 taps", "stride 2"],
+    [layer("pads = [1,1]"), layer("pads = [0,3]", "48,64,5", 2), layer("strides = [2]", "48,64,5")],
+    ids=["3 taps", "5 taps", "stride 2"],
 )
 def test_a_line_and_its_epilogue_are_one_winograd_kernel(case):
     calls = checked_kernels(case, "plan-memory").function("main").calls
@@ -23,7 +23,7 @@ def test_a_line_and_its_epilogue_are_one_winograd_kernel(case):
 
 @pytest.mark.parametrize(
     "case",
-    [layer("dilations = [2]"), layer("group = 2", "48,32,3"), layer("pads = [0,0]", "48,64,8")],
+    [layer("dilations = [2]"), layer("group = 2", "48,32,3"), layer("pads = [0,0]", "48,64,6")],
     ids=["dilated", "grouped", "too long"],
 )
 def test_a_line_that_winograd_cannot_take_stays_as_it_is(case):

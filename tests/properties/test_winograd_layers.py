@@ -34,7 +34,7 @@ def test_layer_with_a_fused_residual(seed):
         f"c = Conv {settings} (x, w_)  s = Add (c, skip)  y = Relu (s)",
         seed=seed,
     )
-    tiles = ConvolutionShape(*[1] * 5, kernel, strides).tiles
+    tiles = ConvolutionShape(batch, *result[2:], channels, features, kernel, strides).tiles
     forced = Winograd(tile=int(pick(generator, tiles)))
     passes = tuple(forced if each == Winograd() else each for each in STANDARD.optimize)
     assert "winograd" in ir_after(case, *passes, *STANDARD.outline).calls
