@@ -4,12 +4,14 @@ import onnx
 from mlir import ir
 
 import stepwell.dialects.onnx.operators  # noqa: F401  (registers the converters)
+from stepwell.dialects.builtin import new_context
 from stepwell.dialects.onnx import validation
 from stepwell.dialects.onnx.builder import MainBuilder
 from stepwell.dialects.onnx.conversion import convert_node
-from stepwell.dialects.onnx.library import Library
+from stepwell.dialects.onnx.cuts import RunTimeValueError
+from stepwell.dialects.onnx.library import Library, domain_of
 from stepwell.dialects.onnx.scope import Scope
-from stepwell.dialects.onnx.signature import Shapes, bind_inputs
+from stepwell.dialects.onnx.signature import OpenShapeError, Shapes, bind_inputs
 from stepwell.runtime.errors import ModelError
 from stepwell.runtime.program import Weights
 
@@ -26,6 +28,20 @@ def import_model(model: onnx.ModelProto, shapes: Shapes) -> tuple[ir.Module, Wei
         convert_node(proto, validation.node_name(proto, position), opset, scope, main)
     names = dict.fromkeys(value.name for value in graph.output)
     return module, main.finish([(name, scope.get(name, "the graph's output")) for name in names])
+
+
+def require_valid(model: onnx.ModelProto, shapes: Shapes) -> None:
+    """For a tool that rewrites a model before it compiles it. Open shapes leave less to check."""
+    try:
+        with new_context():
+            import_model(model, shapes)
+    except (OpenShapeError, RunTimeValueError):
+        library, opset = Library.of(model), validation.default_opset(model)
+        for position, node in enumerate(model.graph.node):
+            is_standard = not (domain_of(node) or library.local_function(node))
+            if is_standard and (fault := validation.fault_of_form(node, opset)):
+                name = validation.node_name(node, position)
+                raise ModelError(f"node {name!r}: {fault}. Export the model again.") from None
 
 
 def checked_opset(model: onnx.ModelProto) -> int:

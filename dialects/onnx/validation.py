@@ -1,11 +1,11 @@
 """Checks a model against ONNX's operator schemas before it is converted."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import onnx
 
 from stepwell.dialects.builtin import DType
+from stepwell.dialects.onnx.attribute_values import check_attribute_values
 from stepwell.dialects.onnx.library import (
     Library,
     domain_of,
@@ -22,15 +22,6 @@ from stepwell.runtime.errors import ModelError, UnsupportedError
 OLDEST_OPSET = 7
 
 _NAMES_LISTED = 5
-# ONNX defines these for 0 and 1 alone, and engines differ on other values.
-_FLAGS = {
-    *("align_corners", "allowzero", "antialias", "ceil_mode", "count_include_pad"),
-    *("exclude_outside", "exclusive", "fmod", "input_forget", "inverse"),
-    *("is_causal", "keepdims", "largest", "layout", "new_axis"),
-    *("noop_with_empty_axes", "onesided", "periodic", "reverse", "select_last_index"),
-    *("sorted", "storage_order", "training_mode", "upper"),
-}
-_COEFFICIENTS = frozenset({"alpha", "beta", "bias", "epsilon", "gamma", "scale", "spatial_scale"})
 
 
 def node_name(node: onnx.NodeProto, position: int) -> str:
@@ -114,15 +105,22 @@ def check_node(node: Node) -> None:
         return
     if schema and not domain and node.opset < OLDEST_OPSET:
         _require_unchanged(node, schema)
-    context = onnx.checker.C.CheckerContext()
-    context.ir_version, context.opset_imports = onnx.IR_VERSION, {domain: version_of(node)}
-    try:
-        onnx.checker.check_node(_alone(node.proto), context)
-    except (onnx.checker.ValidationError, ValueError) as error:
-        node.invalid(str(error).splitlines()[0].rstrip("."))
+    if fault := fault_of_form(node.proto, version_of(node)):
+        node.invalid(fault)
     if schema:
         _check_types(node, schema)
-        _check_attribute_values(node)
+        check_attribute_values(node)
+
+
+def fault_of_form(proto: onnx.NodeProto, version: int) -> str | None:
+    """What ONNX's checker finds in the node, which needs no types or shapes."""
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, {domain_of(proto): version}
+    try:
+        onnx.checker.check_node(_alone(proto), context)
+    except (onnx.checker.ValidationError, ValueError) as error:
+        return str(error).splitlines()[0].rstrip(".")
+    return None
 
 
 def _require_unchanged(node: Node, schema: onnx.defs.OpSchema) -> None:
@@ -169,14 +167,6 @@ def _check_types(node: Node, schema: onnx.defs.OpSchema) -> None:
         first = bound.setdefault(formal.type_str, tensor.dtype)
         if first != tensor.dtype and formal.is_homogeneous:
             node.invalid(f"inputs that must share a type are {first} and {tensor.dtype}")
-
-
-def _check_attribute_values(node: Node) -> None:
-    for each in node.proto.attribute:
-        if each.name in _FLAGS and each.i not in (0, 1):
-            node.invalid(f"{each.name} must be 0 or 1, not {each.i}")
-        if each.name in _COEFFICIENTS and not math.isfinite(each.f):
-            node.invalid(f"{each.name} must be a finite number, not {each.f}")
 
 
 def _abridged(names: list[str]) -> str:

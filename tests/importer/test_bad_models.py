@@ -72,6 +72,8 @@ def test_unsupported_operators_are_listed_together_with_their_nodes():
         ("y = Celu <alpha = inf> (x)", "alpha must be a finite number"),
         ('y = DepthToSpace <blocksize = 1, mode = ""> (x)', "mode is '', but must be one of"),
         ("y = Elu <alpha: float = @slope> (x)", "alpha refers to a function's attribute"),
+        ("y = Celu <alpha = 0.0> (x)", "alpha must be a number to divide by"),
+        ("y = RNN <clip = -1.0> (x, w, w)", "clip must be above 0"),
         ("y = Relu (x, x)", "input size 2"),
         ("y = Relu <colour = 1> (x)", "Unrecognized attribute"),
         ("y = Add (x, w)", "do not broadcast"),
