@@ -1,0 +1,1 @@
+"""Damages our own small files, and uses them as a user would."""

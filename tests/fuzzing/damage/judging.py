@@ -1,0 +1,60 @@
+"""Whether the outputs of a damaged model that still compiles are right."""
+
+import contextlib
+
+import numpy as np
+import onnx
+from onnx.reference import ReferenceEvaluator
+
+import stepwell
+from fuzzing.damage.protos import messages
+from stepwell.dialects.formats import working_dtype
+from stepwell.dialects.onnx.types import to_array
+from stepwell.pipelines.comparison import compare
+from stepwell.tools.referee import expected_outputs
+
+
+def judge(model, feeds, outputs):
+    """ONNX Runtime is the referee, and only ONNX's reference can overrule it.
+
+    Where it gives no answer and the reference does not agree either, -O0 must.
+    """
+    first = _ask_onnxruntime(model, feeds)
+    if _agree(outputs, first) or _agree(outputs, _ask_reference(model, feeds)):
+        return "right"
+    if any(map(_is_extreme, messages(model))):
+        return "overflows"
+    assert first is None, f"ONNX Runtime gives {first}, not {outputs}"
+    plain = stepwell.compile(model, opt_level=0).run(feeds)
+    assert _agree(outputs, plain), f"-O0 gives {plain}, not {outputs}"
+    return "as at -O0"
+
+
+def _is_extreme(message):
+    """A float so large that sums overflow or cancel, and that casts to integers are undefined."""
+    values = []
+    if isinstance(message, onnx.AttributeProto):
+        values = [message.f, *message.floats]
+    elif isinstance(message, onnx.TensorProto):
+        with contextlib.suppress(stepwell.StepwellError):  # an unused one may be past reading
+            array = to_array(message, "")
+            values = array if working_dtype(array.dtype).kind == "f" else []
+    return not np.all(np.abs(np.asarray(values, np.float64)) < 1e6)
+
+
+def _ask_onnxruntime(model, feeds):
+    with contextlib.suppress(stepwell.UsageError):
+        return expected_outputs(model, feeds, is_plain=True)[1]
+
+
+def _ask_reference(model, feeds):
+    with contextlib.suppress(Exception):
+        evaluator = ReferenceEvaluator(model)
+        results = map(np.asarray, evaluator.run(None, feeds))
+        return dict(zip(evaluator.output_names, results, strict=True))
+
+
+def _agree(outputs, expected):
+    return expected is not None and all(
+        compare(array, expected[name], opt_level=3).agrees for name, array in outputs.items()
+    )
