@@ -55,6 +55,13 @@ def test_means_that_do_not_suit_a_layer_are_refused():
         stepwell.quantize(case.model, profile=profile)
 
 
+@pytest.mark.parametrize("batch", ["1", "N"])
+def test_an_invalid_model_is_refused_before_it_is_rewritten(batch):
+    text = MODEL.read_text().replace("MatMul (x, a)", "MatMul ()").replace("[1,4]", f"[{batch},4]")
+    with pytest.raises(stepwell.ModelError, match=r"node 'first'.*input size 0"):
+        stepwell.quantize(onnx.parser.parse_model(text), ROWS)
+
+
 def test_a_version_1_profile_opens():
     model = stepwell.quantize(MODEL, profile=OLD_PROFILE, method="percentile").model
     values = {t.name: onnx.numpy_helper.to_array(t) for t in model.graph.initializer}

@@ -13,7 +13,7 @@ import onnx
 
 from stepwell.dialects.builtin import FLOAT32
 from stepwell.dialects.onnx.external import embed_external_data
-from stepwell.dialects.onnx.importer import checked_opset
+from stepwell.dialects.onnx.importer import require_valid
 from stepwell.dialects.onnx.loading import Source, load_model
 from stepwell.dialects.onnx.signature import Shapes, Signature
 from stepwell.pipelines.compilation import Settings
@@ -98,7 +98,7 @@ def quantize_with(
     if calibration is None and recipe.keep_worst:
         raise UsageError("the worst layers are found by running samples. Give calibration data.")
     require_runnable(settings.described())
-    model = _own_copy(source)
+    model = _own_copy(source, settings.shapes or {})
     identity, signature = fingerprint(model), Signature(model.graph, settings.shapes or {})
     graph = FloatGraph(model)
     layers = _require_layers(graph)
@@ -130,14 +130,14 @@ def quantize_with(
     return Quantized(result, profile, report, overall)
 
 
-def _own_copy(source: Source) -> onnx.ModelProto:
+def _own_copy(source: Source, shapes: Shapes) -> onnx.ModelProto:
     model = copy.deepcopy(load_model(source))
-    checked_opset(model)
     weights = sum(math.prod(tensor.dims) for tensor in model.graph.initializer)
     if weights * FLOAT32.itemsize > onnx.checker.MAXIMUM_PROTOBUF:
         raise UnsupportedError(
             f"the model has {weights:,} weights, and only one of under 2 GB can be quantised."
         )
+    require_valid(model, shapes)  # which reads the weights
     embed_external_data(model)
     return model
 
