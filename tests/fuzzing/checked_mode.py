@@ -37,11 +37,6 @@ def checked_mode(guard="trailing"):
         yield
 
 
-def unchecked_mode():
-    """For a test of the runtime's own use of memory."""
-    return mock.patch.object(Executable, "_call", _unchecked_call)
-
-
 class _Guarded:
     """`size` bytes of NaN between two guards."""
 

@@ -8,7 +8,7 @@ import pytest
 from mlir import ir
 
 import stepwell
-from fuzzing.checked_mode import GUARDS, checked_mode, unchecked_mode
+from fuzzing.checked_mode import GUARDS, checked_mode
 from stepwell.dialects import func
 from support.forking import in_child
 from support.models import graph
@@ -61,8 +61,7 @@ def planted(source, target, alone=False):
 @pytest.mark.parametrize("guard", GUARDS)
 def test_sound_code_is_left_alone(guard):
     case = graph("float[5,8] x, float[8,19] w_", "p = MatMul (x, w_)  y = Softmax (p)")
-    with unchecked_mode():
-        expected = stepwell.compile(case.model).run(case.feeds)["y"]
+    expected = stepwell.compile(case.model).run(case.feeds)["y"]
     with checked_mode(guard):
         np.testing.assert_array_equal(stepwell.compile(case.model).run(case.feeds)["y"], expected)
 
@@ -91,7 +90,6 @@ def test_a_stray_write_away_from_the_guard_is_noticed():
 
 def test_stale_memory_is_nan():
     model, out = planted((Y, 1), (Y, 0), alone=True), {"y": EXPECTED.copy()}
-    with unchecked_mode():
-        assert np.isfinite(model.run(CASE.feeds, out)["y"]).all()
+    assert np.isfinite(model.run(CASE.feeds, out)["y"]).all()
     with checked_mode():
         assert np.isnan(model.run(CASE.feeds, out)["y"]).all()

@@ -65,10 +65,10 @@ def gauges():
 
 
 def growth(step, count):
-    """Of each gauge, over `step(0)` to `step(count - 1)`."""
+    """Of each gauge, over `count` calls of `step`."""
     before = gauges()
-    for number in range(count):
-        step(number)
+    for _ in range(count):
+        step()
     return {name: value - before[name] for name, value in gauges().items()}
 
 
