@@ -31,10 +31,14 @@ class Bug:
     def planted(self):
         """With a cache of its own, since a cache's keys know only of the source."""
         right = getattr(self.owner, self.name)
+
+        def faulty(*arguments, **options):
+            return self.faulty(right, *arguments, **options)
+
         with (
             tempfile.TemporaryDirectory() as cache,
             mock.patch.dict(os.environ, STEPWELL_CACHE_DIR=cache),
-            mock.patch.object(self.owner, self.name, lambda *given: self.faulty(right, *given)),
+            mock.patch.object(self.owner, self.name, faulty),
         ):
             yield
 
@@ -80,11 +84,11 @@ BUGS = {
 
 
 def is_exposed_by(bug, seed):
-    """Whether the seed's graph fails with the bug, and only with it."""
+    """Whether the seed's graph compiles and fails with the bug, and passes without it."""
     graph, way = example(seed, bug.family)
     with bug.planted():
         fails = failure_of(graph, way)
-    return bool(fails) and not failure_of(graph, way)
+    return bool(fails) and "CompilerError" not in fails and not failure_of(graph, way)
 
 
 def _hunt(name, seeds):

@@ -45,7 +45,7 @@ def shrunk(seed, family=None, way=None, seconds=120, fails=failure_of):
         if found and len(graph.nodes) > len(found[0][0].nodes):
             return False  # it is simpler only in its draws, and not worth a compilation
         tried = way.suited_to(graph) if way else drawn
-        key = graph.model.SerializeToString(), *map(bytes, graph.feeds.values()), tried
+        key = graph.model.SerializeToString(), *(v.array.tobytes() for v in graph.inputs), tried
         if key not in outcomes:
             outcomes[key] = fails(graph, tried)
         if outcomes[key]:
