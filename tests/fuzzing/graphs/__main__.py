@@ -5,15 +5,11 @@ import multiprocessing
 import os
 import sys
 import tempfile
-import textwrap
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import numpy as np
-import onnx
-
 from fuzzing import campaign
-from fuzzing.graphs.search import example, failure_of, shrunk
+from fuzzing.graphs.search import example, failure_of, shrunk, write_failure
 from fuzzing.graphs.trial import trial, warm_up
 from fuzzing.graphs.ways import every_way
 
@@ -54,9 +50,7 @@ def _write_shrunk(arguments, seed):
     graph, way, failure = found
     arguments.failures.mkdir(parents=True, exist_ok=True)
     path = arguments.failures / f"{seed}.onnxtxt"
-    heading = textwrap.indent(f"{way}\n{failure.strip()}", "# ")
-    path.write_text(f"{heading}\n{onnx.printer.to_text(graph.model)}\n")
-    np.savez(path.with_suffix(".npz"), **graph.feeds)
+    write_failure(path, graph, way, failure)
     return f"Shrunk to {len(graph.nodes)} nodes, in {path}"
 
 

@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import random
+import textwrap
 import time
 from unittest import mock
 
 import hypothesis
 import numpy as np
+import onnx
 from hypothesis import Phase, strategies
 from hypothesis.errors import NoSuchExample
 from hypothesis.internal.conjecture.providers import HypothesisProvider
@@ -65,6 +67,13 @@ def _pruned(graph, way, failure, fails):
         if smaller.outputs and not decides_a_shape and (found := fails(smaller, way)):
             graph, failure = smaller, found
     return graph, way, failure
+
+
+def write_failure(path, graph, way, failure):
+    """As ONNX text under a comment on what went wrong, with its feeds in a file beside it."""
+    heading = textwrap.indent(f"{way}\n{failure.strip()}", "# ")
+    path.write_text(f"{heading}\n{onnx.printer.to_text(graph.model)}\n")
+    np.savez(path.with_suffix(".npz"), **graph.feeds)
 
 
 def _search(seed, family, condition):
