@@ -5,6 +5,7 @@ import onnxruntime
 from onnx.reference import ReferenceEvaluator
 
 import stepwell
+from fuzzing.checked_mode import checked_mode
 
 # The largest error allowed, as a share of the largest expected magnitude, by element size.
 TOLERANCES = {4: 1e-4, 8: 1e-9}
@@ -43,9 +44,9 @@ def assert_agree(outputs, expected, level=3, share=None):
 
 
 def check(case, levels=(0, 1, 2, 3), expected=None, **options):
+    """Code for a CPU runs in the checked mode, against the leading guard at even levels."""
     expected = expected or expected_outputs(case)
     for level in levels:
-        model = stepwell.compile(case.model, opt_level=level, **options)
-        assert_agree(
-            model.run(case.feeds), expected, level, NARROW_TOLERANCES.get(options.get("precision"))
-        )
+        with checked_mode("trailing" if level % 2 else "leading"):
+            outputs = stepwell.compile(case.model, opt_level=level, **options).run(case.feeds)
+        assert_agree(outputs, expected, level, NARROW_TOLERANCES.get(options.get("precision")))
