@@ -327,6 +327,8 @@ class Builder:
 
     def prefetch(self, buffer: ir.Value, offset: Affine, level: int = 2) -> None:
         """Ask for a line in cache `level`. An offset past the buffer's end is harmless."""
+        if not isinstance(buffer.type, ir.MemRefType):  # a table, which is small and is no argument
+            return
         create(
             "memref.prefetch",
             [buffer, self.index(offset)],

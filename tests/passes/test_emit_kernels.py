@@ -57,3 +57,22 @@ def test_a_square_tile_of_three_transposes():
         return replace(pipeline, plan=(*pipeline.plan, PresetSchedules(square)))
 
     check(graph("float[3,9] x", "y = Transpose (x)"), [3], pipeline=edit)
+
+
+def test_a_table_is_not_prefetched():
+    """Winograd's filter transform reads its matrix from a constant in the kernel."""
+
+    def prefetching(kernel, module):
+        def decide(knob, options, usual):
+            return True if "prefetch" in knob else knobs.get(knob, usual)
+
+        space = schedule_space(kernel, module)
+        return space and space.traced(decide)[0]
+
+    def edit(pipeline):
+        forced = pipeline.replace("winograd", "winograd{tile=6}")
+        return replace(forced, plan=(*pipeline.plan, PresetSchedules(prefetching)))
+
+    knobs = {"vector_loop": 5, "column_loop": 5, "width": 8, "row_loops": (2,), "rows": 2}
+    case = graph("float[3,8,7,2] x, float[8,8,1,2] w_", "y = Conv <strides = [4,1]> (x, w_)")
+    check(case, [3], pipeline=edit)
