@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from mlir import ir
 
+from stepwell.dialects import affine
 from stepwell.dialects.affine import Affine
 from stepwell.dialects.contraction import Product
 from stepwell.dialects.dot import Dot
@@ -75,11 +76,13 @@ class Accumulator:
             step = index.factor(loops[0])
             if len(starts) != 1 or step < 1 or index.divisions:
                 return None, {}
-            stop = (bound + step - 1 - starts.pop()) // step
-            low, high = self._builder.bounds(stop)
+            # Judged on the nest, since the bounds of the loops as built vary with the threads, and
+            # a term that keeps its limit is not fused with the sum, and so rounds otherwise.
+            stop = (bound + step - 1 - (index - affine.loop(loops[0]) * step)) // step
+            low, high = stop.bounds(self._nest.extents)
             if low < 0 or high > self._nest.extents[loops[0]]:
                 return None, {}
-            stops[loops[0]] = stop
+            stops[loops[0]] = stop.substitute(self._slots[0].point)
         return product and replace(product, limits=()), stops
 
     def _fitting_dot(self) -> Dot | None:

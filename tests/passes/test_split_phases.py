@@ -1,5 +1,6 @@
 import numpy as np
 
+import stepwell
 from stepwell.passes.graph.split_phases import SplitPhases
 from support import windows
 from support.models import graph
@@ -36,3 +37,11 @@ def test_an_infinite_pixel_reaches_only_the_outputs_under_its_taps():
     case.feeds["x"][0, 0, 4] = np.inf
     image, filters = case.feeds["x"], case.weights["w_pos_"]
     check(case, expected={"y": windows.convolve_transposed(image, filters, 1, [3], [1], [0], [28])})
+
+
+def test_phases_of_uneven_length_give_the_same_bits_on_any_number_of_threads():
+    case = graph(
+        "float[1,1,7,13] x, float[1,16,6,13] w_", "y = ConvTranspose <strides = [1,2]> (x, w_)"
+    )
+    alone, shared = (stepwell.compile(case.model, threads=n).run(case.feeds)["y"] for n in (1, 7))
+    np.testing.assert_array_equal(alone, shared)
