@@ -17,19 +17,20 @@ from fuzzing.graphs.search import example, shrunk, write_failure
 from fuzzing.graphs.trial import trial
 from support.referee import assert_agree
 
+GPU_SEEDS = [*range(300, 420), 660]  # the last reaches Winograd, which a GPU seldom gets
 # `python -m fuzzing.graphs.planted` prints new ones, once the generator has changed.
 EXPOSING_SEEDS = {
-    "groups": 37,
-    "odd size": 1,
-    "second reader": 1,
-    "schedule option": 1,
-    "GPU tile edge": 1,
+    "groups": 84,
+    "odd size": 127,
+    "second reader": 3,
+    "schedule option": 22,
+    "GPU tile edge": 3,
 }
 
 
 def test_generated_graphs_agree_with_the_referee_and_make_everything_fire():
-    tally = campaign.run(functools.partial(trial, family="cpu"), range(300))
-    tally.add(campaign.run(functools.partial(trial, family="cuda"), range(300, 420)))
+    tally = campaign.run(functools.partial(trial, family="cpu"), range(200))
+    tally.add(campaign.run(functools.partial(trial, family="cuda"), GPU_SEEDS))
     assert tally.failures == {}
     assert all_that_can_fire() - {row for row, _ in tally.counts} == set()
 

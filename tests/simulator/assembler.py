@@ -11,8 +11,8 @@ from simulator import require
 
 
 @functools.cache
-def assemble(ptx):
-    """Every kernel must assemble with no spill and no warning. Gives the most registers used."""
+def assemble(ptx, may_spill=False):
+    """Every kernel must assemble with no warning, and as a rule no spill. Gives its registers."""
     (ptxas,) = (f for f in importlib.metadata.files("nvidia-cuda-nvcc") if f.name == "ptxas")
     architecture = re.search(r"^\.target (\w+)", ptx, re.MULTILINE)[1]
     with tempfile.TemporaryDirectory() as folder:
@@ -21,5 +21,6 @@ def assemble(ptx):
         result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     report = result.stderr
     require(result.returncode == 0, report)
-    require(not re.search(r"warning|Performance Loss|[1-9]\d* bytes spill", report), report)
+    require("warning" not in report, report)
+    require(may_spill or not re.search(r"Performance Loss|[1-9]\d* bytes spill", report), report)
     return max(map(int, re.findall(r"Used (\d+) registers", report)), default=0)

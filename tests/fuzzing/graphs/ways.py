@@ -1,12 +1,17 @@
 """The ways to compile and run a graph, each of which must give the referee's answer."""
 
+import contextlib
+import functools
 import tempfile
 from dataclasses import dataclass, replace
+from unittest import mock
 
 from hypothesis import strategies
 
 import stepwell
 from fuzzing.checked_mode import GUARDS, checked_mode
+from simulator import driver
+from simulator.assembler import assemble
 from simulator.installing import simulated_gpu
 from stepwell.pipelines.comparison import compare
 from support.sweeps import RUNNABLE_TARGETS
@@ -96,9 +101,7 @@ def check(graph, way):
 
 def _outputs(graph, way):
     on_cpu = way.family == "cpu"
-    machine = (
-        checked_mode(way.guard) if on_cpu else simulated_gpu(way.architecture, way.multiprocessors)
-    )
+    machine = checked_mode(way.guard) if on_cpu else _gpu(way)
     options = {"threads": way.threads} if on_cpu else {"precision": way.precision}
     pipeline = None if way.schedules is None else at_random(way.schedules)
     with machine:
@@ -108,3 +111,13 @@ def _outputs(graph, way):
         with tempfile.TemporaryDirectory() as folder:
             model.save(f"{folder}/bundle")
             return stepwell.load(f"{folder}/bundle").run(graph.feeds)
+
+
+@contextlib.contextmanager
+def _gpu(way):
+    """A spill costs time and changes no answer. The tests of real networks forbid it."""
+    with (
+        simulated_gpu(way.architecture, way.multiprocessors),
+        mock.patch.object(driver, "assemble", functools.partial(assemble, may_spill=True)),
+    ):
+        yield

@@ -89,7 +89,8 @@ def attention(g):
     require(x.array.size)
     (batch, queries, heads, depth), keys = x.shape, g.pick([x.shape[1], 1, 7, 16, 24, 35])
     widths = depth, g.pick([depth, depth, 4])
-    k, v = (g.partner([batch, keys, g.pick([heads, heads, 1]), n], FLOAT) for n in widths)
+    shapes = [[batch, keys, g.pick([heads, heads, 1]), n] for n in widths]
+    k, v = (g.parameter(shape, fed=not g.one_in(4)) for shape in shapes)
     q, v = (g.node("Transpose", each, perm=[0, 2, 1, 3]) for each in (x, v))
     scores = g.node("MatMul", q, g.node("Transpose", k, perm=[0, 2, 3, 1]))
     scores = g.node("Mul", scores, g.constant(_scale(depth) / 2, FLOAT))
