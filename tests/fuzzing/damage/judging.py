@@ -1,6 +1,7 @@
 """Whether the outputs of a damaged model that still compiles are right."""
 
 import contextlib
+import multiprocessing
 
 import numpy as np
 import onnx
@@ -11,7 +12,10 @@ from fuzzing.damage.protos import messages
 from stepwell.dialects.formats import working_dtype
 from stepwell.dialects.onnx.types import to_array
 from stepwell.pipelines.comparison import compare
+from stepwell.tools.blaming.isolation import Breakdown, isolated
 from stepwell.tools.referee import expected_outputs
+
+_PATIENCE = 5  # seconds
 
 
 def judge(model, feeds, outputs):
@@ -19,8 +23,8 @@ def judge(model, feeds, outputs):
 
     Where it gives no answer and the reference does not agree either, -O0 must.
     """
-    first = _ask_onnxruntime(model, feeds)
-    if _agree(outputs, first) or _agree(outputs, _ask_reference(model, feeds)):
+    first = _ask(_onnxruntime, model, feeds)
+    if _agree(outputs, first) or _agree(outputs, _ask(_reference, model, feeds)):
         return "right"
     if any(map(_is_extreme, messages(model))):
         return "overflows"
@@ -42,16 +46,31 @@ def _is_extreme(message):
     return not np.all(np.abs(np.asarray(values, np.float64)) < 1e6)
 
 
-def _ask_onnxruntime(model, feeds):
+def _ask(referee, model, feeds):
+    """In a fork, since a referee may crash or hang on an odd model. None if it gives no answer."""
+    multiprocessing.current_process().daemon = False  # a daemon may have no children
     with contextlib.suppress(stepwell.UsageError):
+        answer = isolated(lambda _: referee(model, feeds), _PATIENCE)
+        return None if isinstance(answer, Breakdown) else answer
+
+
+def _onnxruntime(model, feeds):
+    if not any(map(_is_a_dilated_same_pool, messages(model))):
         return expected_outputs(model, feeds, is_plain=True)[1]
 
 
-def _ask_reference(model, feeds):
-    with contextlib.suppress(Exception):
-        evaluator = ReferenceEvaluator(model)
-        results = map(np.asarray, evaluator.run(None, feeds))
-        return dict(zip(evaluator.output_names, results, strict=True))
+def _is_a_dilated_same_pool(message):
+    """ONNX Runtime pads it as if it were not dilated."""
+    if not (isinstance(message, onnx.NodeProto) and message.op_type.endswith("Pool")):
+        return False
+    is_same = any(each.s.startswith(b"SAME") for each in message.attribute)
+    return is_same and any(each.name == "dilations" for each in message.attribute)
+
+
+def _reference(model, feeds):
+    evaluator = ReferenceEvaluator(model)
+    results = map(np.asarray, evaluator.run(None, feeds))
+    return dict(zip(evaluator.output_names, results, strict=True))
 
 
 def _agree(outputs, expected):
