@@ -12,8 +12,8 @@ from stepwell.dialects.winograd import ConvolutionShape, WinogradLayer
 
 _FMAS_PER_CYCLE = 2
 # For one vector at one point of a tile, along one axis: to move it, and for each point it meets.
-_MOVING_CYCLES, _MIXING_CYCLES = 0.4, 0.1
-_MEMORY_BYTES_PER_CYCLE = 8  # a model's weights are evicted between runs
+_MOVING_CYCLES, _MIXING_CYCLES = 1.4, 0.1
+_MEMORY_BYTES_PER_CYCLE = 6  # a model's weights are evicted between runs
 _COPIED_BYTES_PER_CYCLE = 4
 _LARGEST_CHUNK = 128
 _REQUIRED_GAIN = 1.1  # Winograd rounds more, so a tie goes to the direct algorithm

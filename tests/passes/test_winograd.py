@@ -40,7 +40,7 @@ def test_the_tile_shrinks_as_weights_come_to_outweigh_the_image():
         found = re.search(r"tile = (\d)", ir_after(case, AssignLayouts(), Winograd()).text)
         return found and int(found[1])
 
-    assert [tile(54, 64), tile(14, 256), tile(7, 512), tile(1, 512)] == [6, 5, 3, None]
+    assert [tile(54, 64), tile(14, 256), tile(7, 512), tile(1, 512)] == [6, 5, 2, None]
 
 
 @pytest.mark.parametrize(
