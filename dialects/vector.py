@@ -278,9 +278,10 @@ class Builder:
     # Memory
 
     def allocate(self, length: int, dtype: DType) -> ir.Value:
-        """A buffer of the running thread's own."""
+        """A buffer of the running thread's own, for the whole function."""
         attributes = {"alignment": to_attribute(ALIGNMENT), "operandSegmentSizes": segments(0, 0)}
-        return create("memref.alloc", [], [flat_type(length, dtype)], 0, **attributes).result
+        with self._scopes[0].end:
+            return create("memref.alloc", [], [flat_type(length, dtype)], 0, **attributes).result
 
     def table(self, array: Array) -> ir.Value:
         """A read-only buffer that holds `array`."""

@@ -93,10 +93,10 @@ def run_pass(each: Pass, module: ir.Module, verify: bool = True) -> None:
 
 
 def run_passes(passes: Iterable[Pass], module: ir.Module) -> None:
-    """Between two of our own passes, the IR is not verified."""
+    """The IR is not verified on its way to one of our own passes, but after a user's."""
     listed = list(_with_upstream_joined(passes))
     for each, following in itertools.zip_longest(listed, listed[1:]):
-        run_pass(each, module, verify=not (_is_own(each) and _is_own(following)))
+        run_pass(each, module, verify=not (each.is_built_in() and _is_own(following)))
 
 
 def _is_own(each: Pass | None) -> bool:

@@ -1,6 +1,7 @@
 """Compiles a planned module: one object for each kernel, in parallel and through the cache."""
 
 import hashlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -133,36 +134,40 @@ def _pool_unit(machine: Machine) -> Unit:
 
 
 def _compile(units: list[Unit], machine: Machine) -> dict[str, CompiledObject]:
-    """MLIR works on this thread, one unit ahead of LLVM, which works on all of them."""
-    cache, workers = ObjectCache(), Background(available_threads())
+    """MLIR works on this thread, one unit ahead of LLVM, which works on all of them.
+
+    A worker waits for the GIL after each call that it makes. So there are two for each core, and
+    it is this thread that writes the cache.
+    """
+    cache, workers = ObjectCache(), Background(2 * available_threads())
+    compiled: dict[str, CompiledObject] = {}
+    jobs: deque[tuple[str, str | None, Future[CompiledObject]]] = deque()
     try:
         with progress_bar(len(units), "compiling kernels") as advance:
-            jobs = {}
             for unit in units:
-                jobs[unit.name] = _start(unit, machine, cache, workers)
-                jobs[unit.name].add_done_callback(lambda _: advance())
-            return {name: job.result() for name, job in jobs.items()}
+                key = unit.pipeline.cache_key(unit.phases, unit.text, machine)
+                if cached := cache.get(key):
+                    compiled[unit.name] = cached
+                    advance()
+                else:
+                    jobs.append((unit.name, key, workers.submit(_generator(unit, machine))))
+                while jobs and (unit is units[-1] or jobs[0][-1].done()):
+                    name, key, job = jobs.popleft()
+                    compiled[name] = job.result()
+                    cache.put(key, compiled[name])
+                    advance()
     finally:
         workers.shutdown()
+    return {unit.name: compiled[unit.name] for unit in units}
 
 
-def _start(
-    unit: Unit, machine: Machine, cache: ObjectCache, workers: Background
-) -> Future[CompiledObject]:
-    key = unit.pipeline.cache_key(unit.phases, unit.text, machine)
-    if cached := cache.get(key):
-        return workers.submit(lambda: cached)
+def _generator(unit: Unit, machine: Machine) -> Callable[[], CompiledObject]:
+    """Lowers the unit, and gives the part of the work that needs no MLIR."""
     lowered = unit.lower()
     launch, llvm_ir = _launches(lowered)[0], translate(lowered)
     effort = _effort_for(lowered, llvm_ir)
-
-    def finish() -> CompiledObject:
-        code = generate(llvm_ir, machine, effort)
-        entry = CompiledObject(code, vars(launch), is_emitted=effort is Effort.SCHEDULED)
-        cache.put(key, entry)
-        return entry
-
-    return workers.submit(finish)
+    is_emitted = effort is Effort.SCHEDULED
+    return lambda: CompiledObject(generate(llvm_ir, machine, effort), vars(launch), is_emitted)
 
 
 def _launches(lowered: ir.Module) -> list[Launch]:

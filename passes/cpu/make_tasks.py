@@ -82,20 +82,24 @@ def _move_allocations_to_workspace(kernel: Function) -> int:
 
 def _lifetimes(kernel: Function) -> dict[ir.Operation, Allocation]:
     """Each memref.alloc, live over the function-level ops that may touch it or a view of it."""
+    if func.SCHEDULE in kernel.op.attributes:  # an emitter allocates first, for the whole kernel
+        listed = (op for op in kernel.operations if op.name == "memref.alloc")
+        return {op: Allocation(_size(op), first=0) for op in listed}
     allocations: dict[ir.Operation, Allocation] = {}
     aliases: dict[ir.Value, set[Allocation]] = {}
-    if "memref.alloc" not in (op.name for op in nested_operations(kernel.op)):
-        return allocations
     for step, outer in enumerate(kernel.operations):
         touched: set[Allocation] = set()
         for op in nested_operations(outer):
             if op.name == "memref.alloc":
-                shaped = op.result.type
-                size = math.prod(shaped.shape) * dtype_of(shaped.element_type).itemsize
-                touched.add(allocations.setdefault(op, Allocation(size)))
+                touched.add(allocations.setdefault(op, Allocation(_size(op))))
             elif aliases:
                 touched.update(*(aliases.get(operand, ()) for operand in op.operands))
         for allocation in touched:
             allocation.use_at(step)
         aliases |= {r: touched for r in outer.results if isinstance(r.type, ir.MemRefType)}
     return allocations
+
+
+def _size(allocation: ir.Operation) -> int:
+    shaped = allocation.result.type
+    return int(math.prod(shaped.shape) * dtype_of(shaped.element_type).itemsize)
