@@ -17,6 +17,7 @@ from fuzzing.graphs.search import example, shrunk, write_failure
 from fuzzing.graphs.trial import trial
 from support.referee import assert_agree
 
+CPU_SEEDS = [*range(200), 399]  # the last reaches `lift-lines`, which few graphs do
 GPU_SEEDS = [*range(300, 420), 660]  # the last reaches Winograd, which a GPU seldom gets
 # `python -m fuzzing.graphs.planted` prints new ones, once the generator has changed.
 EXPOSING_SEEDS = {
@@ -29,7 +30,7 @@ EXPOSING_SEEDS = {
 
 
 def test_generated_graphs_agree_with_the_referee_and_make_everything_fire():
-    tally = campaign.run(functools.partial(trial, family="cpu"), range(200))
+    tally = campaign.run(functools.partial(trial, family="cpu"), CPU_SEEDS)
     tally.add(campaign.run(functools.partial(trial, family="cuda"), GPU_SEEDS))
     assert tally.failures == {}
     assert all_that_can_fire() - {row for row, _ in tally.counts} == set()

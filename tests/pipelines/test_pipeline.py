@@ -142,7 +142,7 @@ def test_the_layout_pass_takes_a_users_choice(layout, stored):
         ("canonicalize{topdown=true}", "Did you mean 'top-down'?"),
         ("cse{eager=true}", "MLIR refuses the pass cse{eager=true}"),
         ("winograd{tile=big}", "winograd's tile must be of type int, not 'big'"),
-        ("winograd{tile=3}", "Winograd has no tile 3"),
+        ("winograd{tile=7}", "Winograd has no tile 7"),
         ("assign-layouts{layout=ncwh!}", "no layout 'ncwh!'"),
         ("func.func(winograd)", "winograd runs on the module"),
         ("cse winograd", "cannot read the pipeline 'cse winograd' at 'winograd'"),

@@ -8,8 +8,8 @@ import pytest
 from mlir import ir
 
 import stepwell
-from fuzzing.checked_mode import GUARDS, checked_mode
 from stepwell.dialects import func
+from support.checked_mode import GUARDS, checked_mode
 from support.forking import in_child
 from support.models import graph
 

@@ -5,7 +5,7 @@ import onnxruntime
 from onnx.reference import ReferenceEvaluator
 
 import stepwell
-from fuzzing.checked_mode import checked_mode
+from support.checked_mode import checked_mode
 
 # The largest error allowed, as a share of the largest expected magnitude, by element size.
 TOLERANCES = {4: 1e-4, 8: 1e-9}

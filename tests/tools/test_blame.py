@@ -105,7 +105,7 @@ def tile_disagrees_with_its_weights(patch):
     """The filters are transformed at the points of another tile."""
 
     def for_another_tile(transform, convolution, layer):
-        other = transforms(Line(6 if layer.tile < 6 else 4, 3)).filter
+        other = transforms(Line(6 if layer.tile < 5 else 4, 3)).filter
 
         def confused(line):
             return replace(transforms(line), filter=np.resize(other, (line.span, line.taps)))
@@ -139,7 +139,7 @@ def winograd_emitter_skips_a_tile(patch):
     wrap(
         patch,
         emit_winograd.WinogradEmitter,
-        "_corner",
+        "_input_corner",
         lambda corner, self, tile: corner(self, tile // 2 * 2),
     )
 

@@ -87,7 +87,8 @@ def test_a_kernel_shows_its_nodes_memory_schedule_and_why_not_winograd(inspect):
     page = inspect(small_network().model)
     click(page, "#tabs", "Kernels")
     click(page, "#nodes", "strided")
-    for fact in "leak LeakyRelu", "float32[1, 7, 7, 16]", "arena", "rows=", "no Winograd: stride 2":
+    why = "no Winograd: the direct algorithm is estimated to be faster"
+    for fact in "leak LeakyRelu", "float32[1, 7, 7, 16]", "arena", "rows=", why:
         expect(page.locator("#details")).to_contain_text(fact)
     assert page.locator(".graph circle").count() == page.locator(".graph button").count()
     assert page.locator(".graph path.near").count() >= 2

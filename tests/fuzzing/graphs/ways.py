@@ -9,11 +9,11 @@ from unittest import mock
 from hypothesis import strategies
 
 import stepwell
-from fuzzing.checked_mode import GUARDS, checked_mode
 from simulator import driver
 from simulator.assembler import assemble
 from simulator.installing import simulated_gpu
 from stepwell.pipelines.comparison import compare
+from support.checked_mode import GUARDS, checked_mode
 from support.sweeps import RUNNABLE_TARGETS
 from support.tuning import at_random
 
