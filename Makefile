@@ -28,6 +28,7 @@ bench: .venv/has-dev
 	$(BIN)/pip install --quiet --no-deps openvino
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/startup.py
+	$(BIN)/python benchmarks/memory.py
 
 clean:
 	rm -rf .venv build dist .mypy_cache .pytest_cache .ruff_cache
