@@ -48,6 +48,11 @@ def test_graphs_are_valid_and_distinct():
     assert len({graph.digest for graph in graphs}) > 95
 
 
+def test_a_step_that_has_nothing_to_choose_from_is_left_out():
+    graph, _ = example(903594918511)  # it asks for an axis of a scalar
+    onnx.checker.check_model(graph.model, full_check=True)
+
+
 def test_a_seed_gives_the_same_graph_in_another_process():
     script = "from fuzzing.graphs.search import example; print(example(5)[0].digest)"
     tests = Path(__file__).parents[1]

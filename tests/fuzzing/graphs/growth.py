@@ -49,6 +49,7 @@ class Growth:
     # Choices
 
     def integer(self, least, most):
+        require(least <= most)
         return self.draw(_integers(least, most))
 
     def pick(self, options):
