@@ -65,3 +65,10 @@ def test_at_o3_a_nan_may_spread_over_its_tiles_but_is_never_lost():
     is_nan = np.isnan(stepwell.compile(case.model).run(case.feeds)["y"])
     assert is_nan[..., 7:10, 7:10].all()
     assert not is_nan[..., 18:, :].any()
+
+
+@pytest.mark.parametrize("level", [0, 3])
+def test_a_flat_plane_normalises_to_exactly_its_bias(level):
+    case = graph("float[1,1,1] x, float[1] b", "y = InstanceNormalization (x, b, b)")
+    feeds = {"x": np.float32([[[86.04]]]), "b": np.float32([1.596])}
+    assert stepwell.compile(case.model, opt_level=level).run(feeds)["y"] == feeds["b"]

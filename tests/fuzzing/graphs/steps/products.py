@@ -63,13 +63,23 @@ def softmax(g):
     return g.node("Softmax", x, axis=axis)
 
 
+def _instance_norm(x, scale, shift):
+    """ONNX Runtime scales before it subtracts the mean, and so cancels where a plane is flat."""
+    wide, axes = x.astype(float), tuple(range(2, x.ndim))
+    scale, shift = (each.reshape(-1, *[1] * len(axes)) for each in (scale, shift))
+    spread = (wide.var(axes, keepdims=True) + 1e-5) ** 0.5
+    return [((wide - wide.mean(axes, keepdims=True)) / spread * scale + shift).astype(x.dtype)]
+
+
 def normalisation(g):
     x = g.operand((2, 3, 4), FLOAT, new=lambda: rows_shape(g))
     require(x.array.size)
     kind = g.pick(["layer", "spelled", "rms", "instance"])
     if kind == "instance":
         require(x.rank > 2)
-        return g.node("InstanceNormalization", x, *(g.parameter(x.shape[1:2]) for _ in range(2)))
+        scale, shift = (g.parameter(x.shape[1:2]) for _ in range(2))
+        referee = None if g.is_in_body else _instance_norm
+        return g.node("InstanceNormalization", x, scale, shift, referee=referee)
     axes = list(range(x.rank - g.pick([1, 1, 1, 2]), x.rank))
     scale, shift = (g.parameter(x.shape[axes[0] :]) for _ in range(2))
     if kind == "layer" and g.opset >= 17:
