@@ -66,31 +66,37 @@ class Accumulator:
         return totals
 
     def _take_limits(self, product: Product | None) -> tuple[Product | None, dict[int, Affine]]:
-        """Turn each limit that the whole tile shares into the length of a loop."""
+        """Turn each limit that the whole tile shares into the length of a loop.
+
+        Whether that can be seen varies with the threads, so a limit that stays must give the same
+        bits. All that would change them is judged on the nest alone.
+        """
         stops: dict[int, Affine] = {}
+        staying = []
         for index, bound in product.limits if product else ():
             loops = [loop for loop in self._nest.reduced if loop in index.loops]
             if len(loops) != 1 or loops[0] in stops or self._slots[0].loop in index.loops:
                 return None, {}
-            starts = {index.substitute(slot.point) for slot in self._slots}
-            step = index.factor(loops[0])
-            if len(starts) != 1 or step < 1 or index.divisions:
+            step, extents = index.factor(loops[0]), self._nest.extents
+            if step < 1 or index.divisions or index.bounds(extents)[0] < 0:
                 return None, {}
-            # Judged on the nest, since the bounds of the loops as built vary with the threads, and
-            # a term that keeps its limit is not fused with the sum, and so rounds otherwise.
             stop = (bound + step - 1 - (index - affine.loop(loops[0]) * step)) // step
-            low, high = stop.bounds(self._nest.extents)
-            if low < 0 or high > self._nest.extents[loops[0]]:
+            low, high = stop.bounds(extents)
+            if low < 0 or high > extents[loops[0]]:
                 return None, {}
-            stops[loops[0]] = stop.substitute(self._slots[0].point)
-        return product and replace(product, limits=()), stops
+            if len({index.substitute(slot.point) for slot in self._slots}) == 1:
+                stops[loops[0]] = stop.substitute(self._slots[0].point)
+            else:
+                stops[loops[0]] = Affine.of(extents[loops[0]])
+                staying.append((index, bound))
+        return product and replace(product, limits=tuple(staying)), stops
 
     def _fitting_dot(self) -> Dot | None:
         dot, product, nest = self._evaluator.dot, self._product, self._nest
         if not dot or not product or nest.depth_group(self._slots[0].loop) != dot.group:
             return None
         fits = product.unsigned == (dot.unsigned, False) and nest.reduced[-1] not in self._stops
-        return dot if fits else None
+        return dot if fits and not product.limits else None
 
     def _identities(self) -> Values:
         return [
@@ -163,11 +169,16 @@ class Accumulator:
             elif (product := self._product) and product.is_integer:
                 results.append(self._combine(total, evaluate(self._integer_term, lanes)))
             elif product:
-                right, left = evaluate(product.right, lanes), evaluate(product.left, lanes)
-                results.append(self._builder.multiply_add(left, right, total))
+                results.append(self._add_product(product, lanes, total))
             else:
                 results.append(self._combine(total, evaluate(self._term, lanes)))
         return results
+
+    def _add_product(self, product: Product, lanes: Lanes, total: ir.Value) -> ir.Value:
+        builder, evaluate = self._builder, self._evaluator.evaluate
+        right, left = evaluate(product.right, lanes), evaluate(product.left, lanes)
+        is_real = [builder.within(i.substitute(lanes.point), bound) for i, bound in product.limits]
+        return builder.choose(is_real, builder.multiply_add(left, right, total), total)
 
     def _add_dots(self, at: Mapping[int, Affine], totals: Values) -> Values:
         """A whole group of the depth for each slot."""

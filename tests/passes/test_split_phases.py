@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 import stepwell
 from stepwell.passes.graph.split_phases import SplitPhases
@@ -39,9 +40,15 @@ def test_an_infinite_pixel_reaches_only_the_outputs_under_its_taps():
     check(case, expected={"y": windows.convolve_transposed(image, filters, 1, [3], [1], [0], [28])})
 
 
-def test_phases_of_uneven_length_give_the_same_bits_on_any_number_of_threads():
-    case = graph(
-        "float[1,1,7,13] x, float[1,16,6,13] w_", "y = ConvTranspose <strides = [1,2]> (x, w_)"
-    )
+@pytest.mark.parametrize(
+    ("inputs", "strides"),
+    [
+        ("float[1,1,7,13] x, float[1,16,6,13] w_", [1, 2]),
+        ("float[1,1,12,6] x, float[1,4,11,6] v", [2, 2]),
+    ],
+    ids=["a tile within a phase", "a tile across phases"],
+)
+def test_phases_of_uneven_length_give_the_same_bits_on_any_number_of_threads(inputs, strides):
+    case = graph(inputs, f"y = ConvTranspose <strides = {strides}> (x, {inputs.split()[-1]})")
     alone, shared = (stepwell.compile(case.model, threads=n).run(case.feeds)["y"] for n in (1, 7))
     np.testing.assert_array_equal(alone, shared)
