@@ -67,6 +67,7 @@ def prepared(only=None, keep=None):
         def trial(seed):
             open_device.cache_clear()  # unlike a real GPU, the simulated one survives a fork
             _, source, use = KINDS[kind := only or _DECK[seed % len(_DECK)]]
+            Path(keep or home).mkdir(parents=True, exist_ok=True)
             folder = Path(tempfile.mkdtemp(prefix=f"{seed}-", dir=keep or home))
             outcome = _outcome(use, originals[source], Random(seed), folder)
             shutil.rmtree(folder)
