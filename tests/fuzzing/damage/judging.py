@@ -26,7 +26,7 @@ def judge(model, feeds, outputs):
     first = _ask(_onnxruntime, model, feeds)
     if _agree(outputs, first) or _agree(outputs, _ask(_reference, model, feeds)):
         return "right"
-    if any(map(_is_extreme, messages(model))):
+    if any(map(_is_extreme, messages(model))) or _is_cast_of_a_nan(first):
         return "overflows"
     assert first is None, f"ONNX Runtime gives {first}, not {outputs}"
     plain = stepwell.compile(model, opt_level=0).run(feeds)
@@ -44,6 +44,13 @@ def _is_extreme(message):
             array = to_array(message, "")
             values = array if working_dtype(array.dtype).kind == "f" else []
     return not np.all(np.abs(np.asarray(values, np.float64)) < 1e6)
+
+
+def _is_cast_of_a_nan(answer):
+    """x86 makes a NaN the least integer. ONNX defines no such cast, as in the log of a negative."""
+    arrays = list((answer or {}).values())
+    is_least = (a.dtype.kind == "i" and (a == np.iinfo(a.dtype).min).all() for a in arrays)
+    return any(each.size for each in arrays) and all(is_least)
 
 
 def _ask(referee, model, feeds):
