@@ -1,6 +1,5 @@
 import json
 import os
-import platform
 import resource
 import shutil
 import signal
@@ -21,14 +20,11 @@ from support.bundles import (
     contents,
     execute,
     network,
-    run_example,
     save,
     with_weight,
 )
 from support.models import graph
 from support.referee import assert_agree, expected_outputs
-
-FIXTURE = Path(__file__).with_name("version-1")
 
 
 @pytest.fixture(scope="module")
@@ -87,20 +83,6 @@ def test_the_same_model_gives_the_same_bytes(original, tmp_path):
     assert contents(tmp_path / "back").keys() == contents(original[1]).keys()
     feeds = network().feeds
     assert_same_bits(stepwell.load(tmp_path / "back").run(feeds), original[0].run(feeds))
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="the bundle is for x86-64-v2")
-def test_a_version_1_bundle_still_loads_and_links(tmp_path):
-    """It is y = Relu(x @ w), where w[i, j] is i - j."""
-    x, model = (
-        np.arange(64 * 64, dtype="f4").reshape(64, 64) % 5 - 2,
-        stepwell.load(FIXTURE, threads=2),
-    )
-    expected = {"y": np.maximum(x @ np.subtract(*np.indices((64, 64), "f4")), 0)}
-    assert model.threads == 2
-    assert_agree(model.run({"x": x}), expected)
-    program = build_example(copy := shutil.copytree(FIXTURE, tmp_path / "copy"))
-    assert_agree(run_example(copy, {"x": x}, lambda *a: execute(program, *a)), expected)
 
 
 def test_narrow_types_and_a_model_without_inputs_or_weights(tmp_path):

@@ -2,8 +2,6 @@
 
 import json
 import warnings
-from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -22,7 +20,6 @@ CASE = graph(
     "float[1,32,12,12] x, float[32,32,3,3] w_a, float[48,32,1,1] w_b",
     "a = Conv <pads = [1,1,1,1]> (x, w_a)  y = Conv (a, w_b)",
 )
-VERSION_1 = Path(__file__).with_name("log-version-1.jsonl")
 
 
 def record(task="k", status="kept", seconds=1.0, **choice):
@@ -154,9 +151,3 @@ def test_an_illegal_schedule_is_refused(log, tasks, change):
     with pytest.warns(stepwell.TuningWarning, match="refused a record") as seen:
         assert kernels_with(log) == kernels_with(None)
     assert len(seen) == 2
-
-
-def test_a_log_of_version_1_opens_whole():
-    scope = replace(Scope.of(machine_for("cpu:x86-64-v3", 1)), compiler="0.1.0")
-    with warnings.catch_warnings(action="error"):
-        assert len(read_records(VERSION_1, scope)) == len(VERSION_1.read_text().splitlines())

@@ -1,7 +1,7 @@
-/* The model fixture, compiled by Stepwell for cpu:x86-64-v2. Sizes and alignments are in bytes. */
+/* The model constants, compiled by Stepwell for cpu:x86-64-v2. Sizes and alignments are in bytes. */
 
-#ifndef STEPWELL_BUNDLE_fixture_H
-#define STEPWELL_BUNDLE_fixture_H
+#ifndef STEPWELL_BUNDLE_constants_H
+#define STEPWELL_BUNDLE_constants_H
 
 #include <stddef.h>
 #include <stdint.h>
@@ -41,61 +41,61 @@ typedef struct {
 #endif
 
 /* A SHAPE initialises an array. C has no empty ones, so a scalar's is {1}. */
-#define FIXTURE_INPUT_COUNT 1
+#define CONSTANTS_INPUT_COUNT 1
 
-/* float32[64, 64] */
-#define FIXTURE_INDEX_OF_INPUT_x 0
-#define FIXTURE_INPUT_0_RANK 2
-#define FIXTURE_INPUT_0_SHAPE {64, 64}
-#define FIXTURE_INPUT_0_SIZE 16384u
-#define FIXTURE_INPUT_0_ALIGNMENT 4u
+/* float16[1, 2, 4, 4] */
+#define CONSTANTS_INDEX_OF_INPUT_x 0
+#define CONSTANTS_INPUT_0_RANK 4
+#define CONSTANTS_INPUT_0_SHAPE {1, 2, 4, 4}
+#define CONSTANTS_INPUT_0_SIZE 64u
+#define CONSTANTS_INPUT_0_ALIGNMENT 2u
 
-#define FIXTURE_OUTPUT_COUNT 1
+#define CONSTANTS_OUTPUT_COUNT 1
 
-/* float32[64, 64] */
-#define FIXTURE_INDEX_OF_OUTPUT_y 0
-#define FIXTURE_OUTPUT_0_RANK 2
-#define FIXTURE_OUTPUT_0_SHAPE {64, 64}
-#define FIXTURE_OUTPUT_0_SIZE 16384u
-#define FIXTURE_OUTPUT_0_ALIGNMENT 4u
+/* float16[1, 2, 8, 8] */
+#define CONSTANTS_INDEX_OF_OUTPUT_y 0
+#define CONSTANTS_OUTPUT_0_RANK 4
+#define CONSTANTS_OUTPUT_0_SHAPE {1, 2, 8, 8}
+#define CONSTANTS_OUTPUT_0_SIZE 256u
+#define CONSTANTS_OUTPUT_0_ALIGNMENT 2u
 
-#define FIXTURE_WEIGHTS_SIZE 16448u /* of fixture.weights */
-#define FIXTURE_ALIGNMENT 64u /* of weights and scratch */
+#define CONSTANTS_WEIGHTS_SIZE 768u /* of constants.weights */
+#define CONSTANTS_ALIGNMENT 64u /* of weights and scratch */
 
 #ifdef __cplusplus
 extern "C" {
 #endif
 
 /* What the macros say, as a table. */
-extern const stepwell_model_t fixture_info;
+extern const stepwell_model_t constants_info;
 
 /* Any status in words. It is never null, and is not to be freed. */
-const char *fixture_status_text(int status);
+const char *constants_status_text(int status);
 
-/* Whether these bytes are an intact fixture.weights. It reads them all, which a run does not do. */
-int fixture_check_weights(const void *weights, size_t size);
+/* Whether these bytes are an intact constants.weights. It reads them all, which a run does not do. */
+int constants_check_weights(const void *weights, size_t size);
 
-/* Whether this CPU can run the model. fixture_run and fixture_pool_create ask that too. */
-int fixture_check_cpu(void);
+/* Whether this CPU can run the model. constants_run and constants_pool_create ask that too. */
+int constants_check_cpu(void);
 
-/* A pool of 1 to 1024 threads, of which the caller of fixture_run is one. Results do not depend
+/* A pool of 1 to 1024 threads, of which the caller of constants_run is one. Results do not depend
    on their number. Destroy a pool only when no run is using it; null is ignored. */
-#define FIXTURE_THREADS 2 /* how many the kernels were cut up for */
-typedef struct fixture_pool fixture_pool;
-int fixture_pool_create(int threads, fixture_pool **pool);
-void fixture_pool_destroy(fixture_pool *pool);
+#define CONSTANTS_THREADS 1 /* how many the kernels were cut up for */
+typedef struct constants_pool constants_pool;
+int constants_pool_create(int threads, constants_pool **pool);
+void constants_pool_destroy(constants_pool *pool);
 
 /* The scratch of one run with a pool of that many threads. No pool counts as 1. */
-#define FIXTURE_SCRATCH_SIZE(threads) \
-  (0u + 0u * (size_t)(threads) > 64u \
-       ? 0u + 0u * (size_t)(threads) : 64u)
-size_t fixture_scratch_size(int threads);
+#define CONSTANTS_SCRATCH_SIZE(threads) \
+  (128u + 0u * (size_t)(threads) > 128u \
+       ? 128u + 0u * (size_t)(threads) : 128u)
+size_t constants_scratch_size(int threads);
 
-/* Computes the outputs, and allocates nothing. `weights` holds fixture.weights, and `pool` may be
+/* Computes the outputs, and allocates nothing. `weights` holds constants.weights, and `pool` may be
    null. Only outputs and scratch are written, and they must overlap nothing else. Runs at the
    same time need their own outputs and scratch; they may share the rest. */
-int fixture_run(const void *weights, const void *const inputs[], void *const outputs[],
-    void *scratch, fixture_pool *pool);
+int constants_run(const void *weights, const void *const inputs[], void *const outputs[],
+    void *scratch, constants_pool *pool);
 
 #ifdef __cplusplus
 }

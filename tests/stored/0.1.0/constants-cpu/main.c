@@ -1,13 +1,14 @@
-/* Runs fixture. Start your own program from a copy: the bundle checks that this file is unchanged.
+/* Runs constants. Start your own program from a copy: the bundle checks that this file is unchanged.
  *
- *   cc -O2 main.c libfixture.a -lm -pthread -o ../run_fixture
- *   ../run_fixture [-w WEIGHTS] [-t THREADS] [-r RUNS] [-i FILE]... [-o FILE]...
+ *   cc -O2 main.c libconstants.a -lm -pthread -o ../run_constants
+ *   ../run_constants [-w WEIGHTS] [-t THREADS] [-r RUNS] [-i FILE]... [-o FILE]...
  *
  * Each -i names the raw bytes of the next input, and each -o a file for those of the next output.
  * Inputs that are not given are zeros, or ones if they are integers. -r times further runs.
  */
 
-#define _DEFAULT_SOURCE 1
+#define _GNU_SOURCE 1
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,12 +16,12 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "fixture.h"
+#include "constants.h"
 
 /* One more than needed, since C has no empty arrays. */
-enum { INPUT_SLOTS = FIXTURE_INPUT_COUNT + 1, OUTPUT_SLOTS = FIXTURE_OUTPUT_COUNT + 1 };
+enum { INPUT_SLOTS = CONSTANTS_INPUT_COUNT + 1, OUTPUT_SLOTS = CONSTANTS_OUTPUT_COUNT + 1 };
 
-static const stepwell_model_t *const model = &fixture_info;
+static const stepwell_model_t *const model = &constants_info;
 
 static void fail(const char *what, const char *why) {
   fprintf(stderr, "%s: %s\n", what, why);
@@ -29,7 +30,7 @@ static void fail(const char *what, const char *why) {
 
 static void check(int status, const char *what) {
   if (status == STEPWELL_OK) return;
-  fprintf(stderr, "%s: %s (status %d)\n", what, fixture_status_text(status), status);
+  fprintf(stderr, "%s: %s (status %d)\n", what, constants_status_text(status), status);
   exit(2);
 }
 
@@ -83,23 +84,23 @@ static void print_output(size_t number, const void *content) {
 
 struct session {
   void *weights, **inputs, **outputs, *scratch;
-  fixture_pool *pool;
+  constants_pool *pool;
 };
 
 static void open_session(struct session *s, void *weights, void **inputs, void **outputs,
                          int threads) {
   s->weights = weights, s->inputs = inputs, s->outputs = outputs, s->pool = NULL;
-  if (threads != 1) check(fixture_pool_create(threads, &s->pool), "starting threads");
-  s->scratch = allocate(FIXTURE_SCRATCH_SIZE(threads));
+  if (threads != 1) check(constants_pool_create(threads, &s->pool), "starting threads");
+  s->scratch = allocate(CONSTANTS_SCRATCH_SIZE(threads));
 }
 
 static void run(struct session *s) {
   const void *const *inputs = (const void *const *)s->inputs;
-  check(fixture_run(s->weights, inputs, s->outputs, s->scratch, s->pool), "running");
+  check(constants_run(s->weights, inputs, s->outputs, s->scratch, s->pool), "running");
 }
 
 static void close_session(struct session *s) {
-  fixture_pool_destroy(s->pool);
+  constants_pool_destroy(s->pool);
   free(s->scratch);
 }
 
@@ -126,12 +127,49 @@ static void time_runs(struct session *session, size_t runs) {
   free(times);
 }
 
+/* The number after `skipped` others in a file, or `otherwise`. */
+static long number_in(const char *path, int skipped, long otherwise) {
+  long number = otherwise;
+  FILE *file = fopen(path, "r");
+  if (!file) return otherwise;
+  while (skipped >= 0 && fscanf(file, "%ld", &number) == 1) skipped--;
+  fclose(file);
+  return skipped < 0 ? number : otherwise;
+}
+
+/* The physical cores that this process may run on. Each is known by the first of its CPUs. */
+static long physical_cores(void) {
+#ifdef __linux__
+  cpu_set_t allowed, cores;
+  CPU_ZERO(&cores);
+  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) {
+    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
+      char path[80];
+      snprintf(path, sizeof path, "/sys/devices/system/cpu/cpu%d/topology/thread_siblings_list", cpu);
+      if (CPU_ISSET(cpu, &allowed)) CPU_SET(number_in(path, 0, cpu), &cores);
+    }
+    return CPU_COUNT(&cores);
+  }
+#endif
+  return sysconf(_SC_NPROCESSORS_ONLN);
+}
+
+/* As many as were planned, within the cores and a container's CPU quota (cgroups 2, or else 1). */
+static int usual_threads(long threads) {
+  const char *both = "/sys/fs/cgroup/cpu.max";
+  const long quota = number_in(both, 0, number_in("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", 0, 0));
+  const long period = number_in(both, 1, number_in("/sys/fs/cgroup/cpu/cpu.cfs_period_us", 0, 0));
+  const long cores = physical_cores();
+  if (cores > 0 && cores < threads) threads = cores;
+  if (quota > 0 && period > 0 && quota < threads * period) threads = (quota + period - 1) / period;
+  return (int)threads;
+}
+
 int main(int argc, char **argv) {
-  const char *weights_path = "fixture.weights";
+  const char *weights_path = "constants.weights";
   const char *input_paths[INPUT_SLOTS] = {0}, *output_paths[OUTPUT_SLOTS] = {0};
   size_t inputs_given = 0, outputs_given = 0;
-  const long cpus = sysconf(_SC_NPROCESSORS_ONLN), planned = (long)model->threads;
-  int threads = (int)(cpus > 0 && cpus < planned ? cpus : planned), runs = 0, flag;
+  int threads = usual_threads((long)model->threads), runs = 0, flag;
   while ((flag = getopt(argc, argv, "w:t:r:i:o:")) != -1) {
     if (flag == 'w') weights_path = optarg;
     else if (flag == 't') threads = atoi(optarg);
@@ -144,7 +182,7 @@ int main(int argc, char **argv) {
     fail("usage", "[-w WEIGHTS] [-t THREADS] [-r RUNS], then -i or -o FILE for each input or output");
 
   void *weights = read_file(weights_path, model->weights_size);
-  check(fixture_check_weights(weights, model->weights_size), weights_path);
+  check(constants_check_weights(weights, model->weights_size), weights_path);
   void *inputs[INPUT_SLOTS] = {0}, *outputs[OUTPUT_SLOTS] = {0};
   for (size_t n = 0; n < model->input_count; n++)
     inputs[n] = input_paths[n] ? read_file(input_paths[n], model->inputs[n].size)
