@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from mlir import ir
 
+from stepwell.dialects.affine import Affine, Atom
 from stepwell.dialects.builtin import set_attribute
 from stepwell.dialects.linalg import Generic
 
@@ -40,10 +42,32 @@ def without_algorithm(generic: Generic) -> Generic:
 
 
 def layer_key(generic: Generic, constants: set[ir.Value]) -> str:
-    """The same for contractions with the same loops and operands, wherever they stand."""
-    operands = [
-        (load.tensor.shape, load.dtype.name, load.map, load.tensor.value in constants)
+    """The same for contractions with the same loops and operands, wherever they stand.
+
+    Tuning logs hold it, so the text that is hashed must never change.
+    """
+    operands = ", ".join(
+        f"({_tuple_text(load.tensor.shape)}, '{load.dtype.name}', "
+        f"{'None' if load.map is None else _tuple_text(map(_affine_text, load.map))}, "
+        f"{load.tensor.value in constants})"
         for load in generic.loads
-    ]
-    text = repr((generic.shape, generic.window, operands))
+    )
+    text = f"({_tuple_text(generic.shape)}, {_tuple_text(generic.window)}, [{operands}])"
     return f"layer_{hashlib.sha256(text.encode()).hexdigest()[:12]}"
+
+
+def _affine_text(index: Affine) -> str:
+    terms = _tuple_text(f"({_atom_text(atom)}, {factor})" for atom, factor in index.terms)
+    return f"Affine(terms={terms}, constant={index.constant})"
+
+
+def _atom_text(atom: Atom) -> str:
+    if isinstance(atom, int):
+        return str(atom)
+    numerator = _affine_text(atom.numerator)
+    return f"Division(kind='{atom.kind}', numerator={numerator}, divisor={atom.divisor})"
+
+
+def _tuple_text(members: Iterable[int | str]) -> str:
+    texts = list(map(str, members))
+    return f"({', '.join(texts)}{',' * (len(texts) == 1)})"

@@ -29,24 +29,38 @@ _LINE_START = '{"version"'
 
 @dataclass(frozen=True)
 class Scope:
-    """What a measurement holds for."""
+    """What a measurement holds for, in any version of Stepwell."""
 
-    compiler: str
     target: str
     threads: int
 
     @staticmethod
     def of(target: Target) -> "Scope":
-        """The digest tells apart machines of one name, such as two sizes of cache."""
-        fields = dataclasses.asdict(target)
-        threads = fields.pop("threads", 1)
-        name = (
-            f"cuda:sm_{target.architecture}-{target.precision}"
-            if isinstance(target, Gpu)
-            else f"cpu:{target.cpu}"
-        )
+        """The digest tells apart machines of one name, such as two sizes of cache.
+
+        Logs hold it, so the fields that are hashed must never change.
+        """
+        if isinstance(target, Gpu):
+            name, threads = f"cuda:sm_{target.architecture}-{target.precision}", 1
+            fields = {
+                "architecture": target.architecture,
+                "multiprocessors": target.multiprocessors,
+                "shared_bytes": target.shared_bytes,
+                "precision": target.precision,
+            }
+        else:
+            name, threads = f"cpu:{target.cpu}", target.threads
+            fields = {
+                "triple": target.triple,
+                "cpu": target.cpu,
+                "features": target.features,
+                "vector_bytes": target.vector_bytes,
+                "vector_registers": target.vector_registers,
+                "l1_bytes": target.l1_bytes,
+                "l2_bytes": target.l2_bytes,
+            }
         digest = hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
-        return Scope(stepwell.__version__, f"{name}-{digest[:8]}", threads)
+        return Scope(f"{name}-{digest[:8]}", threads)
 
 
 @dataclass(frozen=True)
@@ -112,7 +126,20 @@ class LogWriter:
         self._append(b"")
 
     def append(self, record: Record) -> None:
-        fields = {"version": VERSION, **vars(self._scope), **vars(record)}
+        fields = {
+            "version": VERSION,
+            "compiler": stepwell.__version__,
+            "target": self._scope.target,
+            "threads": self._scope.threads,
+            "task": record.task,
+            "choice": record.choice,
+            "status": record.status,
+            "seconds": record.seconds,
+            "default_seconds": record.default_seconds,
+            "machine": record.machine,
+            "time": record.time,
+            "detail": record.detail,
+        }
         self._append(json.dumps(fields).encode() + b"\n")
 
     def _append(self, line: bytes) -> None:
@@ -147,11 +174,10 @@ def _parse(line: str, scope: Scope) -> Record | str:
         fields = json.loads(line)
         if fields["version"] != VERSION:
             return "in another version of the format"
-        own, record = Scope(*(fields[name] for name in vars(scope))), _record_from(fields)
+        own, record = Scope(fields["target"], fields["threads"]), _record_from(fields)
     except (ValueError, LookupError, TypeError, RecursionError):
         return "damaged"
     differences = {
-        "from another version of Stepwell": own.compiler != scope.compiler,
         "for another machine or target": own.target != scope.target,
         "for another number of threads": own.threads != scope.threads,
     }
@@ -159,7 +185,8 @@ def _parse(line: str, scope: Scope) -> Record | str:
 
 
 def _record_from(fields: dict[str, Any]) -> Record:
-    record = Record(**{each.name: fields[each.name] for each in dataclasses.fields(Record)})
+    names = "task", "choice", "status", "seconds", "default_seconds", "machine", "time", "detail"
+    record = Record(*(fields[name] for name in names))
     times = record.seconds, record.default_seconds
     if not (
         isinstance(record.task, str)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from mlir import ir
 
+import stepwell
 from stepwell.dialects import func
 from stepwell.dialects.builtin import new_context
 from stepwell.dialects.device import Gpu
@@ -72,6 +73,8 @@ class Conditions:
     footprint: Footprint
     repeat_seconds: float
     timeout: float
+    version: str = stepwell.__version__
+    """That of the tuner, whose workers must compile as it does."""
 
 
 @dataclass(frozen=True)
@@ -96,11 +99,11 @@ class Outcome:
 def run_trial(trial: Trial) -> Outcome:
     site = trial.conditions.site
     target = site.described()
-    own, name = Scope.of(target), site.machine_name(target)
-    if own != trial.conditions.scope:
+    own, name = (Scope.of(target), stepwell.__version__), site.machine_name(target)
+    if own != (wanted := (trial.conditions.scope, trial.conditions.version)):
         raise UsageError(
-            f"the workers differ: {name} is {own}, and another is "
-            f"{trial.conditions.scope}. Use machines of one kind, with one version of Stepwell."
+            f"the workers differ: {name} is {own}, and another is {wanted}. "
+            "Use machines of one kind, with one version of Stepwell."
         )
     return replace(_outcome(trial), machine=name)
 

@@ -106,7 +106,8 @@ def test_a_gpu_bundle_runs_and_is_refitted(command):
 
 @on_x86
 @pytest.mark.parametrize(("target", "tile"), [(CPU, 5), (GPU, 4)])
-def test_every_tuning_record_is_applied(target, tile, tmp_path):
+def test_every_tuning_record_is_applied(target, tile, tmp_path, monkeypatch):
+    monkeypatch.setattr(stepwell, "__version__", "9.0")
     lines = [line for line in LOG.read_text().splitlines() if f'"{target}-' in line]
     (log := tmp_path / "log.jsonl").write_text("\n".join(lines))
     settings = Settings(target, threads=1, records=log)

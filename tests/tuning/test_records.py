@@ -12,10 +12,10 @@ from stepwell.pipelines.levels import cpu_pipeline
 from stepwell.pipelines.targets import machine_for
 from stepwell.pipelines.tuning.records import LogWriter, Record, Scope, read_records, winners
 from stepwell.pipelines.tuning.tasks import kernel_tasks, layer_tasks
-from support.models import graph
+from support.models import CASES, graph, load_case
 from support.referee import check
 
-SCOPE = Scope("0.1.0", "cpu:a-0", 1)
+SCOPE = Scope("cpu:a-0", 1)
 CASE = graph(
     "float[1,32,12,12] x, float[32,32,3,3] w_a, float[48,32,1,1] w_b",
     "a = Conv <pads = [1,1,1,1]> (x, w_a)  y = Conv (a, w_b)",
@@ -64,16 +64,40 @@ def test_records_come_back_as_they_went(log):
 
 def test_skipped_lines_are_counted_by_their_cause(log):
     good = write(log, record()).read_text()
-    changes = [{"version": 2}, {"compiler": "9"}, {"target": "x"}, {"target": "y"}, {"threads": 2}]
+    changes = [{"version": 2}, {"target": "x"}, {"target": "y"}, {"threads": 2}]
     damage = [{"seconds": -1.0}, {"seconds": "1"}, {"choice": {"a": [[1]]}}, {"status": []}]
     lines = [json.dumps(json.loads(good) | each) for each in changes + damage]
     log.write_text("\n".join([*lines, "\0\xff", "[" * 10**5, "[]", good, good[:30]]))
     counts = (
-        "8 damaged, 1 in another version of the format, 1 from another version of Stepwell, "
+        "8 damaged, 1 in another version of the format, "
         "2 for another machine or target, 1 for another number of threads"
     )
     with pytest.warns(stepwell.TuningWarning, match=counts):
         assert read_records(log, SCOPE) == [record()]
+
+
+def test_a_record_outlives_the_version_that_wrote_it(log, monkeypatch):
+    write(log, record())
+    monkeypatch.setattr(stepwell, "__version__", "9.0")
+    with warnings.catch_warnings(action="error"):
+        assert read_records(log, SCOPE) == [record()]
+
+
+def test_an_illegal_record_gives_way_to_the_next_best(log, tasks):
+    name, default = tasks[1]
+    legal = record(name, **default | {"rows": 1, "row_block": 2})
+    wanted = kernels_with(host_log(log, legal))
+    host_log(log, record(name, seconds=0.5, **default | {"rows": 1000}))
+    with pytest.warns(stepwell.TuningWarning, match="refused a record"):
+        assert kernels_with(log) == wanted != kernels_with(None)
+
+
+def test_the_key_of_a_grouped_layer_is_that_of_stored_logs():
+    model = load_case(CASES / "reported/convtranspose-grouped-bias.onnxtxt").model
+    with new_context():
+        module, _ = import_for(machine_for("cpu:x86-64-v3", 1), model)
+        (task,) = layer_tasks(module, cpu_pipeline(3))
+    assert task.name == "layer_0121fe3fe36c"
 
 
 def test_a_torn_line_costs_no_other_record(log, tmp_path):
