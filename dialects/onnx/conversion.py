@@ -14,7 +14,7 @@ from stepwell.dialects.onnx.limits import DEEPEST_NESTING, require_addressable
 from stepwell.dialects.onnx.node import CONVERTERS, Node
 from stepwell.dialects.onnx.scope import Scope
 from stepwell.dialects.onnx.types import type_proto
-from stepwell.dialects.onnx.widening import in_working_types
+from stepwell.dialects.onnx.widening import as_stored, in_working_types
 from stepwell.dialects.tensor import Tensor, empty
 from stepwell.runtime.errors import CompilerError, StepwellError
 
@@ -43,7 +43,7 @@ def inline(node: Node, graph: onnx.GraphProto, arguments: Sequence[Tensor]) -> l
     for value, tensor in zip(graph.input, arguments, strict=True):
         scope.define(value.name, tensor)
     convert_nodes(graph, node.name, node.opset, scope, node.main)
-    return [scope.get(value.name, f"a graph of {node.label}") for value in graph.output]
+    return [as_stored(scope.get(each.name, f"a graph of {node.label}")) for each in graph.output]
 
 
 def call(

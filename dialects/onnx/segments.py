@@ -8,6 +8,7 @@ from typing import Any
 import onnx
 from mlir import ir
 
+from stepwell.dialects.builtin import DType
 from stepwell.dialects.onnx import validation
 from stepwell.dialects.onnx.builder import MainBuilder
 from stepwell.dialects.onnx.conversion import convert_node
@@ -15,6 +16,7 @@ from stepwell.dialects.onnx.cuts import Answers, CutError
 from stepwell.dialects.onnx.open_graph import OpenGraph
 from stepwell.dialects.onnx.scope import Scope
 from stepwell.dialects.onnx.sequence import ItemNames, TensorSequence, taken_apart
+from stepwell.dialects.onnx.widening import Rounded
 from stepwell.dialects.tensor import Tensor
 from stepwell.runtime.memory import Array
 from stepwell.runtime.program import TensorSpec, Weights, fingerprint
@@ -33,11 +35,13 @@ class Boundary:
     """The node that needed a computed value, as messages name it."""
     sequences: tuple[ItemNames, ...] = ()
     """A sequence crosses a cut as its items, which are among the inputs and the constants."""
+    rounded: tuple[tuple[str, DType], ...] = ()
+    """The results of 16 bits. They cross as float32, so that a cut changes no value."""
 
     @functools.cached_property
     def key(self) -> Hashable:
         constants = tuple((name, fingerprint(array)) for name, array in self.constants.items())
-        return self.position, self.inputs, constants, self.sequences
+        return self.position, self.inputs, constants, self.sequences, self.rounded
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,8 @@ class _SegmentScope(Scope):
             for each in start.sequences:
                 items = (self.get(name, "a sequence") for name in each.names)
                 self.define(each.sequence, TensorSequence.holding(items, each.dtype))
+            for name, dtype in start.rounded:
+                self.define(name, Rounded.from_float32(self.get(_unrounded(name), name), dtype))
 
     def define(self, name: str, tensor: Tensor) -> None:
         super().define(name, tensor)
@@ -114,7 +120,9 @@ class _SegmentScope(Scope):
         with self.answers.for_node(position, self.main.folder):
             convert_node(node, name, self._graph.opset, self, self.main)
         tensor = None if key is None else self._computed.get(node.output[0])
-        if tensor is None or not arithmetic.is_worth_folding(node, tensor.size):
+        if tensor is None or isinstance(tensor, Rounded):
+            return
+        if not arithmetic.is_worth_folding(node, tensor.size):
             return
         if (result := self.main.folder.fold(tensor)) is not None:
             # A constant here too, so that the IR does not depend on what was remembered.
@@ -131,6 +139,12 @@ class _SegmentScope(Scope):
         tensors, sequences = taken_apart(self.answers.inputs | self._computed)
         sequences = [s for s in sequences if self._graph.is_read_from(position, s.sequence)]
         items = {name for each in sequences for name in each.names}
+        rounded = []
+        for name, tensor in list(tensors.items()):
+            if isinstance(tensor, Rounded) and self._graph.is_read_from(position, name):
+                rounded.append((name, tensors.pop(name).dtype))
+                tensors[_unrounded(name)] = tensor.unrounded
+                items.add(_unrounded(name))
 
         def is_live(name: str) -> bool:
             return name in items or self._graph.is_read_from(position, name)
@@ -149,5 +163,10 @@ class _SegmentScope(Scope):
             if name in self.answers.replayed or (is_live(name) and name not in constants)
         ]
         computed = [TensorSpec(name, each.dtype, each.shape) for name, each in outputs.items()]
-        end = Boundary(position, (*passed_on, *computed), constants, cut.label, tuple(sequences))
+        inputs = (*passed_on, *computed)
+        end = Boundary(position, inputs, constants, cut.label, tuple(sequences), tuple(rounded))
         return end, list(outputs.items())
+
+
+def _unrounded(name: str) -> str:
+    return f"<unrounded {name}>"

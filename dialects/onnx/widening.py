@@ -1,11 +1,15 @@
-"""Lets converters compute in ordinary types only: narrow operands are widened, results narrowed."""
+"""Lets converters compute in ordinary types only: narrow operands are widened, results narrowed.
+
+A float16 or bfloat16 result keeps the float32 that it was rounded from, and the next node reads
+that, as on ONNX Runtime's CPU. So only a Cast, a subgraph's edge or an output really rounds.
+"""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import onnx
 
-from stepwell.dialects.builtin import FLOAT16, DType
+from stepwell.dialects.builtin import FLOAT16, FLOAT32, DType
 from stepwell.dialects.formats import is_narrow, working_dtype
 from stepwell.dialects.linalg import Generic, compute
 from stepwell.dialects.onnx.node import Converter, Node
@@ -13,19 +17,43 @@ from stepwell.dialects.onnx.validation import formal_at, schema_of
 from stepwell.dialects.scalar import cast
 from stepwell.dialects.tensor import Tensor
 
-# These move elements as they are stored, or see to their operands' types themselves.
-_AS_STORED = {
-    *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Shape", "Size"),
+# These move elements as they are stored, unless they come unrounded.
+_MOVEMENTS = {
+    *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"),
     *("Concat", "Split", "Slice", "Expand", "Tile", "DepthToSpace", "SpaceToDepth"),
-    *("Gather", "GatherElements", "GatherND", "Where", "If", "Loop", "Scan"),
-    *("SequenceConstruct", "SequenceInsert", "SplitToSequence", "SequenceMap"),
-    *("OptionalGetElement", "CastLike", "QuantizeLinear", "QLinearMatMul"),
+    *("Gather", "GatherElements", "GatherND", "Where"),
 }
+# These see to their operands' types themselves.
+_AS_STORED = {
+    *("Shape", "Size", "If", "Loop", "Scan", "QuantizeLinear", "QLinearMatMul"),
+    *("SequenceConstruct", "SequenceInsert", "SplitToSequence", "SequenceMap"),
+    "OptionalGetElement",
+}
+_CASTS = {"Cast", "CastLike"}
+
+
+@dataclass(frozen=True)
+class Rounded(Tensor):
+    """A node's result of 16 bits. Its own op is erased unless something needs those bits."""
+
+    unrounded: Tensor = field(compare=False)
+
+    @staticmethod
+    def from_float32(tensor: Tensor, dtype: DType) -> "Rounded":
+        return Rounded(as_type(tensor, dtype).value, tensor.shape, dtype, tensor)
+
+
+def as_stored(tensor: Tensor) -> Tensor:
+    """Whatever reads the result sees it rounded."""
+    is_rounded = isinstance(tensor, Rounded)
+    return Tensor(tensor.value, tensor.shape, tensor.dtype) if is_rounded else tensor
 
 
 def as_type(tensor: Tensor, dtype: DType) -> Tensor:
     if tensor.dtype == dtype:
-        return tensor
+        return as_stored(tensor)
+    if isinstance(tensor, Rounded):
+        return as_type(tensor.unrounded, dtype)
     # Fusion keeps a float16 result in memory. Repeating its rounding here leaves it unused.
     rounding = Generic.of(tensor.producer) if tensor.dtype == FLOAT16 else None
     if rounding and not rounding.window:
@@ -38,14 +66,20 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def in_working_types(converter: Converter, node: Node) -> Sequence[Tensor]:
-    """What `converter` makes of the node, with each result rounded once to its own type."""
+    """What `converter` makes of the node, with each result in its own type."""
     narrow = [tensor.dtype for tensor in node.inputs if is_narrow(tensor.dtype)]
-    if not narrow or (not node.proto.domain and node.op_type in _AS_STORED):
+    operator = "" if node.proto.domain else node.op_type
+    if not narrow or operator in _CASTS:
         return _results(converter, node)
     schema = schema_of(node)
     bound = _bound_types(node, schema) if schema else {}
-    if schema and any(_is_chosen_otherwise(each, bound) for each in schema.outputs):
-        return _results(converter, node)
+    if (
+        operator in _AS_STORED
+        or (operator in _MOVEMENTS and not any(isinstance(t, Rounded) for t in node.inputs))
+        or (schema and any(_is_chosen_otherwise(each, bound) for each in schema.outputs))
+    ):
+        stored = [each and as_stored(each) for each in node.operands]
+        return _results(converter, replace(node, operands=stored))
     made = _results(
         converter, replace(node, operands=[each and widened(each) for each in node.operands])
     )
@@ -55,7 +89,9 @@ def in_working_types(converter: Converter, node: Node) -> Sequence[Tensor]:
             dtype = bound.get(formal_at(schema.outputs, position).type_str, tensor.dtype)
         else:
             dtype = next((d for d in narrow if working_dtype(d) == tensor.dtype), tensor.dtype)
-        results.append(as_type(tensor, dtype))
+        is_half = is_narrow(dtype) and dtype.itemsize == 2 and tensor.dtype == FLOAT32
+        keeps = is_half and not node.main.rounds_each_node
+        results.append((Rounded.from_float32 if keeps else as_type)(tensor, dtype))
     return results
 
 
@@ -76,5 +112,5 @@ def _bound_types(node: Node, schema: onnx.defs.OpSchema) -> dict[str, DType]:
 def _is_chosen_otherwise(
     output: onnx.defs.OpSchema.FormalParameter, bound: dict[str, DType]
 ) -> bool:
-    """Whether the converter chooses the result's type, as Cast does, and so needs the true ones."""
+    """Whether the converter chooses the result's type, as EyeLike does, and needs the true ones."""
     return output.type_str not in bound and "tensor(float16)" in output.types

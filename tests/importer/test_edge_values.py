@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import stepwell
-from support.models import graph
+from support.models import constant, graph
 
 
 @pytest.mark.parametrize("level", [0, 3])
@@ -45,3 +45,16 @@ def test_dropout_in_training_drops_its_share_and_scales_the_rest():
     y, kept = stepwell.compile(case.model).run(case.feeds).values()
     assert abs(kept.mean() - 0.75) < 0.015  # five standard deviations
     np.testing.assert_allclose(y, case.feeds["x"] * kept / 0.75, rtol=1e-6)
+
+
+@pytest.mark.parametrize("end", [2**31 - 1, 2**63 - 1])
+def test_a_slice_with_a_negative_step_and_the_largest_end_reverses(end):
+    """Data, a shape that is folded, and data whose end only a run tells."""
+    nodes = f"""{constant("last", [-1])}  {constant("end", [end])}  {constant("step", [-2])}
+        y = Slice (x, last, end, last, step)  fed = Slice (x, last, given, last, last)
+        s = Shape (x)  turned = Slice (s, last, end, last, last)  z = Reshape (x, turned)"""
+    case = graph("float[2,5] x, int64[1] given", nodes, "y, fed, z")
+    x = case.feeds["x"]
+    outputs = stepwell.compile(case.model).run({"x": x, "given": np.int64([end])})
+    expected = x[:, ::-2], x[:, ::-1], x.reshape(5, 2)
+    assert [each.tolist() for each in outputs.values()] == [each.tolist() for each in expected]

@@ -121,24 +121,71 @@ def test_no_support_routine_is_called(element, target):
 
 
 @pytest.mark.parametrize("element", ["float16", "bfloat16"])
-def test_a_network_computes_in_float32_and_rounds_after_each_node(element):
+def test_a_network_computes_in_float32_and_rounds_its_outputs(element):
     case = network(element)
     x, w = case.feeds["x"], case.weights["w_"]
     windows = np.lib.stride_tricks.sliding_window_view(
         np.pad(np.float64(x), [(0, 0), (0, 0), (1, 1), (1, 1)]), (3, 3), (2, 3)
     )
-    rounded = np.float64(np.einsum("nchwij,mcij->nmhw", windows, np.float64(w)).astype(x.dtype))
-    powers, t = np.exp(rounded.clip(0)), x.transpose(0, 3, 2, 1)
+    sums = np.einsum("nchwij,mcij->nmhw", windows, np.float64(w))
+    powers, t = np.exp(sums.clip(0)), x.transpose(0, 3, 2, 1)
 
     def check(outputs):
         soft = np.float64(outputs.pop("y"))
-        np.testing.assert_allclose(soft, powers / powers.sum(1, keepdims=True), atol=8e-3)
+        np.testing.assert_allclose(soft, powers / powers.sum(1, keepdims=True), 2**-8, 1e-7)
         assert_same_bits(outputs, [np.maximum(x, t), w[[3, 0]], np.concatenate([x, t], 3)])
 
     for level in 0, 1, 3:
         check(stepwell.compile(case.model, opt_level=level).run(case.feeds))
     with simulated_gpu():
         check(stepwell.compile(case.model, "cuda").run(case.feeds))
+
+
+def on_each_target(model, feeds):
+    for level in 0, 3:
+        yield stepwell.compile(model, opt_level=level).run(feeds)
+    with simulated_gpu():
+        yield stepwell.compile(model, "cuda").run(feeds)
+
+
+def test_a_float16_layer_norm_in_single_operators_bears_large_deviations():
+    nodes = """m = ReduceMean <axes = [-1]> (x)  d = Sub (x, m)  s = Mul (d, d)
+        v = ReduceMean <axes = [-1]> (s)  r = Sqrt (v)  y = Div (d, r)"""
+    case = graph("float16[4,96] x", nodes, opset=17)
+    wide = np.float64(x := case.feeds["x"] * 300)
+    expected = (wide - wide.mean(1, keepdims=True)) / wide.std(1, keepdims=True)
+    for outputs in on_each_target(case.model, {"x": x}):
+        np.testing.assert_allclose(outputs["y"], expected, 2**-10, 1e-6)
+
+
+@pytest.mark.parametrize(("element", "step"), [("float16", 2**-10), ("bfloat16", 2**-7)])
+def test_only_casts_subgraphs_and_outputs_round(element, step):
+    """The square of 1 + step is 1 + 2 step + step ** 2, and a rounding loses the last term."""
+    code = onnx.TensorProto.DataType.Value(element.upper())
+    branch = f"b () => ({element}[2] u) {{ u = Identity (s) }}"
+    nodes = f"""s = Mul (x, x)  direct = Sub (s, near)  single = Cast <to = 1> (s)
+        {constant("k", [1, 2])}  j = Concat <axis = 0> (s, x)  t = Transpose (j)  g = Gather (t, k)
+        w = Where (first, g, s)  moved = Sub (w, near)
+        c = Cast <to = {code}> (s)  cast = Sub (c, near)
+        n = Cast <to = {code}> (single)  narrowed = Sub (n, near)
+        i = If (flag) <then_branch = {branch}, else_branch = {branch}>  chosen = Sub (i, near)"""
+    inputs = f"{element}[2] x, {element}[2] near, bool[2] first, bool flag"
+    case = graph(inputs, nodes, "s, direct, single, moved, cast, narrowed, chosen", opset=22)
+    dtype, near = case.feeds["x"].dtype, 1 + 2 * step
+    feeds = {"x": np.full(2, 1 + step, dtype), "near": np.full(2, near, dtype)}
+    feeds |= {"first": np.array([True, False]), "flag": np.array(True)}
+    expected = [near, step**2, near + step**2, step**2, 0, 0, 0]
+    for outputs in on_each_target(case.model, feeds):
+        assert [np.float64(y).tolist() for y in outputs.values()] == [[y, y] for y in expected]
+
+
+def test_float16_crosses_the_cuts_of_a_graph_unrounded():
+    nodes = """s = Mul (x, x)  a = Abs (n)  r = Reshape (s, a)  b = Neg (n)  t = Reshape (s, b)
+        u = Max (r, t)  y = Sqrt (u)"""
+    model = stepwell.compile(graph("float16[4] x, int64[2] n", nodes, "y, s").model)
+    outputs = model.run({"x": np.float16([300, 2, 3, 4]), "n": np.int64([-2, -2])})
+    assert outputs["y"].tolist() == [[300, 2], [3, 4]]
+    assert outputs["s"].tolist() == [np.inf, 4, 9, 16]
 
 
 def test_quantisation_parameters_are_weights():

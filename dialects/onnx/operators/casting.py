@@ -6,7 +6,7 @@ from stepwell.dialects.linalg import Point, compute
 from stepwell.dialects.narrow import narrow
 from stepwell.dialects.onnx.node import Node, converts
 from stepwell.dialects.onnx.types import to_dtype
-from stepwell.dialects.onnx.widening import as_type
+from stepwell.dialects.onnx.widening import Rounded, as_type
 from stepwell.dialects.scalar import Expr, bitcast, cast
 from stepwell.dialects.tensor import Tensor
 
@@ -29,6 +29,7 @@ def convert(node: Node) -> Tensor:
     dtype = like.dtype if like else to_dtype(node.attribute("to"), f"the result of {node.label}")
     if dtype == source.dtype or (is_narrow(source.dtype) and not _is_small_float(dtype)):
         return as_type(source, dtype)
+    source = source.unrounded if isinstance(source, Rounded) else source
     return node.map(lambda x: cast_as_told(node, x, dtype), source)
 
 

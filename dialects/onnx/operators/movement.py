@@ -12,6 +12,8 @@ from stepwell.dialects.subscripts import clamped
 from stepwell.dialects.tensor import Concat, Pad, Slice, Subscript, Tensor
 from stepwell.dialects.window import ceil_div
 
+_OPEN_ENDS = (2**31 - 1, 2**63 - 1)  # ONNX Runtime goes to the axis's end, in either direction
+
 
 @converts("Concat")
 def concat(node: Node) -> Tensor:
@@ -54,9 +56,9 @@ def slice_of(node: Node) -> Tensor:
         node.invalid("starts, ends, axes and steps must be of one length, and no step may be 0")
     ranges = {}
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        extent = source.shape[axis]
+        extent, stop = source.shape[axis], None if end in _OPEN_ENDS else end
         # Unlike Python, ONNX clamps a start before the axis to 0 for a negative step too.
-        ranges[axis] = range(extent)[max(start, -extent) : end : step]
+        ranges[axis] = range(extent)[max(start, -extent) : stop : step]
     return take(source, ranges)
 
 
