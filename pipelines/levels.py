@@ -62,7 +62,7 @@ def require_level(level: int) -> None:
 
 def graph_passes(level: int, *packing: Pass) -> tuple[Pass, ...]:
     """The optimize stage. Targets differ only in how they pack operands, from -O2."""
-    # Quantised layers go first, before anything is folded into their dequantised weights.
+    # Quantised layers go first, before their scales are taken for those of a float layer.
     # Scales are folded while each chain still has the importer's shape. Phases come before
     # layouts, so that only real pixels are converted; Winograd needs channels last; packing takes
     # the layers that Winograd left; hoisting collects the weight work of them all.

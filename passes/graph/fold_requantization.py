@@ -1,15 +1,32 @@
 """Shortens the arithmetic between one integer layer's sums and the next one's operands."""
 
+import functools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
 from mlir import ir
 
 from stepwell.dialects import affine
 from stepwell.dialects.builtin import FLOAT32, INT8, INT32, before, erase_unused, users
 from stepwell.dialects.contraction import Contraction
-from stepwell.dialects.linalg import Generic
+from stepwell.dialects.linalg import Generic, reduce
 from stepwell.dialects.quantized import Rounding, clamped
-from stepwell.dialects.scalar import Apply, Const, Expr, apply, bitcast, cast, rewrite, walk
+from stepwell.dialects.scalar import (
+    Apply,
+    Const,
+    Expr,
+    apply,
+    at_least,
+    at_most,
+    bitcast,
+    cast,
+    loops_of,
+    maximum,
+    rewrite,
+    select,
+    walk,
+)
 from stepwell.dialects.tensor import Load, Tensor
 from stepwell.passes.base import Pass
 from stepwell.passes.graph.rewriting import (
@@ -21,6 +38,9 @@ from stepwell.passes.graph.rewriting import (
 )
 
 _ROUNDER = Const(1.5 * 2**23, FLOAT32)  # adding it leaves the nearest integer in the low bits
+_LARGEST = float(np.finfo(FLOAT32).max)
+_LEAST_DIVISOR = 2.0**-90
+_SATURATING_SHARE = 2.0**-60  # of a layer's constants: a divisor below it saturates each code
 _DEAD_DEPTH = 4  # as many as a bias, an activation and a quantisation leave behind
 
 
@@ -74,19 +94,53 @@ class _Folding:
             case Apply("arith.divf", (Load() as source, scale)) if self._is_constant(
                 scale
             ) and self._follows_a_sum(source):
-                return self._divided(source, scale)
+                steps = list(self._constant_steps(source))
+                divisor = self._floored(scale, [operand for _, operand in steps])
+                # Two shifts may cancel, or round on purpose, which they would not once divided.
+                if sum(op != "arith.mulf" for op, _ in steps) > 1:
+                    return source * self._divided(Const(1, FLOAT32), divisor)
+                return self._divided(source, divisor)
         return self.rounding.ratio
+
+    def _constant_steps(self, value: Expr) -> Iterator[tuple[str, Expr]]:
+        """Each op by which a constant scales or shifts what becomes `value`, and that constant."""
+        match self._formula(value):
+            case Apply("arith.addf" | "arith.subf" | "arith.mulf" as op, operands):
+                for each in operands:
+                    is_constant = self._is_constant(each)
+                    yield from [(op, each)] if is_constant else self._constant_steps(each)
+
+    def _floored(self, scale: Expr, constants: list[Expr]) -> Expr:
+        """A divisor so small that every code saturates, raised until it leaves the terms finite.
+
+        Else two infinite terms would give NaN, where their sum has a sign.
+        """
+        floor = functools.reduce(maximum, map(self._largest, constants), Const(0, FLOAT32))
+        floor = at_most(floor * _SATURATING_SHARE, _LEAST_DIVISOR)
+        is_negative = bitcast(scale, INT32) < 0
+        return select(apply("math.absf", scale) < floor, select(is_negative, -floor, floor), scale)
+
+    def _largest(self, constant: Expr) -> Expr:
+        shape = [
+            n if loop in loops_of(constant) else 1 for loop, n in enumerate(self.generic.shape)
+        ]
+        # CSE would put a maximum's -inf into the pools' kernels, whose text keys their records.
+        return -reduce("min", (), shape, lambda *_: -apply("math.absf", constant))[()]
 
     def _divided(self, value: Expr, scale: Expr) -> Expr:
         if self._is_constant(value):
-            return once_each(self.generic, value / scale)
-        source = self._source(value)
-        match source.body if source and not source.window else value:
+            # An infinite factor would make NaN of a sum of 0.
+            return once_each(self.generic, at_most(at_least(value / scale, -_LARGEST), _LARGEST))
+        match self._formula(value):
             case Apply("arith.addf", (left, right)):
                 return self._divided(left, scale) + self._divided(right, scale)
             case Apply("arith.mulf", (varying, factor)) if self._is_constant(factor):
                 return varying * self._divided(factor, scale)
         return value * self._divided(Const(1, FLOAT32), scale)
+
+    def _formula(self, value: Expr) -> Expr:
+        source = self._source(value)
+        return source.body if source and not source.window else value
 
     def _is_constant(self, value: Expr) -> bool:
         return all(n.tensor.value in self.constants for n in walk(value) if isinstance(n, Load))

@@ -1,7 +1,6 @@
-"""Folds batch normalisation, and any other per-feature scale or shift, into the weights."""
+"""Folds batch normalisation, and any other per-feature scale or shift, into one epilogue op."""
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from mlir import ir
 
@@ -9,7 +8,7 @@ from stepwell.dialects import affine
 from stepwell.dialects.affine import Affine
 from stepwell.dialects.builtin import erase_unused, users
 from stepwell.dialects.contraction import Contraction
-from stepwell.dialects.linalg import Generic, Point, compute
+from stepwell.dialects.linalg import Generic
 from stepwell.dialects.scalar import Apply, Const, Expr, apply, map_indices
 from stepwell.dialects.tensor import Load, Tensor
 from stepwell.passes.base import Pass
@@ -20,6 +19,7 @@ from stepwell.passes.graph.rewriting import (
     replace_result,
 )
 
+NOTE = "scales"  # on the folded op: "shifted", or "scaled" if it only multiplies and divides
 _SCALES = ("arith.mulf", "arith.divf")
 _SHIFTS = ("arith.addf", "arith.subf")
 _COMMUTATIVE = ("arith.mulf", "arith.addf")
@@ -27,9 +27,11 @@ _COMMUTATIVE = ("arith.mulf", "arith.addf")
 
 @dataclass(frozen=True)
 class FoldScales(Pass):
-    """Rewrite `((x * w) + b - mean) * scale + shift` and its like to `x * w' + b'`.
+    """Make one op of `((sums + b) - mean) * scale + shift` and its like, in the graph's order.
 
-    The new weights are computed by new ops, so weights that two layers share stay intact.
+    Nothing moves into the filters, and no two constants are combined: that is right only for some
+    values, and no pass knows them. A zero divisor would give NaN, and `(sums + big) - big` would
+    no longer round.
     """
 
     name = "fold-scales"
@@ -44,7 +46,7 @@ class FoldScales(Pass):
             feature = contraction.feature_loop
             chain = [] if feature is None else _chain_after(op, feature, constants)
             if feature is not None and (len(chain) > 1 or any(s.op in _SCALES for s in chain)):
-                _fold(op, contraction, feature, chain)
+                _fold(Tensor.of(op.result), feature, chain)
         erase_unused(main.block)
 
 
@@ -91,37 +93,17 @@ def _read_step(
 
 def _is_per_feature(operand: Expr, feature: int, constants: set[ir.Value]) -> bool:
     if isinstance(operand, Const):
-        # Distributing a zero or an infinity over a sum would change where NaN appears.
-        return math.isfinite(operand.value) and operand.value != 0
+        return True
     if not isinstance(operand, Load) or operand.tensor.value not in constants:
         return False
     return operand.map is not None and all(index.loops <= {feature} for index in operand.map)
 
 
-def _fold(op: ir.Operation, contraction: Contraction, feature: int, chain: list[_Step]) -> None:
-    weights, last = contraction.weights, chain[-1].generic_op
-    feature_axis = (weights.map or ()).index(affine.loop(feature))
-    scales = [step for step in chain if step.op in _SCALES]
-    first_shift = next((n for n, step in enumerate(chain) if step.op in _SHIFTS), len(chain))
-
-    def through(steps: list[_Step], value: Expr, index: Affine) -> Expr:
-        for step in steps:
-            value = step.applied_to(value, index)
-        return value
-
-    def scaled_weight(at: Point) -> Expr:
-        return through(scales, weights.tensor[at], at[feature_axis])
-
-    def bias(at: Point) -> Expr:
-        return through(chain[first_shift:], Const(0, weights.dtype), at[0])
-
-    location = ir.Location.fused([op.location, *(step.generic_op.location for step in chain)])
-    with ir.InsertionPoint(last), location:
-        scaled = compute(weights.tensor.shape, scaled_weight) if scales else weights.tensor
-        result = total = contraction.with_operands(
-            contraction.data, replace(weights, tensor=scaled)
-        ).build()
-        if chain[first_shift:]:
-            shifts = compute([total.shape[feature]], bias)
-            result = compute(total.shape, lambda at: total[at] + shifts[at[feature]])
-    replace_result(last, result)
+def _fold(sums: Tensor, feature: int, chain: list[_Step]) -> None:
+    value = sums[affine.loops(sums.rank)]
+    for step in chain:
+        value = step.applied_to(value, affine.loop(feature))
+    notes = {NOTE: "shifted" if any(step.op in _SHIFTS for step in chain) else "scaled"}
+    last, location = chain[-1].generic_op, [step.generic_op.location for step in chain]
+    with ir.InsertionPoint(last), ir.Location.fused(location):
+        replace_result(last, Generic(sums.shape, value, notes=notes).build())

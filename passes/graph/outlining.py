@@ -83,8 +83,7 @@ class KernelTable:
 
     def intern(self, function: Function, kind: str) -> str:
         """Name a finished function by its content. It is erased if an equal one exists."""
-        text = function.op.get_asm(use_local_scope=True, assume_verified=True)
-        name = f"{kind}_{hashlib.sha256(text.encode()).hexdigest()[:12]}"
+        name = content_name(function, kind)
         if name in self.by_name:
             function.op.erase()
         else:
@@ -138,6 +137,11 @@ def _require_tensors(operands: Sequence[ir.Value]) -> None:
             "a pass, such as canonicalize, has rewritten the model's control flow into a form "
             "that cannot be planned. Run that pass on the kernels, in the phase `schedule`."
         )
+
+
+def content_name(function: Function, kind: str) -> str:
+    text = function.op.get_asm(use_local_scope=True, assume_verified=True)
+    return f"{kind}_{hashlib.sha256(text.encode()).hexdigest()[:12]}"
 
 
 def kind_of(kernel_name: str) -> str:

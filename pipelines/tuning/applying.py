@@ -1,5 +1,6 @@
 """Puts the best records of a tuning log into a pipeline."""
 
+import itertools
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from stepwell.passes.preset_schedules import PresetSchedules, schedule_space
 from stepwell.passes.space import Space
 from stepwell.pipelines.pipeline import Pipeline
 from stepwell.pipelines.tuning.records import Record, winners
+from stepwell.pipelines.tuning.scaled_weights import names_with_scaled_weights
 from stepwell.runtime.errors import TuningWarning
 
 _SCHEDULERS = ("choose-schedules", "choose-gpu-schedules")
@@ -47,8 +49,9 @@ class _Best:
         return found
 
     def schedule(self, kernel: Function, module: ir.Module) -> Any:
-        is_tuned = kernel.name in self.records
-        return self._first_legal(kernel.name, schedule_space(kernel, module)) if is_tuned else None
+        names = itertools.chain([kernel.name], names_with_scaled_weights(kernel, module))
+        task = next((name for name in names if name in self.records), None)
+        return self._first_legal(task, schedule_space(kernel, module)) if task else None
 
     def _first_legal(self, task: str, space: Space[Any] | None) -> Any:
         for record in self.records.get(task, ()):

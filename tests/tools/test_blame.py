@@ -75,7 +75,7 @@ def importer_raises(patch):
     patch.setitem(activation._ACTIVATIONS, "LeakyRelu", lambda node, x: 1 / 0)
 
 
-def scales_forgotten_in_the_bias(patch):
+def the_mean_is_forgotten(patch):
     wrap(
         patch,
         fold_scales._Step,
@@ -169,7 +169,7 @@ def assert_reduced(report, guilty_node):
     [
         (swapped_padding_axes, "importer", "strided", "differs"),
         (importer_raises, "importer", "leak", "ZeroDivisionError"),
-        (scales_forgotten_in_the_bias, "fold-scales", "norm", "differs"),
+        (the_mean_is_forgotten, "fold-scales", "norm", "differs"),
         (phases_off_by_one, "split-phases", "up", "differs"),
         (height_and_width_pads_confused, "assign-layouts", None, "differs"),
         (tile_disagrees_with_its_weights, "winograd", "first", "differs"),

@@ -1,0 +1,91 @@
+"""The names under which logs of 0.1.0 hold a kernel that has folded scales.
+
+That release moved the scales into the weights, and left one bias, or nothing, in their place.
+The loops are the same, so a schedule for that kernel suits this one.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from mlir import ir
+
+from stepwell.dialects import affine, memref
+from stepwell.dialects.builtin import clone, erase_unused, free_values, get_attribute
+from stepwell.dialects.func import Function
+from stepwell.dialects.layout import Strided
+from stepwell.dialects.linalg import Generic
+from stepwell.dialects.scalar import cast
+from stepwell.dialects.tensor import Tensor
+from stepwell.passes.graph import fold_scales
+from stepwell.passes.graph.outlining import content_name, kind_of
+
+
+def names_with_scaled_weights(kernel: Function, module: ir.Module) -> Iterator[str]:
+    """Of a planned kernel. It no longer says which axis has the features, so each is tried."""
+    folded = [op for op in kernel.operations if _note(op)]
+    for axes in itertools.product(*(range(op.result.type.rank) for op in folded)) if folded else ():
+        former = _with_biases(kernel, dict(zip(folded, axes, strict=True)), module)
+        name = content_name(former, kind_of(kernel.name))
+        former.op.erase()
+        yield name
+
+
+def _note(op: ir.Operation) -> str | None:
+    note: str | None = get_attribute(op, f"stepwell.{fold_scales.NOTE}", None)
+    return note
+
+
+def _with_biases(kernel: Function, axes: Mapping[ir.Operation, int], module: ir.Module) -> Function:
+    """A planned kernel first views each operand as a tensor, in the order of their first use."""
+    views = [op.result for op in kernel.operations if op.name == "bufferization.to_tensor"]
+    rest = kernel.operations[2 * len(views) :]
+    former, copies, roles = Function.create(module, "unnamed"), dict[ir.Value, ir.Value](), []
+    biases: dict[ir.Operation, Tensor] = {}
+
+    def keep(argument: ir.Value) -> None:
+        copies[argument] = former.add_argument(argument.type)
+        roles.append(kernel.argument_roles[argument.arg_number])
+
+    with ir.InsertionPoint(former.block), ir.Location.unknown():
+        for op in rest:
+            for value in [op.operands[0]] if op in axes else free_values(op):
+                if value not in copies and value in views:
+                    keep(kernel.arguments[number := views.index(value)])
+                    clone(kernel.operations[2 * number], copies)
+                    clone(kernel.operations[2 * number + 1], copies)
+            if _note(op) == "shifted":
+                biases[op] = _add_bias(former, Tensor.of(op.result), axes[op])
+                roles.append(max(kernel.argument_roles, key=lambda r: r.get(memref.ALIGNED, 1)))
+        for argument in kernel.arguments[len(views) :]:
+            keep(argument)
+        for op in rest:
+            if op in axes:
+                copies[op.result] = _stand_in(op, biases.get(op), axes[op], copies)
+            else:
+                clone(op, copies)
+    former.finish(argument_roles=roles if any(roles) else None)
+    erase_unused(former.block)
+    return former
+
+
+def _add_bias(function: Function, result: Tensor, axis: int) -> Tensor:
+    shape, dtype = (result.shape[axis],), result.dtype
+    flat = function.add_argument(memref.flat_type(*shape, dtype))
+    return Tensor.of(
+        memref.to_tensor(memref.with_strides(flat, Strided(shape, (1,))), shape, dtype)
+    )
+
+
+def _stand_in(
+    op: ir.Operation, bias: Tensor | None, axis: int, copies: Mapping[ir.Value, ir.Value]
+) -> ir.Value:
+    sums, result = Tensor.of(copies[op.operands[0]]), Tensor.of(op.result)
+    if bias is None:
+        return sums.value
+    folded, at = Generic.of(op), affine.loops(result.rank)
+    assert folded is not None
+    notes = {name: note for name, note in folded.notes.items() if name != fold_scales.NOTE}
+    total = replace(folded, body=cast(sums[at], result.dtype) + bias[at[axis]], notes=notes).build()
+    total.value.owner.operands[2] = copies[op.operands[-1]]  # ops share their `tensor.empty`
+    return total.value
