@@ -41,8 +41,8 @@ def _weights_for(bundle: Bundle, source: Source) -> Weights:
         raise _refusal(bundle, difference)
     shapes = {spec["name"]: spec["shape"] for spec in bundle.fields["inputs"]}
     module, weights = import_model(model, shapes)
-    if imported_digest(module) != bundle.origin.imported:  # 0.1.0 rounded each float16 result
-        module, weights = import_model(model, shapes, rounds_each_node=True)
+    if imported_digest(module) != bundle.origin.imported:
+        module, weights = import_model(model, shapes, as_in_0_1_0=True)
     for name, value in WeightTable.from_fields(bundle.fields).fixed.items():
         if weights.fixed.get(name) != value:
             raise _refusal(bundle, f"{name!r} was compiled into the code with another value")

@@ -25,10 +25,10 @@ from stepwell.runtime.program import TensorSpec, Weights, fingerprint
 
 class MainBuilder:
     def __init__(
-        self, module: ir.Module, initializers: Iterable[str], rounds_each_node: bool = False
+        self, module: ir.Module, initializers: Iterable[str], as_in_0_1_0: bool = False
     ) -> None:
-        self.rounds_each_node = rounds_each_node
-        """Gives the IR of 16-bit floats that the bundles and tuning logs of 0.1.0 refer to."""
+        self.as_in_0_1_0 = as_in_0_1_0
+        """For the IR that files of 0.1.0 refer to, which differs in 16-bit floats and in Slice."""
         self._initializers: dict[str, Tensor | None] = dict.fromkeys(initializers)
         self.function = Function.create(module, func.MAIN)
         self.folder = Folder()

@@ -17,12 +17,12 @@ from stepwell.runtime.program import Weights
 
 
 def import_model(
-    model: onnx.ModelProto, shapes: Shapes, rounds_each_node: bool = False
+    model: onnx.ModelProto, shapes: Shapes, as_in_0_1_0: bool = False
 ) -> tuple[ir.Module, Weights]:
     """The module, in the current context, and the value of each weight that @main takes."""
     graph, opset = model.graph, checked_opset(model)
     module = ir.Module.create()
-    main = MainBuilder(module, (tensor.name for tensor in graph.initializer), rounds_each_node)
+    main = MainBuilder(module, (tensor.name for tensor in graph.initializer), as_in_0_1_0)
     scope = Scope(graph, main, Library.of(model))
     for spec in bind_inputs(graph, shapes):
         scope.define(spec.name, main.add_input(spec))

@@ -90,7 +90,7 @@ def in_working_types(converter: Converter, node: Node) -> Sequence[Tensor]:
         else:
             dtype = next((d for d in narrow if working_dtype(d) == tensor.dtype), tensor.dtype)
         is_half = is_narrow(dtype) and dtype.itemsize == 2 and tensor.dtype == FLOAT32
-        keeps = is_half and not node.main.rounds_each_node
+        keeps = is_half and not node.main.as_in_0_1_0
         results.append((Rounded.from_float32 if keeps else as_type)(tensor, dtype))
     return results
 

@@ -1,6 +1,5 @@
 """Shortens the arithmetic between one integer layer's sums and the next one's operands."""
 
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -115,8 +114,10 @@ class _Folding:
 
         Else two infinite terms would give NaN, where their sum has a sign.
         """
-        floor = functools.reduce(maximum, map(self._largest, constants), Const(0, FLOAT32))
-        floor = at_most(floor * _SATURATING_SHARE, _LEAST_DIVISOR)
+        largest: Expr = Const(0, FLOAT32)
+        for constant in constants:
+            largest = maximum(largest, self._largest(constant))
+        floor = at_most(largest * _SATURATING_SHARE, _LEAST_DIVISOR)
         is_negative = bitcast(scale, INT32) < 0
         return select(apply("math.absf", scale) < floor, select(is_negative, -floor, floor), scale)
 

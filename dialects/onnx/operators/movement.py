@@ -56,7 +56,8 @@ def slice_of(node: Node) -> Tensor:
         node.invalid("starts, ends, axes and steps must be of one length, and no step may be 0")
     ranges = {}
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        extent, stop = source.shape[axis], None if end in _OPEN_ENDS else end
+        extent = source.shape[axis]
+        stop = None if end in _OPEN_ENDS and not node.main.as_in_0_1_0 else end
         # Unlike Python, ONNX clamps a start before the axis to 0 for a negative step too.
         ranges[axis] = range(extent)[max(start, -extent) : stop : step]
     return take(source, ranges)
