@@ -6,7 +6,6 @@ import hashlib
 import importlib.metadata
 import json
 import os
-import secrets
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,8 @@ from typing import Any
 import platformdirs
 
 import stepwell
-from stepwell.pipelines.eviction import note_written, remove_stale_partials, size_limit
+from stepwell.pipelines.eviction import note_written, size_limit
+from stepwell.runtime.writing import draft_file
 
 _DIGEST_SIZE = hashlib.sha256().digest_size
 
@@ -75,15 +75,11 @@ class ObjectCache:
         drafts = self._folder.with_name("drafts")
         for folder in self._folder, drafts:
             folder.mkdir(parents=True, exist_ok=True)
-        remove_stale_partials(drafts)
-        partial = drafts / f"{secrets.token_hex(16)}.partial"
-        try:
-            # Others may read it, as in an image that root has built. Only its owner may write it.
-            with open(partial, "xb", opener=functools.partial(os.open, mode=0o644)) as file:
-                file.write(content)
-            partial.replace(self._folder / key)
-        finally:
-            partial.unlink(missing_ok=True)
+        # Others may read it, as in an image that root has built. Only its owner may write it.
+        with draft_file(drafts, mode=0o644) as (draft, file):
+            file.write(content)
+            file.flush()
+            draft.replace(self._folder / key)
 
 
 def _digest(key: str, payload: bytes) -> bytes:

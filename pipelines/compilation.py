@@ -19,7 +19,7 @@ from stepwell.pipelines import saved_ir
 from stepwell.pipelines.cache import CompiledObject, ObjectCache
 from stepwell.pipelines.cuda_levels import cuda_pipeline
 from stepwell.pipelines.cuda_targets import is_cuda
-from stepwell.pipelines.instruments import Instrument
+from stepwell.pipelines.instruments import DumpIR, Instrument
 from stepwell.pipelines.levels import cpu_pipeline
 from stepwell.pipelines.objects import build_program, program_from_llvm
 from stepwell.pipelines.pipeline import GRAPH_PHASES, PHASES, Pipeline
@@ -27,6 +27,7 @@ from stepwell.pipelines.preparing import prepare_here
 from stepwell.pipelines.provenance import imported_digest, name_for, outline
 from stepwell.pipelines.ptx import build_cuda_program, cuda_program_from_llvm
 from stepwell.pipelines.scripts import PipelineChoice, chosen_pipeline
+from stepwell.pipelines.sources import model_files
 from stepwell.pipelines.stages import print_module
 from stepwell.pipelines.targets import (
     Target,
@@ -44,6 +45,7 @@ from stepwell.runtime.errors import CompilerError, UsageError
 from stepwell.runtime.model import Model
 from stepwell.runtime.origin import Origin
 from stepwell.runtime.program import Program, Weights
+from stepwell.runtime.writing import real_path, require_apart
 
 # How many phases lie behind each stage. Scheduling leaves alone the kernels that are done.
 _PHASES_DONE = dict(zip(saved_ir.STAGES, (0, 1, 2, 3, len(PHASES)), strict=True))
@@ -158,12 +160,15 @@ def opened(source: Source, settings: Settings) -> Iterator[Compilation]:
     """In an MLIR context of its own, between the start and the finish of the instruments."""
     with new_context():
         compilation = (_resumed if saved_ir.is_saved_ir(source) else _imported)(source, settings)
-        with watched(compilation.pipeline):
+        sources = compilation.origin.sources if compilation.origin else ()
+        with watched(compilation.pipeline, sources):
             yield compilation
 
 
 @contextlib.contextmanager
-def watched(pipeline: Pipeline) -> Iterator[None]:
+def watched(pipeline: Pipeline, sources: Sequence[Path] = ()) -> Iterator[None]:
+    dumps = [each.folder for each in pipeline.instruments if isinstance(each, DumpIR)]
+    require_apart(dumps, sources)
     for each in pipeline.instruments:
         each.start(pipeline)
     yield
@@ -199,7 +204,11 @@ def _imported(source: Source, settings: Settings) -> Compilation:
     pipeline = settings.pipeline_for(target := settings.described())
     module, weights = import_for(target, model := load_model(source), settings.shapes)
     origin = Origin(
-        name_for(source), settings.opt_level, graph=outline(model), imported=imported_digest(module)
+        name_for(source),
+        settings.opt_level,
+        graph=outline(model),
+        imported=imported_digest(module),
+        sources=model_files(source, model),
     )
     return Compilation(module, pipeline, lambda: weights, settings.device, origin)
 
@@ -226,5 +235,5 @@ def _resumed(source: Source, settings: Settings) -> Compilation:
     original = ir.Module.parse(str(module))
     file = Path(settings.weights or saved_ir.weights_path(path))
     weights = functools.partial(saved_ir.read_weights, original, file)
-    origin = Origin(name_for(path), settings.opt_level)
+    origin = Origin(name_for(path), settings.opt_level, sources=(real_path(path), real_path(file)))
     return Compilation(module, pipeline, weights, settings.device, origin)

@@ -7,7 +7,6 @@ been written. Processes share no lock: at worst an entry is deleted that could h
 import contextlib
 import os
 import re
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,9 +15,8 @@ from stepwell.runtime.memory import round_up
 
 _DEFAULT_LIMIT = "1G"
 _BLOCK = 4096  # what the smallest file takes on most disks
-_STALE_SECONDS = 60  # a write takes far less, and one that loses its file only goes uncached
 # Nothing else is ever deleted, whichever folder the user has named.
-_ENTRY, _PARTIAL = re.compile(r"[0-9a-f]{64}"), re.compile(r"[0-9a-f]{32}\.partial")
+_ENTRY = re.compile(r"[0-9a-f]{64}")
 
 
 def size_limit() -> int:
@@ -45,23 +43,16 @@ def note_written(entries: Path, size: int, limit: int) -> None:
     _trim(entries, limit - allowance)
 
 
-def remove_stale_partials(folder: Path) -> None:
-    """A process that is killed as it writes an entry leaves one."""
-    for path, facts in _files(folder, _PARTIAL):
-        if time.time() - facts.st_mtime > _STALE_SECONDS:
-            _remove(path)
-
-
 def _trim(entries: Path, room: int) -> None:
-    for path, facts in sorted(_files(entries, _ENTRY), key=lambda file: -file[1].st_mtime_ns):
+    for path, facts in sorted(_files(entries), key=lambda file: -file[1].st_mtime_ns):
         room -= round_up(facts.st_size, _BLOCK)
         if room < 0:
             _remove(path)
 
 
-def _files(folder: Path, name: re.Pattern[str]) -> Iterator[tuple[str, os.stat_result]]:
+def _files(folder: Path) -> Iterator[tuple[str, os.stat_result]]:
     with os.scandir(folder) as listing:
-        for file in (each for each in listing if name.fullmatch(each.name)):
+        for file in (each for each in listing if _ENTRY.fullmatch(each.name)):
             with contextlib.suppress(OSError):  # another process was quicker
                 yield file.path, file.stat(follow_symlinks=False)
 

@@ -14,6 +14,8 @@ from mlir import ir
 
 from stepwell.passes.base import Pass
 from stepwell.runtime.errors import UsageError
+from stepwell.runtime.permissions import Permissions
+from stepwell.runtime.writing import real_path, reporting_failure, write_folder, write_new
 
 if TYPE_CHECKING:
     from stepwell.pipelines.pipeline import Pipeline
@@ -91,19 +93,14 @@ class DumpIR(Instrument):
     """Writes 0000-input.mlir, then a numbered file after each pass. It replaces an earlier dump."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self._folder, self._count = Path(folder), 0
+        self.folder, self._count = Path(folder), 0
+        self._permissions: Permissions | None = None
 
     def start(self, pipeline: Pipeline) -> None:
         self._count = 0
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            present = list(self._folder.iterdir())
-            if not all(_DUMP_NAME.fullmatch(path.name) for path in present):
-                raise UsageError(f"{self._folder} holds more than a dump. Choose an empty folder.")
-            for path in present:
-                path.unlink()
-        except OSError as error:
-            raise self._unwritable(error) from None
+        with reporting_failure(self.folder):
+            self._permissions = Permissions.strictest_of(real_path(self.folder).glob("*.mlir"))
+        write_folder(self.folder, {}, _require_only_a_dump)
 
     def before(self, step: Step) -> None:
         if self._count == 0:
@@ -114,16 +111,15 @@ class DumpIR(Instrument):
 
     def _write(self, label: str, text: str) -> None:
         safe = re.sub(r"[^\w.-]", "-", label)
-        try:
-            (self._folder / f"{self._count:04}-{safe}.mlir").write_text(f"{text}\n", "utf-8")
-        except OSError as error:
-            raise self._unwritable(error) from None
+        path = real_path(self.folder) / f"{self._count:04}-{safe}.mlir"
+        write_new(path, f"{text}\n".encode(), self._permissions)
         self._count += 1
 
-    def _unwritable(self, error: OSError) -> UsageError:
-        return UsageError(
-            f"cannot write in {self._folder}: {error.strerror}. Choose another place."
-        )
+
+def _require_only_a_dump(folder: Path, names: list[str]) -> None:
+    are_dumps = all(_DUMP_NAME.fullmatch(n) and (folder / n).is_file() for n in names)
+    if names and not (are_dumps and "0000-input.mlir" in names):
+        raise UsageError(f"{folder} holds more than a dump. Choose an empty folder.")
 
 
 class TimePasses(Instrument):

@@ -1,16 +1,15 @@
 """A bundle: a folder of files under a versioned manifest. This part suits every target."""
 
+import contextlib
 import dataclasses
 import hashlib
 import importlib
 import json
 import mmap
 import os
-import secrets
-import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from stepwell.runtime.lfs import POINTER_START, refuse_lfs_pointer
 from stepwell.runtime.memory import Array
 from stepwell.runtime.origin import Origin
 from stepwell.runtime.program import Manifest, ScratchSize, TensorSpec
+from stepwell.runtime.writing import check_folder, open_current, require_apart, write_folder
 
 FORMAT, VERSION = "stepwell-bundle", 1
 MANIFEST, EXAMPLE = "manifest.json", "main.c"
@@ -49,64 +49,30 @@ def is_bundle(path: Path) -> bool:
 def write_bundle(
     folder: Path, origin: Origin, fields: Fields, files: Mapping[str, bytes], weights: Parts
 ) -> None:
-    """It is written beside its place and moved in whole, so a failure leaves the old bundle."""
+    """A failure leaves the old bundle, and a load at any moment finds the old one or the new."""
     contents: dict[str, Parts] = {name: [data] for name, data in files.items()}
     contents |= {_PLANNED: [origin.planned.encode()], _weights_file(origin.name): weights}
-    manifest = _manifest_text(origin, fields, contents)
-    try:
-        require_replaceable(folder)
-        final = folder.resolve()
-        partial = final.with_name(f".stepwell-{secrets.token_hex(4)}.partial")
-        partial.mkdir(parents=True)
-        try:
-            for name, parts in {**contents, MANIFEST: [manifest.encode()]}.items():
-                _write(partial / name, parts)
-            _swap_in(partial, final)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
-    except OSError as error:
-        raise UsageError(
-            f"cannot write {folder}: {error.strerror}. Choose another place."
-        ) from None
+    contents[MANIFEST] = [_manifest_text(origin, fields, contents).encode()]
+    require_apart([folder], origin.sources)
+    buffers = {name: map(_buffer, parts) for name, parts in contents.items()}
+    write_folder(folder, buffers, _require_only_a_bundle)
 
 
 def require_replaceable(folder: Path) -> None:
     """Only nothing, an empty folder, or a bundle with no other files may be written over."""
-    if not os.path.lexists(folder):
-        return
-    try:
-        present = set(os.listdir(folder))
-        listed = _read_manifest(folder)["files"] if present else {}
-        others = sorted(present - {MANIFEST, *listed})
-        if EXAMPLE in present & listed.keys():  # the one file that invites editing
-            is_intact = _matches(_read(folder / EXAMPLE), listed[EXAMPLE])
-            others += [] if is_intact else [f"an edited {EXAMPLE}"]
-    except (OSError, ModelError):
-        others = [""]
-    if others:
-        example = f" ({others[0]})" if others[0] and others[0].isprintable() else ""
-        raise UsageError(
-            f"{folder} holds something other than a bundle{example}, which would be lost. "
-            "Move that away, or choose a new or empty folder."
-        )
+    check_folder(folder, _require_only_a_bundle)
 
 
 def read_bundle(folder: Path) -> Bundle:
-    fields = _read_manifest(folder)
-    own, listed = fields.pop("origin", {}), fields.pop("files")
-    weights_file = _weights_file(own.get("name", Origin.name))
-    if any(Path(name).name != name for name in [*listed, weights_file]):
-        raise ModelError(f"{folder / MANIFEST} names a file outside the bundle. Save it again.")
-    files = {name: _read(folder / name) for name in listed if name != weights_file}
-    weights = _map(folder / weights_file)
-    for name, expected in listed.items():
-        if not _matches(content := files.get(name, weights), expected):
-            refuse_lfs_pointer(bytes(content[: len(POINTER_START)]), folder / name, ModelError)
-            raise ModelError(
-                f"{folder / name} is truncated or altered. Copy or save the bundle again."
-            )
-    own |= {"graph": tuple(own.get("graph", ())), "planned": files.pop(_PLANNED, b"").decode()}
-    return Bundle(folder, Origin(**own), fields, files, weights)
+    """A save may replace the files meanwhile. Their checksums show that, and it starts again."""
+    while True:
+        with _opened(folder, MANIFEST) as manifest:
+            try:
+                return _read_listed(folder, _manifest_fields(manifest.read(), folder))
+            except ModelError:
+                with _opened(folder, MANIFEST) as latest:
+                    if os.path.sameopenfile(manifest.fileno(), latest.fileno()):
+                        raise
 
 
 def spec_fields(spec: TensorSpec) -> Fields:
@@ -139,6 +105,40 @@ def manifest_from(fields: Fields) -> Manifest:
     )
 
 
+def _read_listed(folder: Path, fields: Fields) -> Bundle:
+    own, listed = fields.pop("origin", {}), fields.pop("files")
+    weights_file = _weights_file(own.get("name", Origin.name))
+    if any(Path(name).name != name for name in [*listed, weights_file]):
+        raise ModelError(f"{folder / MANIFEST} names a file outside the bundle. Save it again.")
+    files = {name: _read(folder, name) for name in listed if name != weights_file}
+    weights = _map(folder, weights_file)
+    for name, expected in listed.items():
+        if not _matches(content := files.get(name, weights), expected):
+            refuse_lfs_pointer(bytes(content[: len(POINTER_START)]), folder / name, ModelError)
+            raise ModelError(
+                f"{folder / name} is truncated or altered. Copy or save the bundle again."
+            )
+    own |= {"graph": tuple(own.get("graph", ())), "planned": files.pop(_PLANNED, b"").decode()}
+    return Bundle(folder, Origin(**own), fields, files, weights)
+
+
+def _require_only_a_bundle(folder: Path, present: list[str]) -> None:
+    try:
+        listed = _manifest_fields(_read(folder, MANIFEST), folder)["files"] if present else {}
+        others = [n for n in present if n not in (MANIFEST, *listed) or (folder / n).is_dir()]
+        if EXAMPLE in present and EXAMPLE in listed:  # the one file that invites editing
+            is_intact = _matches(_read(folder, EXAMPLE), listed[EXAMPLE])
+            others += [] if is_intact else [f"an edited {EXAMPLE}"]
+    except ModelError:
+        others = [""]
+    if others:
+        example = f" ({others[0]})" if others[0] and others[0].isprintable() else ""
+        raise UsageError(
+            f"{folder} holds something other than a bundle{example}, which would be lost. "
+            "Move that away, or choose a new or empty folder."
+        )
+
+
 def _weights_file(name: str) -> str:
     return f"{name}.weights"
 
@@ -150,15 +150,16 @@ def _manifest_text(origin: Origin, fields: Fields, contents: Mapping[str, Parts]
     for name, parts in sorted(contents.items()):
         kind = _XXH3 if name == quick else _SHA256
         listed[name] = {"size": sum(map(len, parts)), kind: _digest(parts, kind)}
-    own = {name: value for name, value in vars(origin).items() if name != "planned"}
+    own = {
+        name: value for name, value in vars(origin).items() if name not in ("planned", "sources")
+    }
     content = {"format": FORMAT, "format_version": VERSION, **fields}
     content |= {"origin": own, "files": listed}
     return json.dumps({**content, _SHA256: digest_of_fields(content)}, indent=1) + "\n"
 
 
-def _read_manifest(folder: Path) -> Fields:
-    path = folder / MANIFEST
-    refuse_lfs_pointer(content := _read(path), path, ModelError)
+def _manifest_fields(content: bytes, folder: Path) -> Fields:
+    refuse_lfs_pointer(content, path := folder / MANIFEST, ModelError)
     try:
         fields = json.loads(content)
     except (ValueError, RecursionError):
@@ -177,48 +178,29 @@ def _read_manifest(folder: Path) -> Fields:
     return fields
 
 
-def _read(path: Path) -> bytes:
+@contextlib.contextmanager
+def _opened(folder: Path, name: str) -> Iterator[BinaryIO]:
     try:
-        return path.read_bytes()
+        with open_current(folder, name) as file:
+            yield file
     except OSError as error:
-        raise _unreadable(path, error) from None
+        raise ModelError(
+            f"cannot read {folder / name}: {error.strerror}. "
+            "Give the folder that `model.save` wrote."
+        ) from None
 
 
-def _map(path: Path) -> Array:
+def _read(folder: Path, name: str) -> bytes:
+    with _opened(folder, name) as file:
+        return file.read()
+
+
+def _map(folder: Path, name: str) -> Array:
     flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)  # the checksum reads every page
-    try:
-        with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            pages = mmap.mmap(file.fileno(), size, flags, mmap.PROT_READ) if size else b""
-    except OSError as error:
-        raise _unreadable(path, error) from None
+    with _opened(folder, name) as file:
+        size = os.fstat(file.fileno()).st_size
+        pages = mmap.mmap(file.fileno(), size, flags, mmap.PROT_READ) if size else b""
     return np.frombuffer(pages, np.uint8)
-
-
-def _unreadable(path: Path, error: OSError) -> ModelError:
-    return ModelError(
-        f"cannot read {path}: {error.strerror}. Give the folder that `model.save` wrote."
-    )
-
-
-def _write(path: Path, parts: Parts) -> None:
-    with path.open("wb") as file:
-        file.writelines(map(_buffer, parts))
-        file.flush()
-        os.fsync(file.fileno())  # some file systems report a full disk no sooner
-
-
-def _swap_in(new: Path, final: Path) -> None:
-    if not final.exists():
-        new.rename(final)
-        return
-    old = final.rename(new.with_suffix(".old"))
-    try:
-        new.rename(final)
-    except BaseException:
-        old.rename(final)
-        raise
-    shutil.rmtree(old, ignore_errors=True)
 
 
 def _matches(content: bytes | Array, expected: Fields) -> bool:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from stepwell.runtime.errors import UsageError
 
@@ -21,6 +22,9 @@ class Origin:
     """The ONNX graph without its weights' values, a line for each part. Saved IR has none."""
     imported: str = ""
     """A hash of the `imported` stage. Two models with the same one can share their code."""
+
+    sources: tuple[Path, ...] = field(default=(), compare=False)
+    """The files that it was read from, which saving must spare. A bundle does not list them."""
 
     def named(self, name: str | None) -> Origin:
         if name is None:

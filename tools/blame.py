@@ -1,6 +1,7 @@
 """Find the pass or the kernel that makes a result wrong, and the smallest model that shows it."""
 
 import argparse
+import io
 import itertools
 import os
 import shlex
@@ -8,7 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stepwell.runtime.errors import UsageError
-from stepwell.tools.files import replacing, write_arrays
+from stepwell.runtime.writing import check_folder, write_folder
+from stepwell.tools.files import pack_arrays
 from stepwell.tools.options import add_input_arguments, add_model_arguments, positive_number
 from stepwell.tools.report import counted, print_report, printable
 
@@ -48,9 +50,8 @@ def execute(options: argparse.Namespace) -> int:
     folder = options.output or next(
         p for n in itertools.count(1) if not os.path.lexists(p := Path(f"blame-{n}"))
     )
-    if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
-        raise UsageError(f"{folder} holds something already. Choose a new or empty folder.")
-    findings = investigate(read_subject(options), options.timeout)
+    check_folder(folder, _require_empty)
+    findings = investigate(read_subject(options, folder=folder), options.timeout)
     fields = findings.fields
     if findings.smallest:
         fields |= _save(findings, folder, options)
@@ -58,18 +59,17 @@ def execute(options: argparse.Namespace) -> int:
     return 0 if fields["agrees"] else 1
 
 
+def _require_empty(folder: Path, names: list[str]) -> None:
+    if names:
+        raise UsageError(f"{folder} holds something already. Choose a new or empty folder.")
+
+
 def _save(findings: "Findings", folder: Path, options: argparse.Namespace) -> dict[str, Any]:
     assert findings.smallest is not None
     model, inputs = folder / "model.onnx", folder / "inputs.npz"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(
-            f"cannot make {folder}: {error.strerror}. Choose another place with -o."
-        ) from None
-    with replacing(model) as file:
-        file.write(findings.smallest.model.SerializeToString())
-    write_arrays(inputs, findings.smallest.feeds)
+    pack_arrays(packed := io.BytesIO(), findings.smallest.feeds)
+    proto = findings.smallest.model.SerializeToString()
+    write_folder(folder, {model.name: [proto], inputs.name: [packed.getvalue()]}, _require_empty)
     flags = {
         "--input": inputs if findings.smallest.feeds else None,
         "--target": options.target if options.target != "cpu" else None,

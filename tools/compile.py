@@ -1,13 +1,15 @@
 """Save a model as a bundle, or print or save its IR at one stage, its assembly or its PTX."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
 from stepwell.runtime.bundle import require_replaceable
 from stepwell.runtime.errors import UsageError
 from stepwell.runtime.origin import Origin
-from stepwell.tools.files import replacing, require_writable, write_arrays
+from stepwell.runtime.writing import real_path, replacing
+from stepwell.tools.files import require_writable, write_arrays
 from stepwell.tools.options import add_model_arguments
 from stepwell.tools.report import print_report
 
@@ -62,6 +64,7 @@ def _save_bundle(options: argparse.Namespace, folder: Path) -> list[Path]:
 
     Origin().named(options.name)  # both are refused before the wait for the compiler
     require_replaceable(folder)
+    require_writable(options, folders=[folder])
     with opened(options.model, settings_from(options)) as compilation:
         model = compilation.build()
     model.save(folder, weights=not options.no_weights, name=options.name)
@@ -79,6 +82,8 @@ def _refit(options: argparse.Namespace, destination: Path) -> list[Path]:
         "--weights": options.weights,
     }
     require_no_compiler_flags(options, own)
+    is_in_place = real_path(destination) == real_path(options.refit)
+    require_writable(options, folders=[destination], inputs=[] if is_in_place else [options.refit])
     refit(options.model, options.refit, destination)
     return [destination]
 
@@ -87,21 +92,21 @@ def _emit(options: argparse.Namespace, path: Path | None) -> list[Path]:
     from stepwell.pipelines.compilation import opened
     from stepwell.pipelines.saved_ir import weights_path
     from stepwell.pipelines.stages import print_stage
-    from stepwell.tools.settings import settings_from, source_files
+    from stepwell.tools.settings import settings_from
 
-    if path:
-        require_writable(path, source_files(options))
-    names_weights = path and options.emit not in ("asm", "ptx") and not options.no_weights
+    names_weights = options.emit not in ("asm", "ptx") and not options.no_weights
+    is_file = path is not None and (os.path.isfile(path) or not os.path.exists(path))
+    beside = weights_path(path) if path and is_file and names_weights else None
+    require_writable(options, [path, beside])
     with opened(options.model, settings_from(options)) as compilation:
-        weights = compilation.weights() if names_weights else None
+        weights = compilation.weights() if beside else None
         text = print_stage(compilation.module, compilation.pipeline, options.emit)
     if path is None:
         sys.stdout.write(text)
         return []
-    written = [path]
     with replacing(path) as file:
         file.write(text.encode())
-        if weights and (path.is_file() or not path.exists()):
-            written.append(weights_path(path))
-            write_arrays(written[-1], weights)
-    return written
+        if beside and weights:
+            write_arrays(beside, weights)
+            return [path, beside]
+    return [path]

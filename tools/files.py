@@ -1,10 +1,9 @@
-"""Writes the command's files. A write that fails leaves the old file as it was."""
+"""What a command reads and writes, checked against each other before the work is done."""
 
-import contextlib
+import argparse
 import os
-import secrets
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,42 +12,39 @@ import numpy as np
 from stepwell.runtime.array_files import as_saved
 from stepwell.runtime.errors import UsageError
 from stepwell.runtime.memory import Array
+from stepwell.runtime.writing import real_path, replacing, require_apart
+
+
+def require_writable(
+    options: argparse.Namespace,
+    files: Sequence[Path | None] = (),
+    folders: Sequence[Path | None] = (),
+    inputs: Iterable[Path | None] = (),
+) -> None:
+    """The outputs and `inputs` are the command's own. Those of the common flags are added."""
+    from stepwell.pipelines.sources import model_files  # MLIR would slow `--help`
+
+    for path in filter(None, files):
+        if os.path.isdir(path):
+            raise UsageError(f"{path} is a folder. Give the name of a file to write.")
+        if not os.path.isdir(parent := path.parent):
+            raise UsageError(f"cannot write {path}: there is no folder {parent}. Create it first.")
+    outputs = list(filter(None, [*files, *folders, options.dump_ir]))
+    named = [vars(options).get(flag) for flag in ("model", "weights", "pipeline", "records")]
+    # Only reading the model shows its data files, and an output that is new is none of them.
+    if "model" in options and any(os.path.exists(real_path(path)) for path in outputs):
+        named += model_files(options.model)
+    require_apart(outputs, map(Path, filter(None, [*named, *inputs])))
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
-    """A .npz file. `numpy.savez` would take an array named "file" for its own argument."""
-    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with replacing(path) as file:
+        pack_arrays(file, arrays)
+
+
+def pack_arrays(file: BinaryIO, arrays: Mapping[str, Array]) -> None:
+    """As a .npz file. `numpy.savez` would take an array named "file" for its own argument."""
+    with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, as_saved(array), allow_pickle=False)
-
-
-def require_writable(path: Path, sources: Iterable[Path]) -> None:
-    """Refuse a bad destination before the work is done, not after."""
-    if os.path.isdir(path):
-        raise UsageError(f"{path} is a folder. Give the name of a file to write.")
-    if not os.path.isdir(path.parent):
-        raise UsageError(f"cannot write {path}: there is no folder {path.parent}. Create it first.")
-    if os.path.exists(path) and any(os.path.exists(s) and path.samefile(s) for s in sources):
-        raise UsageError(f"writing {path} would overwrite an input. Choose another name.")
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path` once it is complete."""
-    try:
-        if path.exists() and not path.is_file():  # a device or a pipe cannot be replaced
-            with path.open("wb") as file:
-                yield file
-            return
-        final = path.resolve()
-        partial = final.with_name(f".stepwell-{secrets.token_hex(4)}.partial")
-        try:
-            with partial.open("xb") as file:
-                yield file
-            partial.replace(final)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        reason = error.strerror or error
-        raise UsageError(f"cannot write {path}: {reason}. Choose another place.") from None

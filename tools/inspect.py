@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from stepwell.tools.files import replacing, require_writable
+from stepwell.runtime.writing import replacing
+from stepwell.tools.files import require_writable
 from stepwell.tools.options import add_model_arguments
 from stepwell.tools.report import print_report
 
@@ -16,9 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     from stepwell.tools.inspection.page import render_page  # MLIR would slow `--help`
     from stepwell.tools.inspection.recording import record
-    from stepwell.tools.settings import settings_from, source_files
+    from stepwell.tools.settings import settings_from
 
-    require_writable(options.output, source_files(options))
+    require_writable(options, [options.output])
     recording = record(options.model, settings_from(options))
     with replacing(options.output) as file:
         file.write(render_page(recording).encode())

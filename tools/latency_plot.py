@@ -5,15 +5,15 @@ from pathlib import Path
 from stepwell.pipelines.tuning.extras import require
 from stepwell.pipelines.tuning.report import TuningReport
 from stepwell.runtime.errors import UsageError
-from stepwell.tools.files import replacing
+from stepwell.runtime.writing import replacing
 
 _FORMATS = (".png", ".svg", ".pdf")
 
 
-def require_plottable(path: Path, log: Path) -> None:
+def require_plottable(path: Path) -> None:
     require("matplotlib")
-    if path.suffix.lower() not in _FORMATS or path.resolve() == log.resolve():
-        raise UsageError(f"cannot plot to {path}. Name a new {', '.join(_FORMATS)} file.")
+    if path.suffix.lower() not in _FORMATS:
+        raise UsageError(f"cannot plot to {path}. Name a {', '.join(_FORMATS)} file.")
 
 
 def write_plot(path: Path, report: TuningReport) -> None:

@@ -7,14 +7,14 @@ import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stepwell.tools.files import replacing, require_writable
+from stepwell.runtime.writing import replacing
+from stepwell.tools.files import require_writable
 from stepwell.tools.options import add_pipeline_arguments, add_target_arguments
 from stepwell.tools.report import table
 
 if TYPE_CHECKING:
     from mlir import ir
 
-    from stepwell.pipelines.compilation import Settings
     from stepwell.pipelines.pipeline import Pipeline
     from stepwell.pipelines.targets import Target
 
@@ -62,10 +62,10 @@ def execute(options: argparse.Namespace) -> int:
         print("\n".join(_pass_list()) if options.list_passes else chosen)
         return 0
     output = None if str(options.output) == "-" else options.output
-    if output:
-        require_writable(output, [])  # it may be the input, which is replaced only on success
+    source = Path("/dev/stdin" if options.file == "-" else options.file)
+    require_writable(options, [output], inputs=[source])
     with new_context():
-        text = _transform(_read(options.file, target), options.pass_pipeline, chosen, settings)
+        text = _transform(_read(options.file, target), options.pass_pipeline, chosen, source)
     if output:
         with replacing(output) as file:
             file.write(text.encode())
@@ -87,7 +87,7 @@ def _read(file: str, default_target: "Target") -> "ir.Module":
     return module
 
 
-def _transform(module: "ir.Module", text: str, chosen: "Pipeline", settings: "Settings") -> str:
+def _transform(module: "ir.Module", text: str, chosen: "Pipeline", source: Path) -> str:
     """A plain list runs as it is. A pipeline in phases takes the IR from its stage to `llvm`."""
     from stepwell.pipelines.compilation import remaining, watched
     from stepwell.pipelines.pipeline import Pipeline
@@ -100,7 +100,7 @@ def _transform(module: "ir.Module", text: str, chosen: "Pipeline", settings: "Se
         if in_phases
         else Pipeline(tuple(parse_passes(text)))
     )
-    with watched(pipeline := pipeline.instrumented(*chosen.instruments)):
+    with watched(pipeline := pipeline.instrumented(*chosen.instruments), [source]):
         if in_phases:
             return print_stage(module, pipeline, "llvm")
         pipeline.run(module, "optimize")

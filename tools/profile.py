@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stepwell.runtime.bundle import is_bundle, read_bundle
-from stepwell.tools.files import replacing
+from stepwell.runtime.writing import replacing
 from stepwell.tools.options import add_input_arguments, add_model_arguments, add_seconds_argument
 from stepwell.tools.report import duration, node_list, print_report, table
 

@@ -2,10 +2,10 @@
 
 import argparse
 import dataclasses
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stepwell.runtime.errors import UsageError
 from stepwell.tools.files import require_writable
 from stepwell.tools.options import add_model_arguments, positive_number, whole_number
 from stepwell.tools.quantizing.recipe import DEFAULT_PERCENTILE, METHODS, Recipe
@@ -66,17 +66,12 @@ def execute(options: argparse.Namespace) -> int:
 def _checked_destinations(options: argparse.Namespace) -> Path | None:
     """Gives the place for the profile, unless a saved one is only being read."""
     from stepwell.tools.quantizing.samples import sample_files
-    from stepwell.tools.settings import source_files
 
-    sources = source_files(options) + [options.profile] * bool(options.profile)
-    sources += sample_files(options.calibration) if options.calibration else []
-    require_writable(options.output, sources)
-    if options.profile and not options.save_profile:
-        return None
-    path: Path = options.save_profile or options.output.with_suffix(".profile.json")
-    require_writable(path, sources)
-    if path.resolve() == options.output.resolve():
-        raise UsageError(f"the model and the profile would both be {path}. Give each its own name.")
+    samples = sample_files(options.calibration) if options.calibration else []
+    path: Path | None = options.save_profile
+    if not (path or options.profile or os.path.isdir(options.output)):
+        path = options.output.with_suffix(".profile.json")
+    require_writable(options, [options.output, path], inputs=[options.profile, *samples])
     return path
 
 

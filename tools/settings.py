@@ -1,10 +1,8 @@
-"""What the common flags say: how to compile, and which files are read."""
+"""What the common flags say: how to compile."""
 
 import argparse
 from collections.abc import Mapping
-from pathlib import Path
 
-from stepwell.pipelines import saved_ir
 from stepwell.pipelines.compilation import Settings
 from stepwell.pipelines.instruments import DumpIR, Instrument, PrintIR, TimePasses
 from stepwell.runtime.errors import UsageError
@@ -59,11 +57,3 @@ def require_no_compiler_flags(
             f"{flag} cannot change a bundle, which is compiled already. Leave it out, or compile "
             "the ONNX model."
         )
-
-
-def source_files(options: argparse.Namespace) -> list[Path]:
-    """What a subcommand reads, and so must not write over."""
-    named = [options.model, options.weights, options.pipeline, options.records]
-    if saved_ir.is_saved_ir(options.model):
-        named.append(saved_ir.weights_path(options.model))
-    return [Path(each) for each in named if each]

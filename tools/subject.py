@@ -20,9 +20,10 @@ from stepwell.runtime.errors import InputError, UsageError
 from stepwell.runtime.feeds import input_arrays
 from stepwell.runtime.memory import Array
 from stepwell.runtime.program import TensorSpec
+from stepwell.runtime.writing import real_path
 from stepwell.tools.feeds import parse_source, random_feeds, read_feeds
 from stepwell.tools.files import require_writable
-from stepwell.tools.settings import require_no_compiler_flags, settings_from, source_files
+from stepwell.tools.settings import require_no_compiler_flags, settings_from
 
 T = TypeVar("T")
 Feeds = dict[str, Array]
@@ -48,23 +49,27 @@ class Subject:
 
 
 def read_subject(
-    options: argparse.Namespace, destination: Path | None = None, defaults: bool = False
+    options: argparse.Namespace,
+    destination: Path | None = None,
+    defaults: bool = False,
+    folder: Path | None = None,
 ) -> Subject:
     """Everything that the user gave is checked before the wait for the compiler.
 
+    The command will write the file `destination`, or in `folder`.
     With `defaults`, a feed may take the place of an initializer that is also an input.
     """
     settings = settings_from(options)
     if saved_ir.is_saved_ir(options.model):
         with new_context():
             source, specs = options.model, saved_ir.input_specs(saved_ir.read_module(options.model))
-        given = _given_feeds(options, [spec.name for spec in specs], destination)
+        given = _given_feeds(options, [spec.name for spec in specs], destination, folder=folder)
     else:
         source = load_model(options.model)
         require_supported_operators(source)
         names = [value.name for value in fed_inputs(source.graph)]
         optional = [each.name for each in source.graph.input if defaults and each.name not in names]
-        given = _given_feeds(options, names, destination, optional)
+        given = _given_feeds(options, names, destination, optional, folder)
         shapes = {**shapes_from_arrays(source.graph, given), **(settings.shapes or {})}
         settings, specs = replace(settings, shapes=shapes), bind_inputs(source.graph, shapes)
     return _subject(source, settings, specs, given, options.seed)
@@ -72,7 +77,7 @@ def read_subject(
 
 def read_bundle_subject(options: argparse.Namespace, destination: Path | None = None) -> Subject:
     require_no_compiler_flags(options)
-    if destination and options.model.resolve() in destination.resolve().parents:
+    if destination and real_path(options.model) in real_path(destination).parents:
         raise UsageError(f"{destination} is inside the bundle. Write it somewhere else.")
     specs = manifest_from(read_bundle(options.model).fields).inputs
     given = _given_feeds(options, [spec.name for spec in specs], destination)
@@ -104,10 +109,10 @@ def _given_feeds(
     names: list[str],
     destination: Path | None,
     optional: Sequence[str] = (),
+    folder: Path | None = None,
 ) -> Feeds:
     """A file is for an optional input only where the user says so."""
     files = [parse_source(text, [*names, *optional]) for text in options.input]
-    if destination:
-        require_writable(destination, [*source_files(options), *(path for _, path in files)])
+    require_writable(options, [destination], [folder], inputs=[path for _, path in files])
     required = read_feeds((each for each in files if each[0] not in optional), names)
     return required | read_feeds((each for each in files if each[0] in optional), optional)

@@ -34,16 +34,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     from stepwell.pipelines.tuning.tuner import Options, tune_with  # MLIR would slow `--help`
     from stepwell.tools.latency_plot import require_plottable, write_plot
-    from stepwell.tools.settings import settings_from, source_files
+    from stepwell.tools.settings import settings_from
 
     given = {each.name: getattr(options, each.name) for each in dataclasses.fields(Options)}
     tuning = Options(**{name: value for name, value in given.items() if value is not None})
     log = Path(tuning.records)
     plot = options.plot or Path(f"{log}.png")
     if not options.list_tasks:
-        require_writable(log, [])  # reading it will show whether it is a log
-        require_writable(plot, source_files(options))
-        require_plottable(plot, log)
+        # The log is read only to be extended, so here it counts as an output.
+        require_writable(argparse.Namespace(**vars(options) | {"records": None}), [log, plot])
+        require_plottable(plot)
     settings = dataclasses.replace(settings_from(options), records=None)
     try:
         report = tune_with(options.model, settings, tuning, only_list=options.list_tasks)

@@ -1,5 +1,6 @@
 """Reads a model from a file, from bytes or from a ModelProto."""
 
+import copy
 import os
 from pathlib import Path
 from typing import TypeAlias
@@ -8,8 +9,9 @@ import onnx
 import onnx.parser
 from google.protobuf.message import DecodeError
 
-from stepwell.dialects.onnx.external import note_folder
+from stepwell.dialects.onnx.external import note_data_files
 from stepwell.dialects.onnx.limits import DEEPEST_NESTING
+from stepwell.dialects.onnx.names import escape_names, has_undecodable_names
 from stepwell.runtime.errors import ModelError
 from stepwell.runtime.lfs import refuse_lfs_pointer
 
@@ -36,7 +38,7 @@ def load_model(source: Source) -> onnx.ModelProto:
         raise ModelError(f"cannot read {path}: {reason}. Check the model's path.") from None
     parse = _parse_text if path.suffix.lower() == ".onnxtxt" else _parse_binary
     model = parse(content, str(path))
-    note_folder(model, path.parent)
+    note_data_files(model, path)
     return model
 
 
@@ -73,4 +75,6 @@ def _with_graph(model: onnx.ModelProto, label: str) -> onnx.ModelProto:
             f"{label} holds no graph: it is empty, truncated or not an ONNX model. "
             "Download or export it again."
         )
+    if has_undecodable_names(model):
+        escape_names(model := copy.deepcopy(model))  # it may be the caller's
     return model

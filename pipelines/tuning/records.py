@@ -18,6 +18,7 @@ from stepwell.passes.space import Point, point_of
 from stepwell.pipelines.targets import Target
 from stepwell.runtime.errors import TuningWarning, UsageError
 from stepwell.runtime.lfs import refuse_lfs_pointer
+from stepwell.runtime.writing import append_line
 
 VERSION = 1
 LogPath: TypeAlias = str | os.PathLike[str]
@@ -119,11 +120,11 @@ def identity(choice: Point) -> str:
 
 
 class LogWriter:
-    """Each record is appended by one write, so a kill tears at most the last line."""
+    """Appends each record as it comes, so a kill tears at most the last line."""
 
     def __init__(self, path: LogPath, scope: Scope) -> None:
-        self._path, self._scope = path, scope
-        self._append(b"")
+        self._path, self._scope = Path(path), scope
+        append_line(self._path, b"")
 
     def append(self, record: Record) -> None:
         fields = {
@@ -140,18 +141,7 @@ class LogWriter:
             "time": record.time,
             "detail": record.detail,
         }
-        self._append(json.dumps(fields).encode() + b"\n")
-
-    def _append(self, line: bytes) -> None:
-        try:
-            with open(self._path, "ab+") as file:
-                size = file.tell()
-                is_torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
-                file.write(b"\n" + line if is_torn and line else line)
-        except OSError as error:
-            raise UsageError(
-                f"cannot write {self._path}: {error.strerror}. Choose another place."
-            ) from None
+        append_line(self._path, json.dumps(fields).encode() + b"\n")
 
 
 def _content(path: Path) -> str:

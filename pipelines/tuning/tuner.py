@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from mlir import ir
 
@@ -18,6 +19,7 @@ from stepwell.pipelines import saved_ir
 from stepwell.pipelines.compilation import Settings, import_for
 from stepwell.pipelines.progress import countdown
 from stepwell.pipelines.scripts import PipelineChoice
+from stepwell.pipelines.sources import model_files
 from stepwell.pipelines.stages import print_module
 from stepwell.pipelines.tuning.applying import with_records
 from stepwell.pipelines.tuning.evolution import STRATEGIES
@@ -29,6 +31,7 @@ from stepwell.pipelines.tuning.search import Search
 from stepwell.pipelines.tuning.tasks import Task, kernel_tasks, layer_tasks, total_seconds
 from stepwell.pipelines.tuning.trials import Conditions, Site
 from stepwell.runtime.errors import TuningWarning, UsageError
+from stepwell.runtime.writing import require_apart
 
 _LAYERS_SHARE = 0.35  # of the budget, at most
 
@@ -116,6 +119,7 @@ def tune_with(
     started = time.monotonic()
     if saved_ir.is_saved_ir(source):
         raise UsageError("tuning cannot start from saved IR. Give the ONNX model.")
+    require_apart([Path(options.records)], model_files(source))
     with new_context(), opened_measurer(options.executor, options.workers) as measurer:
         run = _Run(source, settings, options, measurer, started)
         if not only_list:

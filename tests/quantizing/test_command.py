@@ -94,7 +94,7 @@ def test_a_bad_sample_is_named_and_the_old_model_stays(quantize, sample, message
         ("-o a.onnx --calibration empty", "empty holds no samples"),
         ("-o a.onnx --calibration absent", "cannot read absent"),
         ("-o data/a.npy --calibration data", "would overwrite an input"),
-        ("-o a.onnx --calibration data --save-profile a.onnx", "would both be"),
+        ("-o a.onnx --calibration data --save-profile a.onnx", "overwrite each other"),
         ("-o a.onnx --calibration data --percentile 0.999", "above 50"),
         ("-o a.onnx --calibration data --method entropy --percentile 99", "takes no percentile"),
         ("-o a.onnx --profile data/a.npy", "is not a calibration profile"),

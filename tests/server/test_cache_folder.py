@@ -5,7 +5,6 @@ import os
 import pathlib
 import resource
 import signal
-import time
 
 import pytest
 
@@ -127,7 +126,5 @@ def test_a_kill_in_mid_compile_leaves_nothing_for_long(folder, monkeypatch):
 
     assert in_child(die_before_renaming) == -signal.SIGKILL
     assert partials(folder)
-    for path in partials(folder):
-        os.utime(path, (time.time() - 120,) * 2)
     compile_and_run()
     assert not partials(folder)

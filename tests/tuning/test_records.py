@@ -7,6 +7,7 @@ import pytest
 
 import stepwell
 from stepwell.dialects.builtin import new_context
+from stepwell.passes.graph.choose_algorithms import layers
 from stepwell.pipelines.compilation import import_for
 from stepwell.pipelines.levels import cpu_pipeline
 from stepwell.pipelines.targets import machine_for
@@ -96,8 +97,8 @@ def test_the_key_of_a_grouped_layer_is_that_of_stored_logs():
     model = load_case(CASES / "reported/convtranspose-grouped-bias.onnxtxt").model
     with new_context():
         module, _ = import_for(machine_for("cpu:x86-64-v3", 1), model)
-        (task,) = layer_tasks(module, cpu_pipeline(3))
-    assert task.name == "layer_0121fe3fe36c"
+        cpu_pipeline(3).remove("winograd", "pack-weights").run(module, "optimize")
+        assert [layer.key for layer in layers(module)] == ["layer_0121fe3fe36c"]
 
 
 def test_a_torn_line_costs_no_other_record(log, tmp_path):

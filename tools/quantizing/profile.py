@@ -5,7 +5,7 @@ import json
 import math
 import os
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from stepwell.runtime.bundle import digest_of_fields
 from stepwell.runtime.errors import UsageError
 from stepwell.runtime.lfs import refuse_lfs_pointer
 from stepwell.runtime.memory import Array
-from stepwell.tools.files import replacing
+from stepwell.runtime.writing import replacing, require_apart
 from stepwell.tools.quantizing.histogram import BINS, LEAST_EXPONENT, Histogram
 
 _FORMAT, _VERSION = "stepwell-calibration-profile", 1
@@ -32,11 +32,14 @@ class Profile:
     tensors: dict[str, Histogram]
     means: dict[str, Array]
     """Of each channel, for the inputs of layers whose bias can be corrected."""
+    sources: tuple[Path, ...] = field(default=(), compare=False)
+    """The files of the model and the samples, which saving must spare."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
         fields = _as_fields(self)
         content = {"format": _FORMAT, "version": _VERSION, **fields}
         content["sha256"] = digest_of_fields(fields)
+        require_apart([Path(path)], self.sources)
         with replacing(Path(path)) as file:
             file.write(f"{json.dumps(content, separators=(',', ':'))}\n".encode())
 

@@ -6,7 +6,7 @@ import fnmatch
 import math
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnx
@@ -18,9 +18,10 @@ from stepwell.dialects.onnx.loading import Source, load_model
 from stepwell.dialects.onnx.signature import Shapes, Signature
 from stepwell.pipelines.compilation import Settings
 from stepwell.pipelines.compiler import compile_with
+from stepwell.pipelines.sources import model_files
 from stepwell.pipelines.targets import require_runnable
 from stepwell.runtime.errors import UnsupportedError, UsageError
-from stepwell.tools.files import replacing
+from stepwell.runtime.writing import real_path, replacing, require_apart
 from stepwell.tools.quantizing.float_graph import FloatGraph
 from stepwell.tools.quantizing.grids import choose_grids
 from stepwell.tools.quantizing.measuring import layer_ratios, observe, output_ratios
@@ -50,8 +51,11 @@ class Quantized:
     layers: list[Layer]
     output_snr: dict[str, float]
     """Of the whole model against the float one, in decibels. Empty without samples."""
+    sources: tuple[Path, ...] = field(default=(), repr=False, compare=False)
+    """The files that it was made from, which saving must spare."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        require_apart([Path(path)], self.sources)
         if Path(path).suffix.lower() == ".onnxtxt":
             content = onnx.printer.to_text(self.model).encode()
         else:
@@ -98,7 +102,9 @@ def quantize_with(
     if calibration is None and recipe.keep_worst:
         raise UsageError("the worst layers are found by running samples. Give calibration data.")
     require_runnable(settings.described())
-    model = _own_copy(source, settings.shapes or {})
+    model = load_model(source)
+    files = list(model_files(source, model))
+    model = _own_copy(model, settings.shapes or {})
     identity, signature = fingerprint(model), Signature(model.graph, settings.shapes or {})
     graph = FloatGraph(model)
     layers = _require_layers(graph)
@@ -106,7 +112,7 @@ def quantize_with(
 
     every_step, reservoir = plan_steps(graph), Reservoir(_SAMPLES_FOR_NOISE)
     tensors = quantised_tensors(every_step)
-    samples = () if calibration is None else read_samples(calibration, signature)
+    samples = () if calibration is None else read_samples(calibration, signature, files)
     if saved is None:
         seen = observe(graph, every_step, map(reservoir.offer, samples), settings)
         profile = Profile(identity, *seen)
@@ -127,11 +133,13 @@ def quantize_with(
     result = Writer.whole_model(*planned())
     overall = output_ratios(compile_with(result, settings), probes, expected) if probes else {}
     report = [Layer(n.name, n.op_type, n.name not in kept, ratios.get(n.name)) for n in layers]
-    return Quantized(result, profile, report, overall)
+    profile = replace(profile, sources=(*profile.sources, *files))
+    profile_file = [real_path(saved)] if isinstance(saved, str | os.PathLike) else []
+    return Quantized(result, profile, report, overall, (*profile.sources, *profile_file))
 
 
-def _own_copy(source: Source, shapes: Shapes) -> onnx.ModelProto:
-    model = copy.deepcopy(load_model(source))
+def _own_copy(source: onnx.ModelProto, shapes: Shapes) -> onnx.ModelProto:
+    model = copy.deepcopy(source)
     weights = sum(math.prod(tensor.dims) for tensor in model.graph.initializer)
     if weights * FLOAT32.itemsize > onnx.checker.MAXIMUM_PROTOBUF:
         raise UnsupportedError(

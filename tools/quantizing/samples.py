@@ -13,6 +13,7 @@ from stepwell.dialects.onnx.signature import Signature
 from stepwell.dialects.onnx.tensor_files import read_tensors
 from stepwell.runtime.errors import InputError
 from stepwell.runtime.memory import Array
+from stepwell.runtime.writing import real_path
 
 Calibration: TypeAlias = str | os.PathLike[str] | Iterable[Any]
 
@@ -42,10 +43,14 @@ class Reservoir:
         return sample
 
 
-def read_samples(calibration: Calibration, signature: Signature) -> Iterator[Sample]:
+def read_samples(
+    calibration: Calibration, signature: Signature, files: list[Path]
+) -> Iterator[Sample]:
+    """Each file that is read is added to `files`."""
     number = 0
     for number, entry in enumerate(_entries(calibration), 1):
         if isinstance(entry, str | os.PathLike):
+            files.append(real_path(entry))
             names = [spec.name for spec in signature.inputs]
             yield _checked(str(entry), read_tensors(Path(entry), names), signature)
         else:
