@@ -45,6 +45,7 @@ from stepwell.runtime.errors import CompilerError, UsageError
 from stepwell.runtime.model import Model
 from stepwell.runtime.origin import Origin
 from stepwell.runtime.program import Program, Weights
+from stepwell.runtime.random_keys import require_seed
 from stepwell.runtime.writing import real_path, require_apart
 
 # How many phases lie behind each stage. Scheduling leaves alone the kernels that are done.
@@ -66,6 +67,10 @@ class Settings:
     weights: str | os.PathLike[str] | None = None
     disabled: Sequence[str] = ()
     records: str | os.PathLike[str] | None = None
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        require_seed(self.seed)
 
     @property
     def is_plain(self) -> bool:
@@ -92,6 +97,7 @@ class Compilation:
     device: int = 0
     origin: Origin | None = None
     """None for a program that will never be saved."""
+    seed: int | None = None
 
     def require_unscheduled(self, purpose: str) -> None:
         if (stage := saved_ir.stage_of(self.module)) not in saved_ir.STAGES[:3]:
@@ -118,6 +124,7 @@ class Compilation:
                 self.plan()
             model = self._build_planned()
         model.origin = self.origin or model.origin
+        model.reseed(self.seed)
         return model
 
     def _plan_through_cache(self) -> str:
@@ -210,7 +217,7 @@ def _imported(source: Source, settings: Settings) -> Compilation:
         imported=imported_digest(module),
         sources=model_files(source, model),
     )
-    return Compilation(module, pipeline, lambda: weights, settings.device, origin)
+    return Compilation(module, pipeline, lambda: weights, settings.device, origin, settings.seed)
 
 
 def _resumed(source: Source, settings: Settings) -> Compilation:
@@ -236,4 +243,4 @@ def _resumed(source: Source, settings: Settings) -> Compilation:
     file = Path(settings.weights or saved_ir.weights_path(path))
     weights = functools.partial(saved_ir.read_weights, original, file)
     origin = Origin(name_for(path), settings.opt_level, sources=(real_path(path), real_path(file)))
-    return Compilation(module, pipeline, weights, settings.device, origin)
+    return Compilation(module, pipeline, weights, settings.device, origin, settings.seed)

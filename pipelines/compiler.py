@@ -33,6 +33,7 @@ def compile(
     instruments: Sequence[Instrument] = (),
     device: int = 0,
     weights: str | os.PathLike[str] | None = None,
+    seed: int | None = None,
 ) -> Model:
     """Compile a model, ready to run.
 
@@ -41,12 +42,12 @@ def compile(
     dimension that stays open, or a shape that depends on data, compiles when it is called.
     `threads` defaults to one for each usable core. `precision` (fp32, tf32 or fp16) and `device`
     are for CUDA targets. `records` is a tuning log. `weights` names the .npz file of saved IR, if
-    it is not beside it.
+    it is not beside it. With a `seed`, random operators draw the same sequence in every process.
     """
     settings = Settings(
         target, opt_level, shapes, threads, precision, pipeline, instruments, device, weights
     )
-    return compile_with(source, replace(settings, records=records))
+    return compile_with(source, replace(settings, records=records, seed=seed))
 
 
 @forks_deferred()

@@ -21,6 +21,7 @@ from stepwell.runtime.cuda.device import open_device
 from stepwell.runtime.errors import InputError, ModelError, UsageError
 from stepwell.runtime.memory import allocate_array
 from stepwell.runtime.model import Model
+from stepwell.runtime.random_keys import RandomKeys
 
 COMPILATIONS_BEFORE_WARNING = 10
 
@@ -44,6 +45,7 @@ class OpenModel(Model):
         self._settings, self._unsaveable = settings, unsaveable
         target = self._specializer.target
         self._threads = 1 if isinstance(target, Gpu) else target.threads
+        self._keys = RandomKeys(settings.seed)
         self._compiling_calls = itertools.count(1)
 
     @property
@@ -71,7 +73,7 @@ class OpenModel(Model):
         """`options` are those of the target's own models: `stream` on CUDA."""
         specs, arrays = self.signature.read(feeds)
         start = Boundary(0, tuple(s for s in specs if self._graph.is_read_from(0, s.name)))
-        has_compiled = False
+        has_compiled, key = False, self._keys.take()
         for place in itertools.count():
             segment, is_new = self._segment(place, start, arrays)
             if is_new and not has_compiled:
@@ -79,10 +81,10 @@ class OpenModel(Model):
                 self._count_compilation(start)
             if segment.end is None:
                 break
-            arrays |= segment.run(arrays, _host_outputs(segment), **options)
+            arrays |= segment.run(arrays, key, _host_outputs(segment), **options)
             start = segment.end
             arrays = {spec.name: arrays[spec.name] for spec in start.inputs}
-        return segment.run(arrays, out, **options)
+        return segment.run(arrays, key, out, **options)
 
     def save(
         self, folder: str | os.PathLike[str], weights: bool = True, name: str | None = None
@@ -120,6 +122,7 @@ class ModelWithDefaults(Model):
     def __init__(self, static: Model, overridden: OpenModel) -> None:
         super().__init__(static._manifest, static.threads)
         self._static, self._overridden, self.origin = static, overridden, static.origin
+        self._keys = overridden._keys = static._keys  # their calls are one sequence
 
     def __getattr__(self, name: str) -> Any:
         """What the target's own kind of model adds."""

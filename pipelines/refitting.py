@@ -9,7 +9,13 @@ from stepwell.pipelines.levels import cpu_pipeline
 from stepwell.pipelines.preparing import prepare_here
 from stepwell.pipelines.provenance import first_difference, imported_digest, outline
 from stepwell.pipelines.reopening import planned_module
-from stepwell.runtime.bundle import Bundle, read_bundle, require_replaceable, write_bundle
+from stepwell.runtime.bundle import (
+    Bundle,
+    manifest_from,
+    read_bundle,
+    require_replaceable,
+    write_bundle,
+)
 from stepwell.runtime.cpu.bundle import prepared_form, read_cpu_program
 from stepwell.runtime.cpu.executable import Executable, PreparedWeights
 from stepwell.runtime.cuda.bundle import raw_form
@@ -39,7 +45,7 @@ def _weights_for(bundle: Bundle, source: Source) -> Weights:
     model = load_model(source)
     if difference := first_difference(bundle.origin.graph, outline(model)):
         raise _refusal(bundle, difference)
-    shapes = {spec["name"]: spec["shape"] for spec in bundle.fields["inputs"]}
+    shapes = {spec.name: spec.shape for spec in manifest_from(bundle.fields).fed_inputs}
     module, weights = import_model(model, shapes)
     if imported_digest(module) != bundle.origin.imported:
         module, weights = import_model(model, shapes, as_in_0_1_0=True)

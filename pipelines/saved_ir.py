@@ -18,7 +18,7 @@ from stepwell.runtime.bundle import Fields, digest_of_fields, spec_from
 from stepwell.runtime.errors import ModelError, UsageError
 from stepwell.runtime.lfs import refuse_lfs_pointer
 from stepwell.runtime.memory import Array
-from stepwell.runtime.program import TensorSpec, Weights
+from stepwell.runtime.program import RANDOM_KEY, TensorSpec, Weights
 
 STAGES = ("imported", "optimized", "kernels", "scheduled", "llvm")
 STAGE = "stepwell.stage"  # on a module that was printed at one
@@ -72,6 +72,11 @@ def stage_of(module: ir.Module) -> str:
 
 
 def input_specs(module: ir.Module) -> list[TensorSpec]:
+    """Those that a user gives."""
+    return [spec for spec in _program_inputs(module) if spec != RANDOM_KEY]
+
+
+def _program_inputs(module: ir.Module) -> list[TensorSpec]:
     if stage_of(module) == "llvm":
         return list(map(spec_from, saved_program(module)["inputs"]))
     main = func.functions(module)[func.MAIN]

@@ -11,6 +11,7 @@ from stepwell.runtime.feeds import input_array
 from stepwell.runtime.forks import brief_lock
 from stepwell.runtime.memory import Array
 from stepwell.runtime.model import Model
+from stepwell.runtime.program import RANDOM_KEY
 
 # The counts are for each place in a run, so that a run of many segments cannot evict its own start.
 ALWAYS_KEPT, MOST_KEPT = 4, 128
@@ -29,9 +30,14 @@ class Segment:
     """The weights that the model does not own."""
     end: Boundary | None
 
-    def run(self, arrays: Mapping[str, Any], out: Any, **options: Any) -> dict[str, Any]:
+    def run(
+        self, arrays: Mapping[str, Any], key: Array, out: Any, **options: Any
+    ) -> dict[str, Any]:
         given = {**arrays, **self.shared}
-        return self.model.run({s.name: given[s.name] for s in self.model.inputs}, out, **options)
+        feeds = {spec.name: given[spec.name] for spec in self.model.inputs}
+        if self.model._manifest.is_random:
+            feeds[RANDOM_KEY.name] = key
+        return self.model.run(feeds, out, **options)
 
 
 class SegmentCache:

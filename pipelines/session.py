@@ -75,8 +75,9 @@ class InferenceSession:
         *,
         disabled_optimizers: Sequence[str] = (),
         enable_fallback: bool = True,
+        seed: int | None = None,
     ) -> None:
-        """The last two arguments name things that only ONNX Runtime has."""
+        """`disabled_optimizers` and `enable_fallback` name things that only ONNX Runtime has."""
         self._options = SessionOptions() if sess_options is None else sess_options
         if not isinstance(self._options, SessionOptions):
             raise UsageError(
@@ -84,7 +85,7 @@ class InferenceSession:
                 "Pass providers by name: providers=[...]."
             )
         self._options.warn_of_unwritten_files()
-        self._source = path_or_bytes
+        self._source, self._seed = path_or_bytes, seed
         self._compile(providers, provider_options)
 
     def run(
@@ -145,6 +146,7 @@ class InferenceSession:
             opt_level=options.opt_level,
             shapes=_overridden_shapes(signature.inputs, options.dimensions),
             threads=options.intra_op_num_threads or None,
+            seed=self._seed,
             **(_cuda_arguments(chosen[CUDA]) if next(iter(chosen)) == CUDA else {}),
         )
         """The `stepwell.Model` behind the session."""

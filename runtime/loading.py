@@ -22,14 +22,19 @@ def load(
     weights: Mapping[str, Any] | None = None,
     device: int = 0,
     threads: int | None = None,
+    seed: int | None = None,
 ) -> Model:
     """Open what `model.save` wrote. `weights` supplies those that it left out, by ONNX name.
 
     `threads` defaults to as many as the model was compiled for, or as this machine has if fewer.
+    `seed` is for random operators, in place of any that the model was saved with.
     """
     if not isinstance(folder, str | os.PathLike):
         raise ModelError(f"a {type(folder).__name__} is not a bundle. Pass its folder's path.")
-    return model_of(read_bundle(Path(folder)), weights, device, threads)
+    model = model_of(read_bundle(Path(folder)), weights, device, threads)
+    if seed is not None:
+        model.reseed(seed)
+    return model
 
 
 def model_of(
@@ -58,4 +63,5 @@ def model_of(
             f"{bundle.folder} is a bundle for {bundle.fields['target']}. Upgrade Stepwell."
         )
     model.origin = bundle.origin
+    model.reseed(bundle.fields.get("random_seed"))
     return model

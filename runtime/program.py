@@ -4,6 +4,7 @@ Both entry points have the form `int f(weights, inputs[], outputs[], scratch, po
 `prepare` takes raw weights as its inputs and fills the weights blob; `run` reads that blob.
 """
 
+import functools
 import hashlib
 import math
 from collections.abc import Iterable, Mapping
@@ -36,6 +37,10 @@ class TensorSpec:
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
+
+
+RANDOM_KEY = TensorSpec("<random key>", np.dtype(np.uint64), (2,))
+"""The input that a program with random operators has beyond its graph's: a seed, and a number."""
 
 
 class Weights(dict[str, Array]):
@@ -82,6 +87,15 @@ class Manifest:
     scratch: ScratchSize
     faults: tuple[str, ...]
     """What each status of `run` means, from status 1 on."""
+
+    @functools.cached_property
+    def fed_inputs(self) -> tuple[TensorSpec, ...]:
+        """Those that a user gives."""
+        return tuple(spec for spec in self.inputs if spec != RANDOM_KEY)
+
+    @functools.cached_property
+    def is_random(self) -> bool:
+        return RANDOM_KEY in self.inputs
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ def execute(options: argparse.Namespace) -> int:
         p for n in itertools.count(1) if not os.path.lexists(p := Path(f"blame-{n}"))
     )
     check_folder(folder, _require_empty)
-    findings = investigate(read_subject(options, folder=folder), options.timeout)
+    findings = investigate(read_subject(options, folder=folder).repeatable(), options.timeout)
     fields = findings.fields
     if findings.smallest:
         fields |= _save(findings, folder, options)
@@ -75,6 +75,7 @@ def _save(findings: "Findings", folder: Path, options: argparse.Namespace) -> di
         "--target": options.target if options.target != "cpu" else None,
         "--precision": options.precision if options.precision != "fp32" else None,
         "--threads": options.threads,
+        "--seed": options.seed,
         "--records": options.records,
         "--pipeline": options.pipeline,
     }

@@ -10,7 +10,7 @@ from stepwell.runtime.errors import UsageError
 from stepwell.runtime.origin import Origin
 from stepwell.runtime.writing import real_path, replacing
 from stepwell.tools.files import require_writable, write_arrays
-from stepwell.tools.options import add_model_arguments
+from stepwell.tools.options import add_model_arguments, whole_number
 from stepwell.tools.report import print_report
 
 
@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--no-weights", action="store_true", help="leave the weights out, to be supplied at load"
     )
     parser.add_argument("--name", help="of a bundle's files and C symbols (default: the model's)")
+    parser.add_argument("--seed", type=whole_number, help="for a bundle's random operators")
     parser.add_argument(
         "--refit", type=Path, metavar="DIR", help="give this bundle the model's weights"
     )
@@ -40,8 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     path: Path | None = None if str(options.output) == "-" else options.output
-    if options.emit != "bundle" and (options.refit or options.name is not None):
-        raise UsageError("--name and --refit are for bundles. Leave them out, or --emit.")
+    if options.emit != "bundle" and (options.refit or (options.name, options.seed) != (None, None)):
+        raise UsageError("--name, --seed and --refit are for bundles. Leave them out, or --emit.")
     if options.refit:
         written = _refit(options, path or options.refit)
     elif path is None and (options.json or options.emit == "bundle"):
@@ -76,6 +77,7 @@ def _refit(options: argparse.Namespace, destination: Path) -> list[Path]:
     from stepwell.tools.settings import require_no_compiler_flags
 
     own = {
+        "--seed": options.seed is not None,
         "--name": options.name is not None,
         "--no-weights": options.no_weights,
         "--threads": options.threads is not None,

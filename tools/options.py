@@ -75,7 +75,9 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
         help="a .npy, .npz or .pb file; may be repeated. Inputs that are not given are random",
     )
     parser.add_argument(
-        "--seed", type=whole_number, default=0, help="for random inputs (default: 0)"
+        "--seed",
+        type=whole_number,
+        help="for random inputs (default: 0) and random operators (default: none)",
     )
 
 

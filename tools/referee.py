@@ -1,8 +1,10 @@
 """What a model's outputs should be: ONNX Runtime's or, failing that, those of -O0."""
 
 import copy
+import functools
+import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -10,15 +12,21 @@ import onnx
 from onnx.numpy_helper import from_array, to_array
 
 from stepwell.dialects.onnx.external import embed_external_data
+from stepwell.dialects.onnx.library import subgraphs
 from stepwell.dialects.onnx.signature import fed_inputs
 from stepwell.pipelines.child_processes import describe_error
+from stepwell.pipelines.comparison import compare
 from stepwell.pipelines.compilation import Settings, opened
 from stepwell.pipelines.compiler import compile
 from stepwell.pipelines.levels import PLAIN
 from stepwell.pipelines.targets import attach_target, machine_for
 from stepwell.runtime.errors import UsageError
 from stepwell.runtime.memory import Array
+from stepwell.runtime.model import Model
 
+_Run = Callable[[], dict[str, Array]]
+_RANDOM = ("Random", "Bernoulli", "Multinomial")  # how the operators' names begin
+_RUNS_FOR_STEADINESS = 4
 _IR_VERSION = 10  # later versions add only element types, and ONNX Runtime lags them
 # The places of the input's zero point, the weights, and their zero point.
 _INTEGER_PRODUCTS = {
@@ -33,34 +41,69 @@ def expected_outputs(
     feeds: Mapping[str, Array],
     is_plain: bool,
     weights: Path | None = None,
+    seed: int | None = None,
 ) -> tuple[str, dict[str, Array]]:
     """Which referee was asked, and its outputs. `is_plain` says that -O0 is being checked."""
     if isinstance(source, Path):
-        return "the same IR on the plain path", _run_plainly(source, feeds, weights)
+        return "the same IR on the plain path", _run_plainly(source, feeds, weights, seed)
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+    @functools.cache
+    def plain() -> Model:
+        shapes = {value.name: feeds[value.name].shape for value in fed_inputs(source.graph)}
+        return compile(source, opt_level=0, shapes=shapes, seed=seed)
+
     try:
-        return _ask_onnxruntime(_with_unsigned_weights(_for_any_shape(source)), feeds)
+        name, run = _ask_onnxruntime(_with_unsigned_weights(_for_any_shape(source)), feeds)
+        outputs = run()
     except ImportError:
         why = "ONNX Runtime is not installed"
     except Exception as error:  # its errors have no common base
         why = f"ONNX Runtime refused the model: {describe_error(error).splitlines()[0]}"
+    else:
+        if not _draws_show(source, run, lambda: plain().run(feeds)):
+            return name, outputs
+        why = "ONNX Runtime draws other random numbers"
     if is_plain:
         raise UsageError(f"-O0 has no referee ({why}). Check a higher level, against -O0.")
-    shapes = {value.name: feeds[value.name].shape for value in fed_inputs(source.graph)}
-    return f"Stepwell at -O0 ({why})", compile(source, opt_level=0, shapes=shapes).run(feeds)
+    plain().reseed(seed)
+    return f"Stepwell at -O0 ({why})", plain().run(feeds)
 
 
-def _run_plainly(path: Path, feeds: Mapping[str, Array], weights: Path | None) -> dict[str, Array]:
-    with opened(path, Settings(weights=weights)) as compilation:
+def _random_operators(nodes: Iterable[onnx.NodeProto]) -> Iterator[str]:
+    for node in nodes:
+        may_train = node.op_type == "Dropout" and any(node.input[2:])
+        if may_train or node.op_type.startswith(_RANDOM):
+            yield node.op_type
+        for graph in subgraphs(node):
+            yield from _random_operators(graph.node)
+
+
+def _draws_show(source: onnx.ModelProto, *runs: _Run) -> bool:
+    """Whether random numbers reach the outputs. Noise with a scale of 0 does not."""
+    bodies = source.graph.node, *(function.node for function in source.functions)
+    operators = set(_random_operators(itertools.chain(*bodies)))
+    # ONNX Runtime's Bernoulli gives 0 for a chance of 1, so even its certain draws differ.
+    return "Bernoulli" in operators or (bool(operators) and not all(map(_is_steady, runs)))
+
+
+def _is_steady(run: _Run) -> bool:
+    first = run()
+    later = (run() for _ in range(_RUNS_FOR_STEADINESS))
+    return all(compare(each[name], first[name], 0).agrees for each in later for name in first)
+
+
+def _run_plainly(
+    path: Path, feeds: Mapping[str, Array], weights: Path | None, seed: int | None
+) -> dict[str, Array]:
+    with opened(path, Settings(weights=weights, seed=seed)) as compilation:
         compilation.require_unscheduled("--check")
         attach_target(compilation.module, machine_for("cpu", 1))
         compilation.pipeline = PLAIN
         return compilation.build().run(feeds)
 
 
-def _ask_onnxruntime(
-    source: onnx.ModelProto, feeds: Mapping[str, Array]
-) -> tuple[str, dict[str, Array]]:
+def _ask_onnxruntime(source: onnx.ModelProto, feeds: Mapping[str, Array]) -> tuple[str, _Run]:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -70,8 +113,12 @@ def _ask_onnxruntime(
         source.SerializeToString(), options, providers=["CPUExecutionProvider"]
     )
     native = {name: array.astype(array.dtype.newbyteorder("=")) for name, array in feeds.items()}
-    outputs = zip(session.get_outputs(), session.run(None, native), strict=True)
-    return f"ONNX Runtime {onnxruntime.__version__}", {o.name: np.asarray(a) for o, a in outputs}
+
+    def run() -> dict[str, Array]:
+        outputs = zip(session.get_outputs(), session.run(None, native), strict=True)
+        return {output.name: np.asarray(array) for output, array in outputs}
+
+    return f"ONNX Runtime {onnxruntime.__version__}", run
 
 
 def _for_any_shape(source: onnx.ModelProto) -> onnx.ModelProto:

@@ -39,13 +39,14 @@ def review_roundings(
     feeds: Mapping[str, Array],
     run: Callable[[onnx.ModelProto], Mapping[str, Array]],
     is_plain: bool = False,
+    seed: int | None = None,
 ) -> Review:
     """`run` compiles a model in the way that is being judged, and runs it on the feeds."""
     names = _results_of_rounders(model)
     found = run(with_outputs(model, names))
     ours = {name: found[name] for name in names if found[name].dtype.kind in "iu"}
     following, own_names = _following(model, ours)
-    _, theirs = expected_outputs(following, {**feeds, **ours}, is_plain)
+    _, theirs = expected_outputs(following, {**feeds, **ours}, is_plain, seed=seed)
     verdict = _compare_integers(ours, {name: theirs[own] for name, own in own_names.items()})
     results = {**theirs, **ours}
     return Review(verdict, {value.name: results[value.name] for value in model.graph.output})

@@ -38,7 +38,9 @@ def execute(options: argparse.Namespace) -> int:
 
     if options.check and is_bundle(options.model):
         raise UsageError("a bundle holds no ONNX model to be checked against. Check the model.")
-    trial = start_trial(subject := subject_to_run(options, options.output))
+    subject = subject_to_run(options, options.output)
+    subject = subject.repeatable() if options.check else subject
+    trial = start_trial(subject)
     if options.output:
         write_arrays(options.output, trial.outputs)
     fields: dict[str, Any] = {
@@ -82,12 +84,16 @@ def _check(
         level, precision = settings.opt_level, trial.model.precision
         return {n: compare(a, expected[n], level, precision) for n, a in trial.outputs.items()}
 
-    referee, expected = expected_outputs(source, feeds, settings.is_plain, weights)
+    referee, expected = expected_outputs(source, feeds, settings.is_plain, weights, settings.seed)
     found = verdicts(expected)
     if all(each.agrees for each in found.values()) or not has_roundings(source):
         return referee, found, None
     review = review_roundings(
-        source, feeds, lambda model: compile_with(model, settings).run(feeds), settings.is_plain
+        source,
+        feeds,
+        lambda model: compile_with(model, settings).run(feeds),
+        settings.is_plain,
+        settings.seed,
     )
     return referee, verdicts(review.expected), review.roundings
 

@@ -21,6 +21,7 @@ def settings_from(options: argparse.Namespace) -> Settings:
         weights=options.weights,
         disabled=options.disable_pass,
         records=options.records,
+        seed=getattr(options, "seed", None),  # a command that runs nothing may have none
     )
 
 

@@ -36,15 +36,19 @@ class Subject:
     settings: Settings
     given: Feeds
     missing: Sequence[TensorSpec]
-    seed: int
+
+    def repeatable(self) -> "Subject":
+        """For runs that are to be compared, and so must draw the same random numbers."""
+        return replace(self, settings=replace(self.settings, seed=self.settings.seed or 0))
 
     def with_feeds(self, use: Callable[[Feeds], T]) -> tuple[Feeds, T]:
         """Inputs that were not given are drawn at random."""
+        seed = self.settings.seed or 0
         try:
-            feeds = self.given | random_feeds(self.missing, self.seed)
+            feeds = self.given | random_feeds(self.missing, seed)
             return feeds, use(feeds)
         except InputError:  # random integers may be indices into a short axis
-            feeds = self.given | random_feeds(self.missing, self.seed, largest=1)
+            feeds = self.given | random_feeds(self.missing, seed, largest=1)
             return feeds, use(feeds)
 
 
@@ -72,16 +76,16 @@ def read_subject(
         given = _given_feeds(options, names, destination, optional, folder)
         shapes = {**shapes_from_arrays(source.graph, given), **(settings.shapes or {})}
         settings, specs = replace(settings, shapes=shapes), bind_inputs(source.graph, shapes)
-    return _subject(source, settings, specs, given, options.seed)
+    return _subject(source, settings, specs, given)
 
 
 def read_bundle_subject(options: argparse.Namespace, destination: Path | None = None) -> Subject:
     require_no_compiler_flags(options)
     if destination and real_path(options.model) in real_path(destination).parents:
         raise UsageError(f"{destination} is inside the bundle. Write it somewhere else.")
-    specs = manifest_from(read_bundle(options.model).fields).inputs
+    specs = manifest_from(read_bundle(options.model).fields).fed_inputs
     given = _given_feeds(options, [spec.name for spec in specs], destination)
-    return _subject(options.model, settings_from(options), specs, given, options.seed)
+    return _subject(options.model, settings_from(options), specs, given)
 
 
 def supplied_weights(settings: Settings) -> Feeds:
@@ -97,11 +101,10 @@ def _subject(
     settings: Settings,
     specs: Sequence[TensorSpec],
     given: Feeds,
-    seed: int,
 ) -> Subject:
     fed = [spec for spec in specs if spec.name in given]
     input_arrays(fed, {spec.name: given[spec.name] for spec in fed})
-    return Subject(source, settings, given, [s for s in specs if s.name not in given], seed)
+    return Subject(source, settings, given, [s for s in specs if s.name not in given])
 
 
 def _given_feeds(

@@ -65,7 +65,9 @@ def subject_to_run(options: argparse.Namespace, destination: Path | None = None)
 def start_trial(subject: Subject) -> Trial:
     source, settings, started = subject.source, subject.settings, time.perf_counter()
     if is_loaded := isinstance(source, Path) and is_bundle(source):
-        model = load(str(source), supplied_weights(settings), threads=settings.threads)
+        model = load(
+            str(source), supplied_weights(settings), threads=settings.threads, seed=settings.seed
+        )
     else:
         require_runnable(settings.described())
         model = compile_with(source, settings)
@@ -75,6 +77,7 @@ def start_trial(subject: Subject) -> Trial:
     ready_seconds = time.perf_counter() - started
 
     def timed_run(feeds: Feeds) -> tuple[dict[str, Array], float]:
+        model.reseed(model.seed)  # this is the call that counts as the first
         started = time.perf_counter()
         return model.run(feeds), time.perf_counter() - started
 

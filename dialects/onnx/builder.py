@@ -19,8 +19,9 @@ from stepwell.dialects.onnx.limits import (
 from stepwell.dialects.onnx.sequence import require_tensor
 from stepwell.dialects.scalar import maximum
 from stepwell.dialects.tensor import Tensor, tensor_type
+from stepwell.runtime.errors import UnsupportedError
 from stepwell.runtime.memory import Array
-from stepwell.runtime.program import TensorSpec, Weights, fingerprint
+from stepwell.runtime.program import RANDOM_KEY, TensorSpec, Weights, fingerprint
 
 
 class MainBuilder:
@@ -38,6 +39,7 @@ class MainBuilder:
         self._checks: list[Tensor] = []
         self._faults: list[str] = []
         self._nodes = 0
+        self._random_key: Tensor | None = None
         self.iterations: list[Tensor] = []
         """For each loop around the node at hand, a scalar with the number of its iteration."""
 
@@ -48,7 +50,15 @@ class MainBuilder:
 
     def add_input(self, spec: TensorSpec) -> Tensor:
         require_addressable(spec.shape, f"input {spec.name!r}")
-        return self._add_argument(spec, {func.INPUT: spec.name, func.DTYPE: spec.dtype.name})
+        if spec.name == RANDOM_KEY.name:
+            raise UnsupportedError(f"Stepwell keeps the name {spec.name!r} for itself. Rename it.")
+        return self._add_argument(spec, _input_role(spec))
+
+    def random_key(self) -> Tensor:
+        """It is an input, so no pass takes what is drawn from it for a constant."""
+        if self._random_key is None:
+            self._random_key = self._add_argument(RANDOM_KEY, _input_role(RANDOM_KEY))
+        return self._random_key
 
     def add_initializer(self, name: str, array: Array) -> Tensor:
         tensor = self._initializers[name] = self._add_weight(name, array)
@@ -117,7 +127,9 @@ class MainBuilder:
         self.function.finish(results, self._roles, roles)
         erase_unused(self.function.block)
         require_addressable_ops(self.function.block)
-        self.function.erase_unused_arguments(lambda role: func.WEIGHT in role)
+        self.function.erase_unused_arguments(
+            lambda role: func.WEIGHT in role or role.get(func.INPUT) == RANDOM_KEY.name
+        )
         names = [role[func.WEIGHT] for role in self.function.argument_roles if func.WEIGHT in role]
         return Weights(
             {name: self._weights[name] for name in names},
@@ -133,6 +145,10 @@ class MainBuilder:
 
 def latest_status(statuses: Sequence[Tensor]) -> Tensor:
     return functools.reduce(_later_status, statuses)
+
+
+def _input_role(spec: TensorSpec) -> Roles:
+    return {func.INPUT: spec.name, func.DTYPE: spec.dtype.name}
 
 
 def _later_status(first: Tensor, second: Tensor) -> Tensor:

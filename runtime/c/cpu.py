@@ -14,7 +14,7 @@ from stepwell.runtime.weights_file import sealed_size
 _SAVED_STATE = {"avx": 0x06, "avx512f": 0xE6}
 
 
-def cpu_interface(program: Program, origin: Origin) -> Interface:
+def cpu_interface(program: Program, origin: Origin, random_seed: int | None) -> Interface:
     manifest, cpu = program.manifest, program.cpu
     code = filled(
         "cpu.ll",
@@ -38,6 +38,7 @@ def cpu_interface(program: Program, origin: Origin) -> Interface:
         alignment=ALIGNMENT,
         tensor_alignment=None,
         weights_size=sealed_size([manifest.weights_size]),
+        random_seed=random_seed,
         threads=program.threads if program.is_parallel else 1,
     )
 

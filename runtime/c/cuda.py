@@ -8,13 +8,17 @@ from stepwell.runtime.cpu.processor import host
 from stepwell.runtime.cuda.program import BUFFER_ALIGNMENT, CudaProgram, Launch, TensorMap
 from stepwell.runtime.memory import round_up
 from stepwell.runtime.origin import Origin
+from stepwell.runtime.program import RANDOM_KEY
 from stepwell.runtime.weights_file import WeightTable, sealed_size
 
 _ALIGNMENT = 256  # as cuMemAlloc gives
 _TENSOR_MAP_TYPES = {1: 0, 2: 6, 4: 7, 8: 8}  # CUtensorMapDataType, by the bytes of an element
+_NO_KEY_TO_SEND = "define private i32 @send_key(ptr %to, ptr %key, i1 %own, ptr %on) { ret i32 0 }"
 
 
-def cuda_interface(program: CudaProgram, table: WeightTable, origin: Origin) -> Interface:
+def cuda_interface(
+    program: CudaProgram, table: WeightTable, origin: Origin, random_seed: int | None
+) -> Interface:
     """`prepare` has the weights file at the start of its scratch, and its own arena after that."""
     manifest, sizes = program.manifest, {spec.name: spec.size for spec in table.specs}
     file_size, offsets = sealed_size(list(sizes.values())), table.offsets(sizes)
@@ -33,6 +37,7 @@ def cuda_interface(program: CudaProgram, table: WeightTable, origin: Origin) -> 
         array_constant("copies", "%copy", copies),
     ]
     launches, kernels = [*prepare, *program.main], program.kernels.values()
+    key_offset = round_up(manifest.scratch.total(1), _ALIGNMENT)
     code = filled(
         "cuda.ll",
         name=origin.name,
@@ -47,6 +52,8 @@ def cuda_interface(program: CudaProgram, table: WeightTable, origin: Origin) -> 
         most_maps=max((len(kernel.tensor_maps) for kernel in kernels), default=0),
         overlaps=int(program.overlap_launches),
         file_size=file_size,
+        sending=filled("cuda_key.ll") if manifest.is_random else _NO_KEY_TO_SEND,
+        key_offset=key_offset,
         status_offset=-1 if program.status_offset is None else program.status_offset,
     )
     return Interface(
@@ -59,6 +66,8 @@ def cuda_interface(program: CudaProgram, table: WeightTable, origin: Origin) -> 
         alignment=_ALIGNMENT,
         tensor_alignment=BUFFER_ALIGNMENT,
         weights_size=file_size,
+        random_seed=random_seed,
+        least_scratch=key_offset + RANDOM_KEY.size if manifest.is_random else 0,
         prepared_size=max(_ALIGNMENT, manifest.weights_size),
         prepare_scratch_size=arena
         + (manifest.prepare_scratch.arena if manifest.prepare_scratch else 0),

@@ -18,7 +18,7 @@ def header(interface: Interface) -> str:
         "thread_workspace": scratch.thread_workspace,
     }
     tensors = [
-        *_macros("INPUT", manifest.inputs, interface),
+        *_macros("INPUT", manifest.fed_inputs, interface),
         *_macros("OUTPUT", manifest.outputs, interface),
     ]
     own = filled(f"{interface.kind}.h", **values)

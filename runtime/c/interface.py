@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
 
-from stepwell.runtime.bundle import digest_of_fields, manifest_fields
+from stepwell.runtime.bundle import Fields, digest_of_fields, manifest_fields
 from stepwell.runtime.origin import Origin
 from stepwell.runtime.program import Manifest, TensorSpec
 
@@ -39,9 +39,13 @@ class Interface:
     """None where each tensor needs only that of its elements."""
     weights_size: int
     """Of the file."""
+    random_seed: int | None
+    """For the random operators of calls that bring none."""
     threads: int = 1
     prepared_size: int = 0
     prepare_scratch_size: int = 0
+    least_scratch: int = 0
+    """Where the interface itself keeps something in the scratch."""
 
     @property
     def name(self) -> str:
@@ -54,9 +58,15 @@ class Interface:
         return int(digest[:12], 16)  # few enough bits for any reader of JSON
 
     @property
+    def seed_fields(self) -> Fields:
+        """Those of the bundle's manifest."""
+        random = {} if self.random_seed is None else {"random_seed": self.random_seed}
+        return {"weights_seed": self.seed, **random}
+
+    @property
     def serial_scratch(self) -> int:
         """Never 0, for which an allocator may give no address."""
-        return max(self.alignment, self.manifest.scratch.total(1))
+        return max(self.alignment, self.manifest.scratch.total(1), self.least_scratch)
 
     def alignment_of(self, spec: TensorSpec) -> int:
         return self.tensor_alignment or spec.dtype.itemsize

@@ -7,7 +7,7 @@ from stepwell.runtime.bundle import EXAMPLE
 from stepwell.runtime.c.header import example, header
 from stepwell.runtime.c.interface import Interface, array_constant, filled, row, string_constant
 from stepwell.runtime.cpu.codegen import Effort, machine_code
-from stepwell.runtime.program import TensorSpec
+from stepwell.runtime.program import RANDOM_KEY, TensorSpec
 
 _STATUS_TEXTS = {
     "OK": "success",
@@ -40,7 +40,7 @@ def _common_code(interface: Interface) -> str:
     constants = [
         string_constant("name", interface.name),
         string_constant("target", interface.target),
-        *_table("inputs", manifest.inputs, interface),
+        *_table("inputs", manifest.fed_inputs, interface),
         *_table("outputs", manifest.outputs, interface),
         *(string_constant(f"text.{name}", text) for name, text in _STATUS_TEXTS.items()),
         *faults,
@@ -51,13 +51,23 @@ def _common_code(interface: Interface) -> str:
         **vars(interface),
         name=interface.name,
         constants="\n".join(constants),
-        input_count=len(manifest.inputs),
+        input_count=len(manifest.fed_inputs),
+        key_place=(*manifest.inputs, RANDOM_KEY).index(RANDOM_KEY),
+        seeding=_seeding(interface),
         output_count=len(manifest.outputs),
         fault_count=len(faults),
         scratch_size=interface.serial_scratch,
         seed=interface.seed,
         words=interface.weights_size // 8 - 1,
     )
+
+
+def _seeding(interface: Interface) -> str:
+    """Defines @take_key. A model that draws nothing keeps no count, and asks the system nothing."""
+    if not interface.manifest.is_random:
+        return "define private i1 @take_key(ptr %key) { ret i1 true }"
+    seed = interface.random_seed
+    return filled("seeding.ll", random_seed=seed or 0, is_seeded=int(seed is not None))
 
 
 def _table(symbol: str, specs: Sequence[TensorSpec], interface: Interface) -> Iterator[str]:

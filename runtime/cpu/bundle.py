@@ -21,18 +21,23 @@ _OWN_FIELDS = ("pool_layout", "is_parallel", "threads", "plain_kernels")
 
 
 def write_cpu_bundle(
-    folder: Path, program: Program, weights: PreparedWeights, with_weights: bool, origin: Origin
+    folder: Path,
+    program: Program,
+    weights: PreparedWeights,
+    with_weights: bool,
+    origin: Origin,
+    random_seed: int | None,
 ) -> None:
     listed, arrays = prepared_form(weights) if with_weights else _without_replaceable(weights)
     program = renamed(program, _prefix(origin.name))
-    interface = cpu_interface(program, origin)
+    interface = cpu_interface(program, origin, random_seed)
     own = {"triple": program.cpu.triple, "features": program.cpu.features}
     fields = {
         "target": program.cpu.target,
         **manifest_fields(program.manifest),
         "cpu": own | {name: getattr(program, name) for name in _OWN_FIELDS},
         **listed,
-        "weights_seed": interface.seed,
+        **interface.seed_fields,
     }
     files = library_files(interface, [*program.objects, program.pool_object])
     write_bundle(folder, origin, fields, files, sealed(arrays, interface.seed))

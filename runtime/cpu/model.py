@@ -36,7 +36,8 @@ class CpuModel(Model):
     def run(
         self, feeds: Mapping[str, Any], out: Mapping[str, Array] | None = None
     ) -> dict[str, Array]:
-        executable, inputs = self._linked(), input_arrays(self.inputs, feeds)
+        executable = self._linked()
+        inputs = input_arrays(self._manifest.inputs, self._with_key(feeds))
         if out is None:
             outputs = [allocate_array(o.shape, o.dtype, f"output {o.name!r}") for o in self.outputs]
         else:
@@ -56,7 +57,9 @@ class CpuModel(Model):
         self, folder: str | os.PathLike[str], weights: bool = True, name: str | None = None
     ) -> None:
         origin = self.origin.named(name)
-        write_cpu_bundle(Path(folder), self.program, self._weights, weights, origin)
+        write_cpu_bundle(
+            Path(folder), self.program, self._weights, weights, origin, self._saved_seed
+        )
 
     def _execute(self, executable: Executable, inputs: list[Array], outputs: list[Array]) -> int:
         scratch, started = self._take_scratch(), time.monotonic()

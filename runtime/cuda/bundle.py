@@ -21,10 +21,11 @@ def write_cuda_bundle(
     weights: Weights,
     with_weights: bool,
     origin: Origin,
+    random_seed: int | None,
 ) -> None:
     listed, arrays = raw_form(weights, with_weights)
-    interface = cuda_interface(program, WeightTable.of(weights), origin)
-    fields = {**program_fields(program), **listed, "weights_seed": interface.seed}
+    interface = cuda_interface(program, WeightTable.of(weights), origin, random_seed)
+    fields = {**program_fields(program), **listed, **interface.seed_fields}
     files = {f"{name}.ptx": kernel.ptx.encode() for name, kernel in program.kernels.items()}
     files |= library_files(interface, [])
     bundle.write_bundle(folder, origin, fields, files, sealed(arrays, interface.seed))

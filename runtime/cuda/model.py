@@ -20,7 +20,7 @@ from stepwell.runtime.feeds import check_names, input_array, is_on_a_device, out
 from stepwell.runtime.forks import forks_deferred
 from stepwell.runtime.memory import Array, allocate_array
 from stepwell.runtime.model import Model
-from stepwell.runtime.program import TensorSpec, Weights
+from stepwell.runtime.program import RANDOM_KEY, TensorSpec, Weights
 
 Operand = Array | Borrowed
 
@@ -49,7 +49,12 @@ class CudaModel(Model):
         self, folder: str | os.PathLike[str], weights: bool = True, name: str | None = None
     ) -> None:
         write_cuda_bundle(
-            Path(folder), self.program, self._weights, weights, self.origin.named(name)
+            Path(folder),
+            self.program,
+            self._weights,
+            weights,
+            self.origin.named(name),
+            self._saved_seed,
         )
 
     def bind(self, inputs: Mapping[str, Memory]) -> None:
@@ -64,10 +69,11 @@ class CudaModel(Model):
 
         The work goes on `stream`. With device arrays alone, the call does not wait for it.
         """
-        check_names("input", self.inputs, feeds)
+        specs, feeds = self._manifest.inputs, self._with_key(feeds)
+        check_names("input", specs, feeds)
         device, handle = open_device(self._ordinal), stream_handle(stream)
         with device.current(), self._lock:
-            inputs = [_input(spec, feeds[spec.name], device, handle) for spec in self.inputs]
+            inputs = [_input(spec, feeds[spec.name], device, handle) for spec in specs]
             if out is None:
                 on_device = any(isinstance(each, Borrowed) for each in inputs)
                 out = {spec.name: _new_output(spec, device, on_device) for spec in self.outputs}
@@ -102,7 +108,10 @@ class CudaModel(Model):
         finally:  # borrowed arrays must outlive whatever was enqueued
             done.record(stream)
             self._in_flight.append((done, [o for o in inputs + outputs if isinstance(o, Borrowed)]))
-        if not all(isinstance(each, Borrowed) for each in inputs + outputs):
+        fed = [
+            o for spec, o in zip(self._manifest.inputs, inputs, strict=True) if spec != RANDOM_KEY
+        ]
+        if not all(isinstance(each, Borrowed) for each in fed + outputs):
             done.wait()
             self._in_flight.clear()
         return resident.status(stream)
@@ -112,7 +121,7 @@ class CudaModel(Model):
     ) -> None:
         sources = [
             _in_place(operand, outputs) or resident.staging("input", spec)
-            for spec, operand in zip(self.inputs, inputs, strict=True)
+            for spec, operand in zip(self._manifest.inputs, inputs, strict=True)
         ]
         results = [
             _in_place(operand, ()) or resident.staging("output", spec)

@@ -7,6 +7,7 @@ from ctypes import byref, c_char_p, c_void_p
 import numpy as np
 import onnx
 import pytest
+from cuda.bindings import driver as cuda
 
 import stepwell
 from simulator.c_interface import c_functions
@@ -141,3 +142,20 @@ def test_a_bundle_is_refitted_and_profiled(installed, command, tmp_path, monkeyp
     assert_agree(stepwell.load("bare").run(new.feeds), expected_outputs(new), share=3e-3)
     monkeypatch.setattr(peaks, "measure_peaks", lambda *_: peaks.Peaks(1e9, 1e9))
     assert "pick" in command("profile bare --seconds 0.01")
+
+
+def test_each_run_draws_anew_and_is_not_captured(tmp_path, capfd, monkeypatch):
+    case, folder = graph("float[64] x", "n = RandomNormalLike (x)  y = Add (x, n)"), tmp_path / "b"
+    with simulated_gpu(90) as driver:
+        model = stepwell.compile(case.model, "cuda", seed=2**63 + 2**31)
+        model.save(folder)
+        is_capturing, status = False, cuda.CUstreamCaptureStatus
+        monkeypatch.setattr(driver, "cuStreamIsCapturing", lambda _: status(int(is_capturing)))
+        example = Example(folder, driver)
+        for _ in range(2):
+            assert_same_bits(run_example(folder, case.feeds, example), model.run(case.feeds))
+        is_capturing = True
+        example("-w", folder / "model.weights", status=2)
+        unsupported = Status.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED.value
+        assert f"status {-1000 - unsupported}" in capfd.readouterr().err
+        del model  # while its driver is there

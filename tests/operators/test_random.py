@@ -8,7 +8,7 @@ import pytest
 import stepwell
 from simulator.installing import simulated_gpu
 from support.models import graph
-from support.referee import assert_agree, check
+from support.referee import assert_agree
 
 DRAWS = graph(
     "float[200,100] x, float[2,4] logits",
@@ -32,7 +32,7 @@ with np.errstate(divide="ignore"):
 
 @pytest.fixture(scope="module")
 def drawn():
-    return stepwell.compile(DRAWS.model).run(DRAWS.feeds)
+    return stepwell.compile(DRAWS.model, seed=0).run(DRAWS.feeds)
 
 
 def distance(samples, distribution):
@@ -58,9 +58,11 @@ def test_only_equal_seeds_give_related_numbers(drawn):
 
 
 def test_every_level_and_target_draws_the_same(drawn):
-    check(DRAWS, [0, 1], drawn)
+    for level in 0, 1:
+        model = stepwell.compile(DRAWS.model, opt_level=level, seed=0)
+        assert_agree(model.run(DRAWS.feeds), drawn, level)
     with simulated_gpu(80):
-        assert_agree(stepwell.compile(DRAWS.model, target="cuda").run(DRAWS.feeds), drawn)
+        assert_agree(stepwell.compile(DRAWS.model, target="cuda", seed=0).run(DRAWS.feeds), drawn)
 
 
 def test_a_row_with_no_possible_class_is_reported():
@@ -78,3 +80,30 @@ def test_each_iteration_of_a_loop_draws_afresh():
     case = graph("", "three = Constant <value_int = 3> ()\n" + loop("y", inner))
     drawn = stepwell.compile(case.model).run({})["y"]
     assert np.unique(drawn).size == drawn.size == 36
+
+
+@pytest.mark.parametrize("element", ["float", "double", "float16", "bfloat16"])
+def test_bernoulli_gives_1_with_the_given_chance(element):
+    case = graph(
+        f"{element}[10000,4] p",
+        "y = Bernoulli (p)  z = Bernoulli <dtype = 9> (p)",
+        "y, z",
+        opset=22,
+    )
+    chances = np.array([0, 0.1, 0.75, 1], case.feeds["p"].dtype)
+    drawn = stepwell.compile(case.model, seed=0).run({"p": np.tile(chances, (10000, 1))})
+    assert (drawn["y"].dtype, drawn["z"].dtype) == (chances.dtype, bool)
+    for each in drawn.values():
+        np.testing.assert_allclose(each.mean(0, np.float64), chances, rtol=0.1)
+
+
+def test_calls_and_seeds_give_unrelated_numbers():
+    case = graph("", "y = RandomUniform <shape = [20000]> ()")
+    model, series = stepwell.compile(case.model), []
+    for seed in 0, 1, 2**63:
+        model.reseed(seed)
+        series += [model.run({})["y"] for _ in range(3)]
+    series.append(np.roll(series[0], 1))
+    assert np.abs(np.corrcoef(series) - np.eye(len(series))).max() < 0.03
+    first_of_each_call = [model.run({})["y"][0] for _ in range(1000)]
+    assert distance(first_of_each_call, lambda x: x) < 1.95

@@ -32,7 +32,7 @@ _PARAMETERS = {
     "cuFuncSetAttribute": "wfi", "cuLaunchKernelEx": "cwww", "cuStreamBeginCapture": "wi",
     "cuStreamEndCapture": "wW", "cuGraphInstantiateWithFlags": "Www", "cuGraphDestroy": "w",
     "cuGraphExecDestroy": "w", "cuGraphLaunch": "ww", "cuGetProcAddress": "sWiwI",
-    "cuEventElapsedTime": "Fww",
+    "cuEventElapsedTime": "Fww", "cuMemsetD32Async": "wiww", "cuStreamIsCapturing": "wI",
 }  # fmt: skip
 
 

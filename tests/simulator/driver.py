@@ -156,6 +156,9 @@ class FakeDriver:
     def cuMemcpyHtoDAsync(self, destination, source, size, stream):
         ctypes.memmove(self.bytes_at(destination, size).ctypes.data, source, size)
 
+    def cuMemsetD32Async(self, destination, word, count, stream):
+        self.bytes_at(destination, 4 * count).view(np.int32)[:] = word
+
     def cuMemcpyDtoHAsync(self, destination, source, size, stream):
         self.cuMemcpyDtoH(destination, source, size)
 
@@ -282,6 +285,9 @@ class FakeDriver:
         self._get("stream", stream)
         require(int(stream) not in self._captures, "the stream is already being captured")
         self._captures[int(stream)] = []
+
+    def cuStreamIsCapturing(self, stream):
+        return cuda.CUstreamCaptureStatus(int(int(stream) in self._captures))
 
     def cuStreamEndCapture(self, stream):
         return cuda.CUgraph(self._new("graph", self._captures.pop(int(stream))))

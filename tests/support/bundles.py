@@ -70,7 +70,7 @@ def run_example(folder, feeds, run):
     """`run` takes the example's arguments. Gives the outputs that it wrote."""
     bundle = read_bundle(folder)
     manifest, arguments = manifest_from(bundle.fields), ["-w", *folder.glob("*.weights")]
-    for number, spec in enumerate(manifest.inputs):
+    for number, spec in enumerate(manifest.fed_inputs):
         feeds[spec.name].tofile(path := folder.with_suffix(f".in{number}"))
         arguments += ["-i", path]
     paths = [folder.with_suffix(f".out{number}") for number in range(len(manifest.outputs))]

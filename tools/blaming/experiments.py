@@ -70,7 +70,9 @@ class Laboratory:
             difference = self._difference(outputs, case.expected)
             if difference is None or not has_roundings(case.model):
                 return difference
-            review = review_roundings(case.model, case.feeds, lambda source: run(source, note))
+            review = review_roundings(
+                case.model, case.feeds, lambda source: run(source, note), seed=self.settings.seed
+            )
             if not review.roundings.agrees:
                 return Breakdown(review.roundings.detail, RUNNING)
             return self._difference(outputs, review.expected)

@@ -72,7 +72,8 @@ def investigate(subject: Subject, timeout: float) -> Findings:
 def _ask_referee(laboratory: Laboratory, model: onnx.ModelProto, feeds: Feeds) -> tuple[str, Feeds]:
     settings = laboratory.settings
     answer = isolated(
-        lambda _: expected_outputs(model, feeds, settings.is_plain), laboratory.timeout
+        lambda _: expected_outputs(model, feeds, settings.is_plain, seed=settings.seed),
+        laboratory.timeout,
     )
     if isinstance(answer, Breakdown):
         raise CompilerError(f"the referee failed too: {answer.what}")

@@ -13,6 +13,8 @@ from stepwell.pipelines.stepping import Blocks, Kernels, calls_with_memory, comp
 from stepwell.pipelines.survey import Call, Operand, survey
 from stepwell.pipelines.targets import attach_target, machine_for
 from stepwell.runtime.memory import Array
+from stepwell.runtime.program import RANDOM_KEY
+from stepwell.runtime.random_keys import RandomKeys
 from stepwell.tools.blaming.experiments import Case, Laboratory
 from stepwell.tools.blaming.isolation import Breakdown, Note, isolated
 
@@ -48,7 +50,9 @@ def wrong_kernel(laboratory: Laboratory, case: Case) -> Suspect | None:
             compilation.plan()
             module, largest, worst = compilation.module, 0.0, None
             real, plain = compile_kernels(module, compilation.pipeline), _plain_kernels(module)
-            for call, blocks in calls_with_memory(module, compilation.weights(), case.feeds):
+            for call, blocks in calls_with_memory(
+                module, compilation.weights(), _keyed(laboratory, case)
+            ):
                 note(suspect := Suspect(call.kernel, call.nodes))
                 if (error := _error_of(call, blocks, real, plain, settings)) == math.inf:
                     return suspect
@@ -66,7 +70,7 @@ def first_nan(laboratory: Laboratory, case: Case) -> Suspect | None:
             compilation.plan()
             kernels = compile_kernels(compilation.module, compilation.pipeline)
             for call, blocks in calls_with_memory(
-                compilation.module, compilation.weights(), case.feeds
+                compilation.module, compilation.weights(), _keyed(laboratory, case)
             ):
                 kernels.run(call, blocks)
                 if any(each.is_written and _has_nan(each, blocks) for each in call.operands):
@@ -78,6 +82,11 @@ def first_nan(laboratory: Laboratory, case: Case) -> Suspect | None:
 
     found = isolated(experiment, laboratory.timeout)
     return None if isinstance(found, Breakdown) else found
+
+
+def _keyed(laboratory: Laboratory, case: Case) -> dict[str, Array]:
+    """The feeds of a model's first call."""
+    return case.feeds | {RANDOM_KEY.name: RandomKeys(laboratory.settings.seed).take()}
 
 
 def _plain_kernels(module: ir.Module) -> Kernels:

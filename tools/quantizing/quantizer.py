@@ -102,6 +102,7 @@ def quantize_with(
     if calibration is None and recipe.keep_worst:
         raise UsageError("the worst layers are found by running samples. Give calibration data.")
     require_runnable(settings.described())
+    settings = replace(settings, seed=0)  # the float and the int8 model must draw alike
     model = load_model(source)
     files = list(model_files(source, model))
     model = _own_copy(model, settings.shapes or {})

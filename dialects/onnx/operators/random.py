@@ -1,4 +1,4 @@
-"""Random tensors. A run has no state, so each element is a hash of a seed and of its position."""
+"""Random tensors. Each element is a hash of the call's key, of its node and of its position."""
 
 import hashlib
 import math
@@ -10,6 +10,7 @@ from stepwell.dialects.builtin import FLOAT32, FLOAT64, INT32, INT64, DType, Sha
 from stepwell.dialects.formats import working_dtype
 from stepwell.dialects.layout import row_major_strides
 from stepwell.dialects.linalg import Point, compute
+from stepwell.dialects.onnx.conversion import expand
 from stepwell.dialects.onnx.declared_types import declared_dtype
 from stepwell.dialects.onnx.node import Node, converts
 from stepwell.dialects.onnx.operators.reduction import Axes
@@ -51,6 +52,21 @@ def random_normal(node: Node) -> Tensor:
     return compute(shape, element)
 
 
+@converts("Bernoulli")
+def bernoulli(node: Node) -> Tensor:
+    """As the specification says. ONNX's function body gives 1 where it should give 0."""
+    if node.main.as_in_0_1_0:
+        return expand(node)[0]
+    chance = node.input()
+    dtype = declared_dtype(node, chance.dtype)
+
+    def element(at: Point) -> Expr:
+        drawn = uniform(node, _flat(at, chance.shape), chance.dtype)
+        return cast(drawn < cast(chance[at], drawn.dtype), dtype)
+
+    return compute(chance.shape, element)
+
+
 @converts("Multinomial")
 def multinomial(node: Node) -> Tensor:
     """Each sample is a search in the running sum of its row's probabilities."""
@@ -90,12 +106,18 @@ def uniform(node: Node, position: Affine, dtype: DType) -> Expr:
 
 
 def _stream(node: Node) -> Expr:
-    """Where the counter starts. Each iteration, and each node without a seed, has its own start."""
+    """Where the counter starts. Each call, iteration and node without a seed has its own start."""
     origin = node.attribute("seed", (node.name, *node.proto.output))
     start: Expr = Const(_digest(origin), _UINT64)
     for depth, number in enumerate(node.main.iterations):
         start += cast(number[()], _UINT64) * _digest((origin, depth))
-    return start
+    if node.main.as_in_0_1_0:
+        return start
+    key = node.main.random_key()
+    # The factors are odd, so that no bit of the key is lost.
+    if node.attribute("seed") is None:
+        start += key[[0]] * (_digest((origin, "seed")) | 1)
+    return start + key[[1]] * (_digest((origin, "call")) | 1)
 
 
 def _digest(value: object) -> int:

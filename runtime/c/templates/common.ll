@@ -122,6 +122,31 @@ define private i1 @arguments_suit(ptr %weights, ptr %inputs, ptr %outputs, ptr %
   ret i1 %all
 }
 
+$seeding
+
+define private void @make_key(ptr %key, i64 %seed, i64 %call) {
+  %call_at = getelementptr i64, ptr %key, i64 1
+  store i64 %seed, ptr %key
+  store i64 %call, ptr %call_at
+  ret void
+}
+
+; The program's list of inputs: the caller's, and the key, which only random operators read.
+%inputs = type { [$input_count x ptr], ptr }
+
+define private void @list_inputs(ptr %list, ptr %inputs, ptr %key) {
+  %key_at = getelementptr ptr, ptr %list, i64 $key_place
+  %rest_at = getelementptr ptr, ptr %key_at, i64 1
+  %rest = getelementptr ptr, ptr %inputs, i64 $key_place
+  %before = mul i64 $key_place, 8
+  %all = mul i64 $input_count, 8
+  %after = sub i64 %all, %before
+  call void @llvm.memcpy.p0.p0.i64(ptr %list, ptr %inputs, i64 %before, i1 false)
+  store ptr %key, ptr %key_at
+  call void @llvm.memcpy.p0.p0.i64(ptr %rest_at, ptr %rest, i64 %after, i1 false)
+  ret void
+}
+
 define private i64 @serial_scratch() {
   ret i64 $scratch_size
 }

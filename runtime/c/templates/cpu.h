@@ -19,3 +19,8 @@ size_t ${name}_scratch_size(int threads);
    same time need their own outputs and scratch; they may share the rest. */
 int ${name}_run(const void *weights, const void *const inputs[], void *const outputs[],
     void *scratch, ${name}_pool *pool);
+
+/* Random operators draw new numbers in each ${name}_run. Here they draw those of call number
+   `call`, from 0, of a model with that seed. */
+int ${name}_run_seeded(const void *weights, const void *const inputs[], void *const outputs[],
+    void *scratch, ${name}_pool *pool, uint64_t seed, uint64_t call);

@@ -68,7 +68,8 @@ stop:
 done: ret void
 }
 
-define i32 @${name}_run(ptr %weights, ptr %inputs, ptr %outputs, ptr %scratch, ptr %pool) {
+define private i32 @run(ptr %weights, ptr %inputs, ptr %outputs, ptr %scratch, ptr %pool, ptr %key) {
+  %list = alloca %inputs
   %status = call i32 @${name}_check_cpu()
   %suits = icmp eq i32 %status, $OK
   br i1 %suits, label %check, label %refuse
@@ -76,8 +77,27 @@ check:
   %valid = call i1 @arguments_suit(ptr %weights, ptr %inputs, ptr %outputs, ptr %scratch)
   br i1 %valid, label %run, label %bad_argument
 run:
-  %fault = call i32 @$main(ptr %weights, ptr %inputs, ptr %outputs, ptr %scratch, ptr %pool)
+  call void @list_inputs(ptr %list, ptr %inputs, ptr %key)
+  %fault = call i32 @$main(ptr %weights, ptr %list, ptr %outputs, ptr %scratch, ptr %pool)
   ret i32 %fault
 refuse: ret i32 %status
 bad_argument: ret i32 $ERROR_ARGUMENT
+}
+
+define i32 @${name}_run(ptr %weights, ptr %inputs, ptr %outputs, ptr %scratch, ptr %pool) {
+  %key = alloca [2 x i64]
+  %has_key = call i1 @take_key(ptr %key)
+  br i1 %has_key, label %run, label %no_key
+run:
+  %status = call i32 @run(ptr %weights, ptr %inputs, ptr %outputs, ptr %scratch, ptr %pool, ptr %key)
+  ret i32 %status
+no_key: ret i32 $ERROR_RESOURCES
+}
+
+define i32 @${name}_run_seeded(ptr %weights, ptr %inputs, ptr %outputs, ptr %scratch, ptr %pool,
+                               i64 %seed, i64 %call) {
+  %key = alloca [2 x i64]
+  call void @make_key(ptr %key, i64 %seed, i64 %call)
+  %status = call i32 @run(ptr %weights, ptr %inputs, ptr %outputs, ptr %scratch, ptr %pool, ptr %key)
+  ret i32 %status
 }

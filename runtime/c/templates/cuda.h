@@ -20,3 +20,9 @@ int ${name}_prepare(const void *file, void *weights, void *scratch,
 #define ${NAME}_SCRATCH_SIZE ${scratch_size}u
 int ${name}_run(const void *weights, const void *const inputs[], void *const outputs[],
     void *scratch, const ${name}_kernels *kernels, struct CUstream_st *stream);
+
+/* Random operators draw new numbers in each ${name}_run. Here they draw those of call number
+   `call`, from 0, of a model with that seed. */
+int ${name}_run_seeded(const void *weights, const void *const inputs[], void *const outputs[],
+    void *scratch, const ${name}_kernels *kernels, struct CUstream_st *stream,
+    uint64_t seed, uint64_t call);
