@@ -24,7 +24,7 @@ from stepwell.pipelines.levels import cpu_pipeline
 from stepwell.pipelines.objects import build_program, program_from_llvm
 from stepwell.pipelines.pipeline import GRAPH_PHASES, PHASES, Pipeline
 from stepwell.pipelines.preparing import prepare_here
-from stepwell.pipelines.provenance import imported_digest, name_for, outline
+from stepwell.pipelines.provenance import folded_values, imported_digest, name_for, outline
 from stepwell.pipelines.ptx import build_cuda_program, cuda_program_from_llvm
 from stepwell.pipelines.scripts import PipelineChoice, chosen_pipeline
 from stepwell.pipelines.sources import model_files
@@ -215,6 +215,7 @@ def _imported(source: Source, settings: Settings) -> Compilation:
         settings.opt_level,
         graph=outline(model),
         imported=imported_digest(module),
+        folded=folded_values(model, weights.folded),
         sources=model_files(source, model),
     )
     return Compilation(module, pipeline, lambda: weights, settings.device, origin, settings.seed)

@@ -2,12 +2,16 @@
 
 from pathlib import Path
 
+import onnx
+
 from stepwell.dialects.builtin import new_context
 from stepwell.dialects.onnx.importer import import_model
 from stepwell.dialects.onnx.loading import Source, load_model
+from stepwell.dialects.onnx.signature import Shapes
+from stepwell.dialects.onnx.types import to_array
 from stepwell.pipelines.levels import cpu_pipeline
 from stepwell.pipelines.preparing import prepare_here
-from stepwell.pipelines.provenance import first_difference, imported_digest, outline
+from stepwell.pipelines.provenance import first_difference, folded_values, imported_digest, outline
 from stepwell.pipelines.reopening import planned_module
 from stepwell.runtime.bundle import (
     Bundle,
@@ -20,7 +24,7 @@ from stepwell.runtime.cpu.bundle import prepared_form, read_cpu_program
 from stepwell.runtime.cpu.executable import Executable, PreparedWeights
 from stepwell.runtime.cuda.bundle import raw_form
 from stepwell.runtime.errors import UsageError
-from stepwell.runtime.program import Weights
+from stepwell.runtime.program import Weights, fingerprint
 from stepwell.runtime.weights_file import WeightTable, sealed
 
 
@@ -36,7 +40,7 @@ def refit(source: Source, folder: Path, destination: Path) -> None:
 
 
 def _weights_for(bundle: Bundle, source: Source) -> Weights:
-    """The outlines explain a difference. What proves that there is none is the imported IR."""
+    """Those that the bundle's code takes, whatever today's importer would ask for."""
     if not bundle.origin.graph:
         raise UsageError(
             f"{bundle.folder} does not record its ONNX graph, and so cannot be refitted. "
@@ -46,19 +50,44 @@ def _weights_for(bundle: Bundle, source: Source) -> Weights:
     if difference := first_difference(bundle.origin.graph, outline(model)):
         raise _refusal(bundle, difference)
     shapes = {spec.name: spec.shape for spec in manifest_from(bundle.fields).fed_inputs}
-    module, weights = import_model(model, shapes)
-    if imported_digest(module) != bundle.origin.imported:
-        module, weights = import_model(model, shapes, as_in_0_1_0=True)
-    for name, value in WeightTable.from_fields(bundle.fields).fixed.items():
-        if weights.fixed.get(name) != value:
+    table = WeightTable.from_fields(bundle.fields)
+    initializers = {tensor.name: tensor for tensor in model.graph.initializer}
+    for name, value in table.fixed.items():
+        if fingerprint(to_array(initializers[name], f"initializer {name!r}")) != value:
             raise _refusal(bundle, f"{name!r} was compiled into the code with another value")
-    if imported_digest(module) != bundle.origin.imported:
-        raise _refusal(
-            bundle,
-            "a Constant node that was compiled into the code has another value, or another "
-            "version of Stepwell made the bundle",
-        )
-    return weights
+    arrays = _imported_weights(bundle, model, shapes)
+    for name in {spec.name for spec in table.specs} - arrays.keys():
+        arrays[name] = to_array(initializers[name], f"initializer {name!r}")
+    return Weights({s.name: arrays[s.name] for s in table.specs}, table.replaceable, table.fixed)
+
+
+def _imported_weights(bundle: Bundle, model: onnx.ModelProto, shapes: Shapes) -> Weights:
+    """Equal IR proves that the code suits the model. So do equal folded values, in any version.
+
+    0.1.0 did not record those. Its bundles need that only where their outline leaves some out.
+    """
+    origin = bundle.origin
+    module, weights = import_model(model, shapes)
+    if imported_digest(module) == origin.imported:
+        return weights
+    recorded = origin.folded or {"types": sorted(weights.folded), "sha256": None}
+    if folded_values(model, recorded["types"]) == recorded and _tables_fit(bundle, model, weights):
+        return weights
+    if origin.folded is None:
+        module, weights = import_model(model, shapes, as_in_0_1_0=True)
+        if imported_digest(module) == origin.imported:
+            return weights
+    raise _refusal(bundle, "a constant that was compiled into the code has another value")
+
+
+def _tables_fit(bundle: Bundle, model: onnx.ModelProto, weights: Weights) -> bool:
+    """Whether the importer derives just those weights that the bundle takes beside initializers."""
+    initializers = {tensor.name for tensor in model.graph.initializer}
+    old, new = (
+        {spec for spec in table.specs if spec.name not in initializers}
+        for table in (WeightTable.from_fields(bundle.fields), WeightTable.of(weights))
+    )
+    return old == new
 
 
 def _refusal(bundle: Bundle, difference: str) -> UsageError:

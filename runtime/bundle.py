@@ -119,7 +119,7 @@ def _read_listed(folder: Path, fields: Fields) -> Bundle:
                 f"{folder / name} is truncated or altered. Copy or save the bundle again."
             )
     own |= {"graph": tuple(own.get("graph", ())), "planned": files.pop(_PLANNED, b"").decode()}
-    return Bundle(folder, Origin(**own), fields, files, weights)
+    return Bundle(folder, Origin(**own, folded=fields.pop("folded", None)), fields, files, weights)
 
 
 def _require_only_a_bundle(folder: Path, present: list[str]) -> None:
@@ -150,11 +150,9 @@ def _manifest_text(origin: Origin, fields: Fields, contents: Mapping[str, Parts]
     for name, parts in sorted(contents.items()):
         kind = _XXH3 if name == quick else _SHA256
         listed[name] = {"size": sum(map(len, parts)), kind: _digest(parts, kind)}
-    own = {
-        name: value for name, value in vars(origin).items() if name not in ("planned", "sources")
-    }
+    own = {name: getattr(origin, name) for name in ("name", "opt_level", "graph", "imported")}
     content = {"format": FORMAT, "format_version": VERSION, **fields}
-    content |= {"origin": own, "files": listed}
+    content |= {"origin": own, "folded": origin.folded, "files": listed}
     return json.dumps({**content, _SHA256: digest_of_fields(content)}, indent=1) + "\n"
 
 

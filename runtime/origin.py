@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from stepwell.runtime.errors import UsageError
 
@@ -22,7 +23,8 @@ class Origin:
     """The ONNX graph without its weights' values, a line for each part. Saved IR has none."""
     imported: str = ""
     """A hash of the `imported` stage. Two models with the same one can share their code."""
-
+    folded: dict[str, Any] | None = None
+    """What else the code depends on, in ONNX's terms, which outlast changes to the importer."""
     sources: tuple[Path, ...] = field(default=(), compare=False)
     """The files that it was read from, which saving must spare. A bundle does not list them."""
 

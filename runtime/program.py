@@ -47,13 +47,23 @@ class Weights(dict[str, Array]):
     """A model's raw weights, by name."""
 
     def __init__(
-        self, arrays: Mapping[str, Array], replaceable: Iterable[str], fixed: Mapping[str, str]
+        self,
+        arrays: Mapping[str, Array],
+        replaceable: Iterable[str],
+        fixed: Mapping[str, str],
+        folded: Iterable[str] = (),
     ) -> None:
         super().__init__(arrays)
         self.replaceable = frozenset(replaceable)
         """The initializers whose values the compiler has not looked at."""
         self.fixed = dict(fixed)
         """The `fingerprint` of each of the others, on which the code may depend."""
+        self.folded = frozenset(folded)
+        """The `type_text` of each other constant whose value the compiler has looked at."""
+
+
+def type_text(dtype: np.dtype[Any], shape: Iterable[int]) -> str:
+    return f"{dtype.name}{list(shape)}"
 
 
 def fingerprint(array: Array) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from mlir import ir
@@ -21,7 +22,7 @@ from stepwell.dialects.scalar import maximum
 from stepwell.dialects.tensor import Tensor, tensor_type
 from stepwell.runtime.errors import UnsupportedError
 from stepwell.runtime.memory import Array
-from stepwell.runtime.program import RANDOM_KEY, TensorSpec, Weights, fingerprint
+from stepwell.runtime.program import RANDOM_KEY, TensorSpec, Weights, fingerprint, type_text
 
 
 class MainBuilder:
@@ -124,6 +125,10 @@ class MainBuilder:
             roles.append({func.FAULTS: self._faults})
         read = {name: tensor.value for name, tensor in self._initializers.items() if tensor}
         fixed = {n: fingerprint(self._weights[n]) for n in read if read[n] in self.folder.consulted}
+        tables = itertools.chain(*self._tables.values())
+        folded = [
+            type_text(t.dtype, t.shape) for _, t in tables if t.value in self.folder.consulted
+        ]
         self.function.finish(results, self._roles, roles)
         erase_unused(self.function.block)
         require_addressable_ops(self.function.block)
@@ -135,6 +140,7 @@ class MainBuilder:
             {name: self._weights[name] for name in names},
             (read.keys() & names) - fixed.keys(),
             fixed,
+            folded,
         )
 
     def _add_argument(self, spec: TensorSpec, role: Roles) -> Tensor:

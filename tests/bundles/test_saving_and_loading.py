@@ -12,7 +12,7 @@ import onnx
 import pytest
 
 import stepwell
-from stepwell.pipelines import objects, peaks
+from stepwell.pipelines import objects, peaks, refitting
 from stepwell.runtime.origin import identifier
 from support.bundles import (
     assert_same_bits,
@@ -250,6 +250,29 @@ def test_refitting_sees_the_values_of_constant_nodes(command):
     ]
     write(3, "4, 5, 6")
     assert "has another value" in command("compile m.onnx --refit bundle", status=2)
+
+
+BRANCHES = """y = If (c) <
+    then_branch = a () => (float[3] u) <float[1] p = {2}, float[3] t = {1, 2, 3}> {
+        q = Pow (x, p)  u = Add (q, t) },
+    else_branch = b () => (float[3] v) {
+        n = Constant <value = int64[1] {3}> ()  f = ConstantOfShape <value = float[1] {7}> (n)
+        s = Constant <value = float[1] {5}> ()  g = Mul (x, s)  v = Add (f, g) }>"""
+
+
+@pytest.mark.parametrize("change", [None, ("{2}", "{4}"), ("{7}", "{8}"), ("{5}", "{6}")], ids=str)
+def test_refitting_outlives_the_importer(change, command, monkeypatch):
+    onnx.save(graph("float[3] x, bool c", BRANCHES).model, "m.onnx")
+    command("compile m.onnx -o bundle")
+    monkeypatch.setattr(refitting, "imported_digest", lambda module: "that of other IR")
+    nodes = BRANCHES.replace("1, 2, 3", "4, 5, 6").replace(*change or ("", ""))
+    onnx.save(graph("float[3] x, bool c", nodes).model, "m.onnx")
+    if change:
+        assert "has another value" in command("compile m.onnx --refit bundle", status=2)
+    else:
+        command("compile m.onnx --refit bundle")
+        feeds = {"x": np.full(3, 3, "f4"), "c": np.array(True)}
+        assert stepwell.load("bundle").run(feeds)["y"].tolist() == [13, 14, 15]
 
 
 # Commands

@@ -79,6 +79,77 @@ def test_data_outside_the_folder_or_the_file_is_refused(tmp_path, way):
         stepwell.compile(path)
 
 
+def hub_cache(root):
+    saved(root / "blobs").rename(root / "blobs/aa")
+    (root / "blobs/data").rename(root / "blobs/bb")
+    (folder := root / "snapshots/main").mkdir(parents=True)
+    (folder / "data").symlink_to("../../blobs/bb")
+    (folder / "m.onnx").symlink_to("../../blobs/aa")
+    return folder / "m.onnx"
+
+
+def kubernetes_volume(root):
+    saved(root / "..2026")
+    (root / "..data").symlink_to("..2026")
+    for name in "m.onnx", "data":
+        (root / name).symlink_to(f"..data/{name}")
+    return root / "m.onnx"
+
+
+def second_hard_link(root):
+    path = saved(root / "model")
+    (root / "backup").hardlink_to(root / "model/data")
+    return path
+
+
+def link_to_the_model_alone(root):
+    (root / "latest.onnx").symlink_to(saved(root / "store"))
+    return root / "latest.onnx"
+
+
+@pytest.mark.parametrize(
+    "layout", [hub_cache, kubernetes_volume, second_hard_link, link_to_the_model_alone]
+)
+def test_links_that_stay_with_the_model_are_followed(layout, tmp_path):
+    (got,) = stepwell.InferenceSession(layout(tmp_path)).run(None, CASE.feeds)
+    np.testing.assert_allclose(got, WANTED, 1e-6)
+
+
+def test_every_command_reads_a_hub_cache(tmp_path, command):
+    path = hub_cache(tmp_path)
+    saved(tmp_path / "new", case := graph("float[1,4] x, float[4,4] w_", "y = MatMul (x, w_)"))
+    (tmp_path / "new/m.onnx").replace(path.resolve())
+    (tmp_path / "new/data").replace(tmp_path / "blobs/bb")
+    np.save("x.npy", case.feeds["x"])
+    assert "passed against ONNX Runtime" in command("run --check", path)
+    assert "agree with ONNX Runtime" in command("blame", path)
+    for line in "compile -o b", "compile --refit b", "quantize --calibration x.npy -o q.onnx":
+        assert "wrote" in command(line, path)
+
+
+def test_a_link_out_of_a_hub_cache_is_refused(tmp_path):
+    path = hub_cache(tmp_path)
+    (tmp_path / "blobs/bb").symlink_to((tmp_path / "blobs/bb").rename(tmp_path / "elsewhere"))
+    with pytest.raises(stepwell.ModelError, match="outside the model's folder"):
+        stepwell.compile(path)
+
+
+def test_a_volume_that_is_updated_does_not_mix_its_versions(tmp_path):
+    model = load_model(kubernetes_volume(tmp_path))
+    (tmp_path / "..2027").mkdir()
+    (tmp_path / "..2027/data").write_bytes(bytes(32))
+    (tmp_path / "..data").unlink()
+    (tmp_path / "..data").symlink_to("..2027")
+    np.testing.assert_allclose(stepwell.compile(model).run(CASE.feeds)["y"], WANTED, 1e-6)
+
+
+@pytest.mark.parametrize("element", ["int4", "bfloat16", "float8e4m3fn", "bool"])
+def test_narrow_and_packed_types(element, tmp_path):
+    case = graph(f"{element}[5] w_", "y = Identity (w_)", opset=21)
+    got = stepwell.compile(saved(tmp_path, case)).run({})["y"]
+    np.testing.assert_array_equal(got.astype("f4"), case.weights["w_"].astype("f4"))
+
+
 def test_bytes_have_no_folder_and_cannot_name_one(tmp_path):
     path = saved(tmp_path)
     rewrite(path, basepath=tmp_path)

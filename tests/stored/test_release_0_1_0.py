@@ -19,7 +19,7 @@ from simulator.installing import simulated_gpu
 from stepwell.dialects import func
 from stepwell.dialects.builtin import get_attribute
 from stepwell.passes.space import point_of
-from stepwell.pipelines import peaks
+from stepwell.pipelines import peaks, refitting
 from stepwell.pipelines.compilation import Settings, opened
 from support.bundles import build_example, contents, execute, run_example
 from support.models import Case
@@ -93,6 +93,27 @@ def test_a_bundle_is_profiled(name, node, command, monkeypatch):
 def test_a_bundle_is_refitted(name, command):
     case = case_of(name, retrained=True)
     assert_right(refitted(name, case, command).run(case.feeds), case)
+
+
+@on_x86
+@pytest.mark.parametrize("name", ["conv-cpu", "mixed-cpu"])
+def test_refitting_does_not_need_the_ir_of_that_release(name, command, monkeypatch):
+    monkeypatch.setattr(refitting, "imported_digest", lambda module: "that of other IR")
+    case = case_of(name, retrained=True)
+    assert_right(refitted(name, case, command).run(case.feeds), case)
+
+
+@pytest.mark.parametrize(
+    ("name", "constant"),
+    [("mixed-cpu", "half"), ("constants-cpu", "two"), ("constants-cpu", "ones")],
+)
+def test_another_graph_is_refused(name, constant, command):
+    model = case_of(name).model
+    (tensor,) = (node.attribute[0].t for node in model.graph.node if constant in node.output)
+    tensor.CopyFrom(onnx.numpy_helper.from_array(np.full(tensor.dims, 3, np.float16)))
+    onnx.save(model, "new.onnx")
+    error = command("compile new.onnx -o new --refit", STORED / name, status=2)
+    assert "does not have the graph" in error
 
 
 def test_a_gpu_bundle_runs_and_is_refitted(command):
