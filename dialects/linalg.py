@@ -127,17 +127,15 @@ class Generic:
         return map_indices(self.body, lambda index: index.substitute(point))
 
     def computes_as(self, other: Generic) -> bool:
-        """Whether the two have the same loops and, op for op, the same formula."""
+        """Whether the two have the same loops and formula, whatever CSE has done to either."""
+        numbers: dict[object, int] = {}
 
         def summary(generic: Generic) -> list[object]:
-            nodes = list(walk(generic.body))
-            formula = [
-                (node.op, node.predicate, *map(nodes.index, node.operands))
-                if isinstance(node, Apply)
-                else node
-                for node in nodes
-            ]
-            return [generic.shape, generic.window, generic.reduction, formula]
+            seen: dict[Expr, int] = {}
+            for node in walk(generic.body):
+                key = _label(node), *(seen[child] for child in node.children)
+                seen[node] = numbers.setdefault(key, len(numbers))
+            return [generic.shape, generic.window, generic.reduction, seen[generic.body]]
 
         return summary(self) == summary(other)
 
@@ -199,6 +197,13 @@ def scalar_op(node: Apply, operands: Sequence[ir.Value], result: ir.Type) -> ir.
         return create(node.op, operands, [result]).result
     predicate = to_attribute(_predicates(node.op).index(node.predicate))
     return create(node.op, operands, [result], predicate=predicate).result
+
+
+def _label(node: Expr) -> object:
+    """What tells a node from another with the same children."""
+    if isinstance(node, Apply):
+        return node.op, node.predicate
+    return node.tensor if isinstance(node, Load) else node
 
 
 def _predicates(op_name: str) -> tuple[str, ...]:

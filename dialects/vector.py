@@ -25,7 +25,7 @@ from stepwell.dialects.builtin import (
 )
 from stepwell.dialects.func import Function
 from stepwell.dialects.memref import define_global, flat_type, get_global
-from stepwell.dialects.scalar import INTEGER_PREDICATES, Const
+from stepwell.dialects.scalar import FLOAT_PREDICATES, INTEGER_PREDICATES, Const
 from stepwell.dialects.tensor import integers, segments
 from stepwell.runtime.memory import ALIGNMENT, Array
 
@@ -189,6 +189,21 @@ class Builder:
 
         self.fold(count, [], step, parallel)
 
+    def fold_vectors(
+        self,
+        extent: int,
+        lanes: int,
+        initial: Sequence[ir.Value],
+        body: Callable[[Affine, int, Values], Values],
+    ) -> Values:
+        """Run `body(start, width, values)` over `extent`. The last vector may overlap another."""
+        width = min(lanes, extent)
+
+        def vector(number: Affine, values: Values) -> Values:
+            return body(self.at_most(number * width, extent - width), width, values)
+
+        return self.fold(-(-extent // width), initial, vector)
+
     def when(
         self,
         conditions: Sequence[ir.Value | bool],
@@ -236,6 +251,11 @@ class Builder:
     def op(self, name: str, *operands: ir.Value) -> ir.Value:
         """An op whose result has the type of its first operand."""
         return create(name, operands, [operands[0].type]).result
+
+    def less(self, left: ir.Value, right: ir.Value) -> ir.Value:
+        """Of two scalar floats. It does not hold for a NaN."""
+        below = to_attribute(FLOAT_PREDICATES.index("olt"))
+        return create("arith.cmpf", [left, right], [element_type(BOOL)], predicate=below).result
 
     def constant(self, constant: Const, width: int = 1) -> ir.Value:
         return self.shared((constant, width), lambda: splat(constant, width), 0)

@@ -18,7 +18,7 @@ from stepwell.dialects.tensor import Tensor
 from stepwell.dialects.toom_cook import MOST_POINTS, Line
 from stepwell.dialects.window import ceil_div
 
-NOTE = "winograd"  # on each of the three generics: the fields of their WinogradLayer
+NOTE = "winograd"  # on each generic of a layer: the fields of its WinogradLayer
 TILES = (2, 3, 4, 5, 6)
 # Speech models magnify rounding: with eight points, a synthesiser's error was four times as large.
 _MOST_POINTS_OF_A_SIGNAL = 6
@@ -75,6 +75,11 @@ class WinogradLayer:
         return tuple(Line(self.tile if taps > 1 else 1, taps, stride) for taps, stride in axes)
 
     @property
+    def shape(self) -> Shape:
+        """Of the result."""
+        return self.batch, self.height, self.width, self.features
+
+    @property
     def distinct_lines(self) -> list[Line]:
         """Those that need a transform."""
         return [line for line in dict.fromkeys(self.lines) if line.taps > 1]
@@ -109,19 +114,19 @@ class WinogradLayer:
         (n, y, x, a, b, c, i, j), (down, across) = affine.loops(8), self.lines
         pixel = image[n, y * down.step + i, x * across.step + j, c]
         term = self._weighted(pixel, matrices, (a, i), (b, j))
-        return self._stage((*self.grid, *self.spans, self.channels), term, *self.spans)
+        return self.stage((*self.grid, *self.spans, self.channels), term, *self.spans)
 
     def product_stage(self, transformed: Tensor, filters: Tensor) -> Generic:
         n, y, x, a, b, k, c = affine.loops(7)
         weight = filters[k // self.chunk, a, b, k % self.chunk // self.panel, c, k % self.panel]
         shape = (*self.grid, *self.spans, self.features)
-        return self._stage(shape, transformed[n, y, x, a, b, c] * weight, self.channels)
+        return self.stage(shape, transformed[n, y, x, a, b, c] * weight, self.channels)
 
     def output_stage(self, products: Tensor, matrices: Matrices) -> Generic:
         (n, y, x, k, a, b), (down, across) = affine.loops(6), self.lines
         product = products[n, y // down.tile, x // across.tile, a, b, k]
         term = self._weighted(product, matrices, (y % down.tile, a), (x % across.tile, b))
-        return self._stage((self.batch, self.height, self.width, self.features), term, *self.spans)
+        return self.stage(self.shape, term, *self.spans)
 
     def _weighted(self, value: Expr, matrices: Matrices, *entries: tuple[Affine, Affine]) -> Expr:
         for line, entry in zip(self.lines, entries, strict=True):
@@ -129,7 +134,8 @@ class WinogradLayer:
                 value *= matrices[self.distinct_lines.index(line)][entry]
         return value
 
-    def _stage(self, shape: Shape, term: Expr, *window: int) -> Generic:
+    def stage(self, shape: Shape, term: Expr, *window: int) -> Generic:
+        """A sum that is marked as part of this layer."""
         values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
         note = {field.name: value for field, value in values if value != field.default}
         return Generic(shape, term, window, Reduction.of("add", FLOAT32), {NOTE: note})

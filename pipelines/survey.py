@@ -139,8 +139,8 @@ def _flops(kernel: Function) -> int:
 
 
 def _generic_flops(generic: Generic) -> int:
-    if winograd.NOTE in generic.notes and len(generic.window) > 1:
-        return 0  # the transforms take far fewer steps than their generics spell
+    if winograd.NOTE in generic.notes and len(generic.window) != 1:
+        return 0  # the transforms and the guard take far fewer steps than their generics spell
     if (contraction := Contraction.of(generic)) and contraction.is_integer:
         return 2 * math.prod(generic.extents)  # counted as the float layer would be
     steps = [n for n in walk(generic.body) if isinstance(n, Apply) and n.dtype.kind == "f"]

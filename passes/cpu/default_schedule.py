@@ -17,7 +17,7 @@ from stepwell.passes.cpu.schedule import (
 )
 from stepwell.passes.nests.chain import Chain
 from stepwell.passes.nests.nest import Access, Nest
-from stepwell.passes.nests.reader import WinogradKernel
+from stepwell.passes.nests.winograd_reader import WinogradKernel
 from stepwell.passes.space import even_shares
 from stepwell.runtime.memory import round_up
 

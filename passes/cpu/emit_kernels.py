@@ -17,7 +17,7 @@ from stepwell.passes.cpu.kernel import read_kernel
 from stepwell.passes.cpu.schedule import ChainSchedule, Schedule, WinogradSchedule, read_schedule
 from stepwell.passes.nests.chain import Chain
 from stepwell.passes.nests.evaluator import Evaluator
-from stepwell.passes.nests.reader import WinogradKernel
+from stepwell.passes.nests.winograd_reader import WinogradKernel
 
 
 @dataclass(frozen=True)

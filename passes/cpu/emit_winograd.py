@@ -7,17 +7,19 @@ from mlir import ir
 
 from stepwell.dialects import affine
 from stepwell.dialects.affine import Affine, delinearize
-from stepwell.dialects.builtin import FLOAT32
+from stepwell.dialects.builtin import FLOAT32, INT32
 from stepwell.dialects.layout import Strided
 from stepwell.dialects.linalg import Point, Reduction
 from stepwell.dialects.machine import CACHE_LINE, Machine, odd_lines
+from stepwell.dialects.scalar import Const
 from stepwell.dialects.vector import Values
 from stepwell.dialects.window import ceil_div
+from stepwell.passes.cpu.emit_guard import GuardEmitter
 from stepwell.passes.cpu.schedule import WinogradSchedule
 from stepwell.passes.nests.accumulate import Accumulator, Prefetch
 from stepwell.passes.nests.evaluator import Evaluator, Lanes
 from stepwell.passes.nests.nest import Access, Buffer, Nest, Reduced
-from stepwell.passes.nests.reader import WinogradKernel
+from stepwell.passes.nests.winograd_reader import WinogradKernel
 from stepwell.passes.nests.winograd_transforms import LineTransforms
 
 _LINE = CACHE_LINE // FLOAT32.itemsize
@@ -39,6 +41,7 @@ class WinogradEmitter:
         self._half_done = self._builder.allocate(layer.points * self._lanes, FLOAT32)
         self._transformed = self._planes(layer.channels)
         self._products = self._planes(layer.chunk)
+        self._guard = GuardEmitter(evaluator, kernel, schedule.block, machine)
 
     def emit(self) -> None:
         schedule, tiles = self._schedule, math.prod(self._layer.grid)
@@ -48,8 +51,8 @@ class WinogradEmitter:
         def item(number: Affine) -> None:
             block, part = delinearize(number, counts)
             first = self._builder.at_most(block * schedule.block, tiles - schedule.block)
-            self._builder.each(schedule.block, lambda tile: self._transform_input(first, tile))
-            self._builder.each(chunks, lambda chunk: self._chunk(first, part * chunks + chunk))
+            safe = self._transform_inputs(first)
+            self._builder.each(chunks, lambda n: self._chunk(first, part * chunks + n, safe))
 
         self._builder.each(math.prod(counts), item, schedule.parallel)
 
@@ -72,15 +75,6 @@ class WinogradEmitter:
         image, down, across = delinearize(tile, self._layer.grid)
         return image, down * self._down.tile, across * self._across.tile
 
-    def _each_vector(self, extent: int, body: Callable[[Affine, int], None]) -> None:
-        """Call `body(start, width)`. The last vector overlaps its neighbour."""
-        width = min(self._lanes, extent)
-
-        def vector(number: Affine) -> None:
-            body(self._builder.at_most(number * width, extent - width), width)
-
-        self._builder.each(ceil_div(extent, width), vector)
-
     def _in_two_passes(
         self,
         transform: Callable[[LineTransforms, Values], Values],
@@ -88,66 +82,94 @@ class WinogradEmitter:
         rows: Affine | int,
         write: Callable[[Affine, int, ir.Value], None],
         width: int,
-    ) -> None:
-        """Down each column, then along each row: far less code than the whole 2-D transform."""
+        totals: Sequence[ir.Value] = (),
+        add: Callable[[ir.Value, Values], ir.Value] = lambda total, _: total,
+    ) -> Values:
+        """Down each column, then along each row: far less code than the whole 2-D transform.
+
+        What is read is also added, by `add`, to each of `totals`.
+        """
         builder, lanes, (height, span) = self._builder, self._lanes, self._layer.spans
         down, across = (LineTransforms(builder, line) for line in self._layer.lines)
 
-        def column(j: Affine) -> None:
-            for i, value in enumerate(transform(down, [read(i, j) for i in range(height)])):
+        def column(j: Affine, totals: Values) -> Values:
+            values = [read(i, j) for i in range(height)]
+            totals = [add(total, values) for total in totals]
+            for i, value in enumerate(transform(down, values)):
                 builder.store(value, self._half_done, (j + i * span) * lanes)
+            return totals
 
-        def half_done(i: Affine, j: int) -> ir.Value:
-            if height == 1:
-                return read(0, Affine.of(j))
-            return builder.load(self._half_done, (i * span + j) * lanes, width)
+        def half_done(i: Affine) -> Values:
+            return [
+                builder.load(self._half_done, (i * span + j) * lanes, width) for j in range(span)
+            ]
 
-        def row(i: Affine) -> None:
-            for j, value in enumerate(transform(across, [half_done(i, j) for j in range(span)])):
+        def row(i: Affine, values: Values) -> None:
+            for j, value in enumerate(transform(across, values)):
                 write(i, j, value)
 
-        if height > 1:
-            builder.each(span, column)
-        builder.each(rows, row)
-
-    def _load(self, buffer: Buffer, indices: Sequence[Affine | int], width: int) -> ir.Value:
-        """A vector along the buffer's last axis."""
-        access = buffer.at(*affine.loops(len(indices)))
-        return self._evaluator.evaluate(
-            access, Lanes(tuple(map(Affine.of, indices)), len(indices) - 1, width)
-        )
+        if height == 1:
+            row(Affine(), values := [read(0, Affine.of(j)) for j in range(span)])
+            return [add(total, values) for total in totals]
+        totals = builder.fold(span, totals, column)
+        builder.each(rows, lambda i: row(i, half_done(i)))
+        return totals
 
     def _store(self, value: ir.Value, buffer: Buffer, indices: Sequence[Affine | int]) -> None:
         self._builder.store(value, buffer.memory, buffer.at(*map(Affine.of, indices)).offset)
 
-    def _transform_input(self, first: Affine, tile: Affine) -> None:
-        image, top, left = self._input_corner(first + tile)
+    def _transform_inputs(self, first: Affine) -> Affine:
+        """Those of a whole block. The result is how many of its tiles are safe."""
+        builder = self._builder
 
-        def channels(start: Affine, width: int) -> None:
-            self._in_two_passes(
+        def tile(number: Affine, count: Values) -> Values:
+            return [builder.op("arith.addi", *count, self._transform_input(first, number))]
+
+        none = builder.constant(Const(0, INT32))
+        return builder.from_int64(*builder.fold(self._schedule.block, [none], tile))
+
+    def _transform_input(self, first: Affine, tile: Affine) -> ir.Value:
+        corner = image, top, left = self._input_corner(first + tile)
+        guard, load = self._guard, self._evaluator.load
+
+        def channels(start: Affine, width: int, energy: Values) -> Values:
+            return self._in_two_passes(
                 LineTransforms.input,
-                lambda i, j: self._load(
-                    self._kernel.image, (image, top + i, left + j, start), width
-                ),
+                lambda i, j: load(self._kernel.image, (image, top + i, left + j, start), width),
                 self._down.span,
                 lambda i, j, value: self._store(value, self._transformed, (i, j, tile, start)),
                 width,
+                energy,
+                lambda total, pixels: guard.add_energy(total, pixels, start),
             )
 
-        self._each_vector(self._layer.channels, channels)
+        extent, none = self._layer.channels, [guard.no_energy()]
+        (energy,) = self._builder.fold_vectors(extent, self._lanes, none, channels)
+        return guard.judge(tile, corner, energy)
 
-    def _chunk(self, first: Affine, chunk: Affine) -> None:
-        layer, each = self._layer, self._builder.each
-        panels = layer.chunk // layer.panel
+    def _chunk(self, first: Affine, chunk: Affine, safe: Affine) -> None:
+        """`safe` counts the safe tiles. The others' direct sums take their products' place."""
+        layer, builder, block = self._layer, self._builder, self._schedule.block
 
         def point(number: Affine) -> None:
             a, b = delinearize(number, layer.spans)
             if self._schedule.prefetch_images:
                 self._prefetch_images(first, chunk, a, b)
-            each(panels, lambda panel: self._multiply((chunk, a, b, panel)))
+            builder.each(layer.chunk // layer.panel, lambda n: self._multiply((chunk, a, b, n)))
 
-        each(layer.points, point)
-        each(self._schedule.block, lambda tile: self._transform_output(first, tile, chunk))
+        def finish(tile: Affine) -> None:
+            builder.when(
+                [builder.within(self._guard.safety(tile), 1)],
+                lambda: self._finish_direct(first, tile, chunk),
+                lambda: self._transform_output(first, tile, chunk),
+            )
+
+        builder.when([builder.within(safe - 1, block)], lambda: builder.each(layer.points, point))
+        builder.when(
+            [builder.within(safe, block)],
+            lambda: self._guard.convolve_unsafe(first, chunk, self._products),
+        )
+        builder.each(block, finish)
 
     def _prefetch_images(self, first: Affine, chunk: Affine, row: Affine, share: Affine) -> None:
         """While the products keep the core busy, fetch what the transforms around them will touch.
@@ -224,27 +246,46 @@ class WinogradEmitter:
         )
 
     def _transform_output(self, first: Affine, tile: Affine, chunk: Affine) -> None:
-        layer, epilogue, builder = self._layer, self._kernel.epilogue, self._builder
+        layer, builder = self._layer, self._builder
         image, top, left = self._output_corner(first + tile)
-        height = self._down.tile
-        rows = builder.at_most(layer.height - top, height) if layer.height % height else height
+        rows = self._real(top, self._down.tile, layer.height)
 
-        def features(start: Affine, width: int) -> None:
+        def features(start: Affine, width: int, _: Values) -> Values:
             def write(i: Affine, j: int, value: ir.Value) -> None:
-                lanes = Lanes((image, top + i, left + j, chunk * layer.chunk + start), 3, width)
-
-                def finish() -> None:
-                    result = self._evaluator.evaluate(
-                        epilogue.result, lanes, {Reduced(FLOAT32): value}
-                    )
-                    self._evaluator.store(result, epilogue.output, lanes)
-
+                point = image, top + i, left + j, chunk * layer.chunk + start
                 always = j <= (layer.width - 1) % self._across.tile
-                builder.when([always or builder.within(left + j, layer.width)], finish)
+                is_real = always or builder.within(left + j, layer.width)
+                builder.when([is_real], lambda: self._finish(value, Lanes(point, 3, width)))
 
             def read(i: int, j: Affine) -> ir.Value:
-                return self._load(self._products, (i, j, tile, start), width)
+                return self._evaluator.load(self._products, (i, j, tile, start), width)
 
-            self._in_two_passes(LineTransforms.output, read, rows, write, width)
+            return self._in_two_passes(LineTransforms.output, read, rows, write, width)
 
-        self._each_vector(min(layer.chunk, layer.features), features)
+        builder.fold_vectors(min(layer.chunk, layer.features), self._lanes, [], features)
+
+    def _finish_direct(self, first: Affine, tile: Affine, chunk: Affine) -> None:
+        layer, builder = self._layer, self._builder
+        image, top, left = self._output_corner(first + tile)
+
+        def pixel(i: Affine, j: Affine) -> None:
+            def features(start: Affine, width: int, _: Values) -> Values:
+                point = image, top + i, left + j, chunk * layer.chunk + start
+                total = self._evaluator.load(self._products, (i, j, tile, start), width)
+                self._finish(total, Lanes(point, 3, width))
+                return []
+
+            builder.fold_vectors(min(layer.chunk, layer.features), self._lanes, [], features)
+
+        rows = self._real(top, self._down.tile, layer.height)
+        columns = self._real(left, self._across.tile, layer.width)
+        builder.each(rows, lambda i: builder.each(columns, lambda j: pixel(i, j)))
+
+    def _real(self, start: Affine, tile: int, extent: int) -> Affine | int:
+        """How many outputs of a tile lie within the image, along one axis."""
+        return self._builder.at_most(extent - start, tile) if extent % tile else tile
+
+    def _finish(self, total: ir.Value, lanes: Lanes) -> None:
+        epilogue = self._kernel.epilogue
+        result = self._evaluator.evaluate(epilogue.result, lanes, {Reduced(FLOAT32): total})
+        self._evaluator.store(result, epilogue.output, lanes)

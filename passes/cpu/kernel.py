@@ -3,7 +3,8 @@
 from stepwell.dialects.func import Function
 from stepwell.passes.nests.chain import Chain
 from stepwell.passes.nests.nest import Nest
-from stepwell.passes.nests.reader import Declined, ScatterLoop, WinogradKernel, read_parts
+from stepwell.passes.nests.reader import Declined, ScatterLoop, read_parts
+from stepwell.passes.nests.winograd_reader import WinogradKernel
 
 Kernel = tuple[Nest, ...] | WinogradKernel | Chain
 

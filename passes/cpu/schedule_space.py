@@ -29,7 +29,8 @@ from stepwell.passes.cpu.schedule import (
 )
 from stepwell.passes.nests.chain import Chain
 from stepwell.passes.nests.nest import Nest
-from stepwell.passes.nests.reader import Declined, WinogradKernel
+from stepwell.passes.nests.reader import Declined
+from stepwell.passes.nests.winograd_reader import WinogradKernel
 from stepwell.passes.space import Features, Pick, Space, even_shares, within
 
 _EITHER = (False, True)

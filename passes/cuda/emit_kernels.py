@@ -30,7 +30,8 @@ from stepwell.passes.cuda.schedule import (
 from stepwell.passes.nests.chain import Chain
 from stepwell.passes.nests.evaluator import Evaluator
 from stepwell.passes.nests.nest import Nest
-from stepwell.passes.nests.reader import ScatterLoop, WinogradTransform
+from stepwell.passes.nests.reader import ScatterLoop
+from stepwell.passes.nests.winograd_reader import WinogradTransform
 
 
 class _Emitter(Protocol):

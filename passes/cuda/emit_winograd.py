@@ -8,11 +8,12 @@ from mlir import ir
 from stepwell.dialects.affine import Affine, delinearize
 from stepwell.dialects.gpu import DeviceBuilder
 from stepwell.dialects.vector import Values
+from stepwell.passes.cuda.emit_guard import GuardEmitter
 from stepwell.passes.cuda.emit_threads import grid_for
 from stepwell.passes.cuda.results import Slot, store_results
 from stepwell.passes.cuda.schedule import ThreadSchedule
 from stepwell.passes.nests.evaluator import Evaluator, Lanes
-from stepwell.passes.nests.reader import WinogradTransform
+from stepwell.passes.nests.winograd_reader import WinogradTransform
 from stepwell.passes.nests.winograd_transforms import LineTransforms
 
 
@@ -24,7 +25,7 @@ class TransformEmitter:
         self.grid = grid_for(math.prod(self._counts), schedule.threads)
 
     def emit(self, builder: DeviceBuilder, evaluator: Evaluator) -> None:
-        stage = self._input_tile if self._transform.is_input else self._output_tile
+        stage = self._output_tile if self._transform.fallback else self._input_tile
 
         def item(number: Affine) -> None:
             slots = stage(builder, *delinearize(number, self._counts))
@@ -52,6 +53,9 @@ class TransformEmitter:
         tile = self._transformed(
             builder, transform, lambda a, b: (image, down, across, a, b, feature)
         )
+        assert self._transform.fallback is not None
+        guard = GuardEmitter(builder, layer, self._transform.fallback)
+        tile = guard.corrected(tile, (image, down, across), feature)
         rows = _positions(builder, down, layer.tile, layer.grid[1], layer.height)
         columns = _positions(builder, across, layer.tile, layer.grid[2], layer.width)
         return [

@@ -8,13 +8,8 @@ from stepwell.dialects.scalar import indices_of
 from stepwell.passes.cuda.gemm import Gemm
 from stepwell.passes.nests.chain import Chain
 from stepwell.passes.nests.nest import Nest
-from stepwell.passes.nests.reader import (
-    Declined,
-    ScatterLoop,
-    WinogradKernel,
-    WinogradTransform,
-    read_parts,
-)
+from stepwell.passes.nests.reader import Declined, ScatterLoop, read_parts
+from stepwell.passes.nests.winograd_reader import WinogradKernel, WinogradTransform
 from stepwell.runtime.errors import UnsupportedError
 
 # Half of int32's range, which leaves room for partial sums of an index and for rounding up grids.

@@ -5,8 +5,17 @@ from dataclasses import dataclass, field
 
 from mlir import ir
 
-from stepwell.dialects import control, func, winograd
-from stepwell.dialects.builtin import FLOAT16, INT8, INT16, before, erase_unused, is_used, users
+from stepwell.dialects import control, func, winograd, winograd_guard
+from stepwell.dialects.builtin import (
+    FLOAT16,
+    INT8,
+    INT16,
+    before,
+    clone,
+    erase_unused,
+    is_used,
+    users,
+)
 from stepwell.dialects.contraction import Contraction
 from stepwell.dialects.func import Function
 from stepwell.dialects.linalg import Generic
@@ -26,12 +35,14 @@ class FuseKernels(Pass):
     most_ops: int = 24
     """A register tile repeats the whole formula, so code size sets a limit. 1 fuses nothing."""
     whole_winograd: bool = True
-    """Whether the three stages of a Winograd layer are one kernel."""
+    """Whether all the stages of a Winograd layer are one kernel."""
 
     def apply(self, module: ir.Module) -> None:
         kernels = KernelTable(module)
         for function in func.entry_points(module):
             _dequantize_for_each_reader(function)
+            if self.whole_winograd:
+                _transform_for_each_layer(function)
             groups = reversed(_Grouping(function, self).groups)
             # Constants go last, so that each kernel that starts from one still gets its own copy.
             for group in sorted(groups, key=lambda each: is_repeatable(each.ops[0])):
@@ -86,12 +97,12 @@ class _Grouping:
     def _add(self, op: ir.Operation, member: _Member) -> None:
         self._members[op] = member
         member.group.ops.append(op)
-        if member.generic.window and member.group.anchor is None:
+        if _is_anchor(member.generic) and member.group.anchor is None:
             member.group.anchor = member.generic
 
     def _starting(self, generic: Generic) -> _Member:
         self.groups.append(_Group())
-        return _Member(self.groups[-1], generic, in_epilogue=not generic.window)
+        return _Member(self.groups[-1], generic, in_epilogue=not _is_anchor(generic))
 
     def _joining(self, op: ir.Operation, generic: Generic) -> _Member | None:
         consumers = users(op.result)
@@ -105,7 +116,7 @@ class _Grouping:
             for load in reader.generic.loads
             if load.tensor.value == op.result
         ]
-        if self._options.whole_winograd and _continues_winograd(generic, readers[0].generic):
+        if _continues_winograd(generic, readers[0].generic, self._options.whole_winograd):
             return _Member(group, generic, in_epilogue=False)
         if len(group.ops) >= self._options.most_ops or not reads:
             return None
@@ -114,8 +125,8 @@ class _Grouping:
         if all(
             r.in_epilogue and r.generic.shape == generic.shape and x.is_identity for r, x in reads
         ):
-            fits = not generic.window or group.anchor is None
-            return _Member(group, generic, in_epilogue=not generic.window) if fits else None
+            fits = not _is_anchor(generic) or group.anchor is None
+            return _Member(group, generic, in_epilogue=not _is_anchor(generic)) if fits else None
         if len(reads) == 1 and _inlines_for_free(generic, reads[0][0].generic, reads[0][1]):
             return _Member(group, generic, in_epilogue=False)
         return None
@@ -138,21 +149,41 @@ def _dequantize_for_each_reader(function: Function) -> None:
                 op.erase()
 
 
+def _transform_for_each_layer(function: Function) -> None:
+    """CSE merges the input transforms of equal Winograd layers on one image. Each needs its own."""
+    for op in function.graph_operations:
+        if f"stepwell.{winograd.NOTE}" in op.attributes and len(op.result.type.shape) == 6:
+            for use in list(op.result.uses)[1:]:
+                with before(op):
+                    use.owner.operands[use.operand_number] = clone(op, {}).result
+
+
 def _needs_a_kernel(op: ir.Operation) -> bool:
     if op.name == "func.call" or read_movement(op) or control.is_marked(op):
         return False
     return not is_repeatable(op) or is_stored_constant(op)
 
 
-def _continues_winograd(generic: Generic, reader: Generic) -> bool:
-    """The input transform and the product, which alone have six axes, go with their reader."""
-    return generic.rank == 6 and winograd.NOTE in generic.notes and winograd.NOTE in reader.notes
+def _is_anchor(generic: Generic) -> bool:
+    """Whether it decides its kernel's loops."""
+    return bool(generic.window) or winograd.NOTE in generic.notes
+
+
+def _continues_winograd(generic: Generic, reader: Generic, whole: bool) -> bool:
+    """Whether it is a stage of its reader's layer that belongs in its reader's kernel."""
+    stage = generic.notes.get(winograd_guard.NOTE)
+    if winograd.NOTE not in generic.notes or winograd.NOTE not in reader.notes:
+        return False
+    # The input transform and the product alone have six axes.
+    if generic.rank == 6 or stage == winograd_guard.PIXEL_ENERGY:
+        return whole
+    return stage != winograd_guard.CHOICE
 
 
 def _inlines_for_free(generic: Generic, reader: Generic, load: Load) -> bool:
     """Whether computing an elementwise op where it is read repeats no arithmetic."""
     if (
-        generic.window
+        _is_anchor(generic)
         or load.map is None
         or winograd.NOTE in reader.notes
         or Contraction.of(reader)

@@ -14,6 +14,7 @@ from stepwell.dialects.tensor import Pad, Tensor, reshape
 from stepwell.dialects.winograd import ConvolutionShape
 from stepwell.passes.base import Pass
 from stepwell.passes.cpu.winograd_cost import choose_algorithm
+from stepwell.passes.graph.conditioning import ill_conditioned_use
 from stepwell.passes.graph.rewriting import (
     constant_values,
     main_function,
@@ -38,7 +39,8 @@ class LiftLines(Pass):
         for op, generic in reductions(main, least_loops=2):
             layer = Convolution.of(generic) if generic.rank == 3 else None
             shape = _lifted_shape(layer, constants) if layer else None
-            if layer and shape and choose_algorithm(shape, module):
+            pays = shape and choose_algorithm(shape, module)
+            if layer and shape and pays and not ill_conditioned_use(op.result):
                 with before(op):
                     replace_result(op, reshape(_lifted(layer, shape), generic.shape))
         erase_unused(main.block)

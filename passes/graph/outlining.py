@@ -18,6 +18,7 @@ from stepwell.dialects.func import Function
 from stepwell.dialects.tensor import read_movement
 from stepwell.runtime.errors import UsageError
 
+UNNAMED = "unnamed"  # a kernel, until its content names it
 _CHEAP_TO_REPEAT = ("arith.constant", "tensor.empty", "linalg.fill")
 
 
@@ -79,7 +80,7 @@ class KernelTable:
         self.by_name = {kernel.name: kernel for kernel in func.kernels(module)}
 
     def new_function(self, arguments: Sequence[ir.Type] = ()) -> Function:
-        return Function.create(self._module, "unnamed", arguments)
+        return Function.create(self._module, UNNAMED, arguments)
 
     def intern(self, function: Function, kind: str) -> str:
         """Name a finished function by its content. It is erased if an equal one exists."""

@@ -15,6 +15,7 @@ from stepwell.dialects.tensor import Load, Pad, Tensor, reshape
 from stepwell.dialects.winograd import ConvolutionShape
 from stepwell.passes.base import Pass
 from stepwell.passes.cpu.winograd_cost import choose_algorithm
+from stepwell.passes.graph.conditioning import ill_conditioned_use
 from stepwell.passes.graph.rewriting import (
     constant_values,
     main_function,
@@ -43,7 +44,8 @@ class UnfoldDepth(Pass):
                 batch, depth, height, width, features = generic.shape
                 taps, *_, channels = generic.window
                 shape = ConvolutionShape(batch * depth, height, width, taps * channels, features)
-                if choose_algorithm(shape, module, is_copied=True):
+                pays = choose_algorithm(shape, module, is_copied=True)
+                if pays and not ill_conditioned_use(op.result):
                     with before(op):
                         replace_result(op, reshape(_planar(layer, shape), generic.shape))
         erase_unused(main.block)

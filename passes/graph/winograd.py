@@ -17,10 +17,12 @@ from stepwell.dialects.scalar import Const, Expr
 from stepwell.dialects.tensor import Pad, Tensor, dense
 from stepwell.dialects.toom_cook import transforms
 from stepwell.dialects.winograd import TILES, ConvolutionShape, WinogradLayer
+from stepwell.dialects.winograd_guard import Guard
 from stepwell.passes.algorithm import Algorithm
 from stepwell.passes.base import Pass
 from stepwell.passes.cpu import winograd_cost as cpu_cost
 from stepwell.passes.cuda import winograd_cost as gpu_cost
+from stepwell.passes.graph.conditioning import ill_conditioned_use
 from stepwell.passes.graph.rewriting import (
     constant_values,
     decline,
@@ -55,14 +57,17 @@ class Winograd(Pass):
         for op, generic in reductions(main, least_loops=2):
             if (convolution := Convolution.of(generic)) is None:
                 continue
+            noted = Algorithm.of(generic)
             if obstacle := _obstacle(convolution, constants, module):
                 decline(op, f"no Winograd: {obstacle}")
-            elif layer := self._layer_for(_shape_of(convolution), Algorithm.of(generic), module):
+            elif not (layer := self._layer_for(_shape_of(convolution), noted, module)):
+                how = "was measured" if noted else "is estimated"
+                decline(op, f"no Winograd: the direct algorithm {how} to be faster")
+            elif use := ill_conditioned_use(op.result):
+                decline(op, f"no Winograd: the result reaches {use}")
+            else:
                 with before(op):
                     replace_result(op, _rewrite(convolution, layer))
-            else:
-                how = "was measured" if Algorithm.of(generic) else "is estimated"
-                decline(op, f"no Winograd: the direct algorithm {how} to be faster")
         erase_unused(main.block)
 
     def _layer_for(
@@ -96,11 +101,13 @@ def _obstacle(convolution: Convolution, constants: set[ir.Value], module: ir.Mod
     n, y, x, k, r, s, c = affine.loops(7)
     channels_last = n, y * strides[0] + r, x * strides[1] + s, c
     is_classic = kernel == (3, 3) and max(strides) == 1
+    precision = Gpu.of(module).precision if Gpu.is_attached_to(module) else "fp32"
     obstacles = {
         spelled: not (is_classic if Gpu.is_attached_to(module) else _shape_of(convolution).tiles),
         "the kernel is dilated": any(axis.dilation > 1 for axis in sliding),
         "the layer has groups": convolution.is_grouped,
         f"the type is {contraction.data.dtype}": contraction.data.dtype != FLOAT32,
+        f"the precision is {precision}": precision != "fp32",
         "the filters are not constant": contraction.weights.tensor.value not in constants,
         "the image is not channels-last": contraction.data.map != channels_last
         or set(contraction.weights.map or ()) != {k, r, s, c},
@@ -118,11 +125,12 @@ def _shape_of(convolution: Convolution) -> ConvolutionShape:
 def _rewrite(convolution: Convolution, layer: WinogradLayer) -> Tensor:
     matrices = list(map(transforms, layer.distinct_lines))
     image = _padded_to_whole_tiles(convolution.contraction.data.tensor, layer)
-    filters = _transformed_filters(convolution, layer)
+    packed = _packed_filters(convolution, layer)
+    filters = _transformed_filters(packed, layer)
     inputs = [dense(each.input.astype(FLOAT32)) for each in matrices]
     products = layer.product_stage(layer.input_stage(image, inputs).build(), filters).build()
     outputs = [dense(each.output.astype(FLOAT32)) for each in matrices]
-    return layer.output_stage(products, outputs).build()
+    return Guard(layer).around(layer.output_stage(products, outputs).build(), image, packed)
 
 
 def _padded_to_whole_tiles(image: Tensor, layer: WinogradLayer) -> Tensor:
@@ -134,8 +142,8 @@ def _padded_to_whole_tiles(image: Tensor, layer: WinogradLayer) -> Tensor:
     return Pad(pad.source, pad.low, tuple((missing + pad.high).tolist()), zero).build()
 
 
-def _transformed_filters(convolution: Convolution, layer: WinogradLayer) -> Tensor:
-    """Packed into panels first, so that the transform runs on whole vectors."""
+def _packed_filters(convolution: Convolution, layer: WinogradLayer) -> Tensor:
+    """In panels, so that the transform and the direct algorithm both run on whole vectors."""
     weights = convolution.contraction.weights
     chunks, _, _, panels, channels, panel = layer.filter_shape
     loops = [index.bare_loop or 0 for index in weights.map or ()]
@@ -147,7 +155,10 @@ def _transformed_filters(convolution: Convolution, layer: WinogradLayer) -> Tens
         by_loop = {3: chunk * layer.chunk + panel_number * panel + lane, 4: r, 5: s, 6: c}
         return padded[[by_loop[n] for n in loops]]
 
-    packed = compute((chunks, panels, *layer.kernel, channels, panel), packed_weight)
+    return compute((chunks, panels, *layer.kernel, channels, panel), packed_weight)
+
+
+def _transformed_filters(packed: Tensor, layer: WinogradLayer) -> Tensor:
     down, across = (transforms(line).filter for line in layer.lines)
     both_axes = dense(np.einsum("ar,bs->abrs", down, across).astype(FLOAT32))
 

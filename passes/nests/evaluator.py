@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from stepwell.dialects.affine import Affine, Division
+from stepwell.dialects.affine import Affine, Division, loops
 from stepwell.dialects.builtin import INT32, INT64, DType
 from stepwell.dialects.dot import Dot
 from stepwell.dialects.linalg import Reduction, scalar_op
@@ -75,6 +75,11 @@ class Evaluator:
         )
         given = dict(zip(operands, (total, term), strict=True))
         return self._value(step, Lanes((), 0, width_of(total)), given)
+
+    def load(self, buffer: Buffer, indices: Sequence[Affine | int], width: int = 1) -> ir.Value:
+        """A vector along the buffer's last axis."""
+        lanes = Lanes(tuple(map(Affine.of, indices)), len(indices) - 1, width)
+        return self.evaluate(buffer.at(*loops(len(indices))), lanes)
 
     def store(self, value: ir.Value, access: Access, lanes: Lanes) -> None:
         memory = access.buffer.memory

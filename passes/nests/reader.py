@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 from mlir import ir
 
 from stepwell.dialects import affine, memref, winograd
@@ -17,37 +16,13 @@ from stepwell.dialects.linalg import Generic, spread_as_generic
 from stepwell.dialects.scalar import Expr, indices_of, rewrite, walk
 from stepwell.dialects.scatter import Scatter
 from stepwell.dialects.tensor import Load, Spread, Tensor, dense_value, fill_value, read_literal
-from stepwell.dialects.toom_cook import transforms
-from stepwell.dialects.winograd import WinogradLayer
 from stepwell.passes.nests.chain import NOTE as ROWS
 from stepwell.passes.nests.chain import Chain, Stage, inner_buffer
 from stepwell.passes.nests.loop_space import LoopSpace
 from stepwell.passes.nests.nest import Access, Buffer, Nest, Reduced, with_accesses
-from stepwell.runtime.memory import Array
+from stepwell.passes.nests.winograd_reader import WinogradKernel, WinogradTransform, read_winograd
 
 _PLUMBING = ("tensor.empty", "memref.reinterpret_cast")
-
-
-@dataclass(frozen=True)
-class WinogradKernel:
-    """All three stages of a layer."""
-
-    layer: WinogradLayer
-    image: Buffer
-    filters: Buffer
-    epilogue: Nest
-    """Over batch, row, column and feature, in that order."""
-
-
-@dataclass(frozen=True)
-class WinogradTransform:
-    """The first or the last stage of a layer, in a kernel of its own."""
-
-    layer: WinogradLayer
-    is_input: bool
-    source: Buffer
-    epilogue: Nest
-    """Over the axes of the stage's result."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +61,7 @@ class _Reader:
     def __init__(self) -> None:
         self._buffers: dict[Tensor, Buffer] = {}
         self._elementwise: dict[Tensor, Generic] = {}  # each with its producers inlined
-        self._reductions: dict[Tensor, Generic] = {}
+        self._anchors: dict[Tensor, Generic] = {}
         self._stages: list[Stage] = []
 
     def read(self, function: Function) -> tuple[Part, ...]:
@@ -113,9 +88,10 @@ class _Reader:
         elif constant := fill_value(tensor):
             self._elementwise[tensor] = Generic(tensor.shape, constant)
         elif generic := spread_as_generic(spread) if spread else Generic.of(op):
-            body = generic.body if generic.window else _without_unit_loops(generic)
+            is_anchor = generic.window or winograd.NOTE in generic.notes
+            body = generic.body if is_anchor else _without_unit_loops(generic)
             inlined = replace(generic, body=rewrite(body, self._inline))
-            (self._reductions if generic.window else self._elementwise)[tensor] = inlined
+            (self._anchors if is_anchor else self._elementwise)[tensor] = inlined
             is_final = any(user.name.startswith("bufferization.") for user in users(op.result))
             if ROWS in generic.notes and not is_final:
                 self._add_stage(tensor, inner_buffer(tensor, generic.notes[ROWS]))
@@ -139,7 +115,7 @@ class _Reader:
         return chain
 
     def _add_stage(self, tensor: Tensor, destination: Buffer) -> None:
-        generic = self._elementwise.get(tensor) or self._reductions.get(tensor)
+        generic = self._elementwise.get(tensor) or self._anchors.get(tensor)
         rows = generic.notes.get(ROWS) if generic else None
         if rows is None or not isinstance(nest := self._stored(tensor, destination, rows), Nest):
             raise _DeclineError("a chain is incomplete")
@@ -157,13 +133,16 @@ class _Reader:
         if not inner:
             return Nest.over(space, output, self._flat(formula))
         source = inner[0].tensor
-        anchor = self._reductions.get(source)
+        anchor = self._anchors.get(source)
         aligned = all(load.tensor == source and load.is_identity for load in inner)
         if anchor is None or not aligned or anchor.shape != tensor.shape:
             raise _DeclineError("the result does not come from one reduction, point by point")
         result = self._flat(rewrite(formula, lambda n: Reduced(n.dtype) if n in inner else n))
-        if winograd.NOTE in anchor.notes and len(anchor.window) > 1:
-            return self._winograd(anchor, Nest.over(space, output, result))
+        if winograd.NOTE in anchor.notes and len(anchor.window) != 1:
+            epilogue = Nest.over(space, output, result)
+            if part := read_winograd(anchor, epilogue, self._anchors, self._buffers):
+                return part
+            raise _DeclineError("the generics differ from the Winograd layer that they name")
         return reduction_nest(anchor, output, result, self._flat(anchor.body), whole)
 
     def _flat(self, formula: Expr) -> Expr:
@@ -177,23 +156,6 @@ class _Reader:
             for tensor in (scatter.data, scatter.targets, scatter.updates)
         )
         return ScatterLoop(output, data, scatter.updates.size, target, update, scatter.combine)
-
-    def _winograd(self, last: Generic, epilogue: Nest) -> WinogradKernel | WinogradTransform:
-        """Check that the generics compute just what their note says."""
-        layer = WinogradLayer(**last.notes[winograd.NOTE])
-        is_input = last.rank > len(layer.padded_image_shape)
-        source = _transformed_operand(last, layer, is_input)
-        if source in self._buffers:
-            return WinogradTransform(layer, is_input, self._buffers[source], epilogue)
-        transformed, filters = _operands(middle := self._reductions.get(source), 2)
-        image = _transformed_operand(self._reductions.get(transformed), layer, is_input=True)
-        _require_winograd(
-            middle is not None
-            and middle.computes_as(layer.product_stage(transformed, filters))
-            and {image, filters} <= self._buffers.keys()
-            and filters.shape == layer.filter_shape
-        )
-        return WinogradKernel(layer, self._buffers[image], self._buffers[filters], epilogue)
 
 
 def reduction_nest(
@@ -221,32 +183,6 @@ def _divides(index: Affine, loops: Sequence[int]) -> bool:
 def _without_unit_loops(generic: Generic) -> Expr:
     """A reader may index an axis of extent 1 by 0, and have another use for its loop's number."""
     return generic.body_at([affine.loop(n) * (size > 1) for n, size in enumerate(generic.shape)])
-
-
-def _transformed_operand(generic: Generic | None, layer: WinogradLayer, is_input: bool) -> Tensor:
-    source, *matrices = _operands(generic, 1 + len(layer.distinct_lines))
-    stage = layer.input_stage if is_input else layer.output_stage
-    _require_winograd(generic is not None and generic.computes_as(stage(source, matrices)))
-    for matrix, wanted in zip(matrices, map(transforms, layer.distinct_lines), strict=True):
-        _require_winograd(_holds(matrix, wanted.input if is_input else wanted.output))
-    return source
-
-
-def _require_winograd(condition: bool) -> None:
-    if not condition:
-        raise _DeclineError("the generics differ from the Winograd layer that they name")
-
-
-def _holds(tensor: Tensor, matrix: Array) -> bool:
-    table = dense_value(tensor)
-    return table is not None and np.array_equal(table, matrix.astype(tensor.dtype))
-
-
-def _operands(generic: Generic | None, count: int) -> list[Tensor]:
-    tensors = list(dict.fromkeys(load.tensor for load in generic.loads)) if generic else []
-    if len(tensors) != count:
-        raise _DeclineError("a Winograd layer is incomplete")
-    return tensors
 
 
 def _buffer(view: ir.Value) -> Buffer:

@@ -14,8 +14,8 @@ from stepwell.passes.graph.choose_algorithms import ChooseAlgorithms, Layer
 from stepwell.passes.preset_schedules import PresetSchedules, schedule_space
 from stepwell.passes.space import Space
 from stepwell.pipelines.pipeline import Pipeline
+from stepwell.pipelines.tuning.migration import earlier_names
 from stepwell.pipelines.tuning.records import Record, winners
-from stepwell.pipelines.tuning.scaled_weights import names_with_scaled_weights
 from stepwell.runtime.errors import TuningWarning
 
 _SCHEDULERS = ("choose-schedules", "choose-gpu-schedules")
@@ -49,7 +49,7 @@ class _Best:
         return found
 
     def schedule(self, kernel: Function, module: ir.Module) -> Any:
-        names = itertools.chain([kernel.name], names_with_scaled_weights(kernel, module))
+        names = itertools.chain([kernel.name], earlier_names(kernel, module))
         task = next((name for name in names if name in self.records), None)
         return self._first_legal(task, schedule_space(kernel, module)) if task else None
 

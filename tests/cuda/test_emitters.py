@@ -131,14 +131,14 @@ def test_a_long_reduction_is_shared_by_shuffles(element, shape, barriers):
 
 
 @pytest.mark.parametrize("tile", [2, 4])
-def test_winograd_is_three_kernels_with_a_fused_epilogue(tile):
+def test_winograd_is_four_kernels_with_a_fused_epilogue(tile):
     case = graph(
         "float[2,16,9,10] x, float[24,16,3,3] w_, float[2,24,9,10] skip",
         "c = Conv <pads = [1,1,1,1]> (x, w_)  s = Add (c, skip)  y = Relu (s)",
     )
     forced = Winograd(tile=tile)
     change = with_passes(lambda each: forced if isinstance(each, Winograd) else each)
-    assert ptx_and_check(case, change_pipeline=change).count(".entry winograd") == 3
+    assert ptx_and_check(case, change_pipeline=change).count(".entry winograd") == 4
 
 
 def test_repeated_scatter_targets_are_updated_in_order():

@@ -24,7 +24,7 @@ def test_lower_to_loops_sums_in_float64():
 def test_make_tasks_adds_a_range_and_moves_allocations_to_the_workspace():
     before = checked_kernels(LAYER, "emit-kernels", threads=2).function("winograd")
     after = checked_kernels(LAYER, "make-tasks", threads=2).function("winograd")
-    assert after.count("memref.view") == before.count("memref.alloc") == 3
+    assert after.count("memref.view") == before.count("memref.alloc") == 4
     assert "memref.alloc" not in after
     assert "scf.for %arg6 = %arg3 to %arg4" in after
 

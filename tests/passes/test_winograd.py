@@ -25,11 +25,12 @@ def test_the_matrices_compute_a_correlation(stride):
 
 
 @pytest.mark.parametrize("tile", TILES)
-def test_a_layer_becomes_three_generics_that_name_their_tile(tile):
+def test_a_layer_becomes_three_stages_and_a_guard_that_name_their_tile(tile):
     case = graph("float[1,9,11,7] x, float[10,9,3,3] w_", "y = Conv <pads = [1,0,1,2]> (x, w_)")
     forced = Winograd(tile=tile)
     ir = checked_ir(case, AssignLayouts(), forced)
-    assert ir.count("stepwell.winograd") == ir.count(f"tile = {tile} ") == 3
+    assert ir.count("stepwell.winograd") == ir.count(f"tile = {tile} ") == 7
+    assert ir.count("stepwell.guard") == 4
     assert f"tensor<1x{-(-11 // tile)}x{-(-7 // tile)}x{tile + 2}x{tile + 2}x10xf32>" in ir
 
 

@@ -1,7 +1,7 @@
-"""The names under which logs of 0.1.0 hold a kernel that has folded scales.
+"""The names under which logs of release 0.1.0 hold a kernel that has changed since.
 
-That release moved the scales into the weights, and left one bias, or nothing, in their place.
-The loops are the same, so a schedule for that kernel suits this one.
+Its Winograd kernels had no guard. And it moved scales into the weights, which left one bias, or
+nothing, in their place. The loops are the same, so a schedule for that kernel suits this one.
 """
 
 import itertools
@@ -10,23 +10,49 @@ from dataclasses import replace
 
 from mlir import ir
 
-from stepwell.dialects import affine, memref
-from stepwell.dialects.builtin import clone, erase_unused, free_values, get_attribute
+from stepwell.dialects import affine, memref, winograd_guard
+from stepwell.dialects.builtin import before, clone, erase_unused, free_values, get_attribute
 from stepwell.dialects.func import Function
 from stepwell.dialects.layout import Strided
 from stepwell.dialects.linalg import Generic
 from stepwell.dialects.scalar import cast
 from stepwell.dialects.tensor import Tensor
 from stepwell.passes.graph import fold_scales
-from stepwell.passes.graph.outlining import content_name, kind_of
+from stepwell.passes.graph.outlining import UNNAMED, content_name, kind_of
 
 
-def names_with_scaled_weights(kernel: Function, module: ir.Module) -> Iterator[str]:
-    """Of a planned kernel. It no longer says which axis has the features, so each is tried."""
+def earlier_names(kernel: Function, module: ir.Module) -> list[str]:
+    """Of a planned kernel."""
+    kind = kind_of(kernel.name)
+    if kind != "winograd":
+        return list(_names_with_scaled_weights(kernel, kind, module))
+    with before(kernel.op):
+        copy = Function(kernel.op.clone().operation)
+    copy.rename(UNNAMED)
+    _remove_guard(copy)
+    names = [content_name(copy, kind), *_names_with_scaled_weights(copy, kind, module)]
+    copy.op.erase()
+    return names
+
+
+def _remove_guard(kernel: Function) -> None:
+    for op in kernel.operations:
+        generic = Generic.of(op)
+        if generic and generic.notes.get(winograd_guard.NOTE) == winograd_guard.CHOICE:
+            op.result.replace_all_uses_with(generic.loads[-2].tensor.value)
+    erase_unused(kernel.block)
+    had_roles = "arg_attrs" in kernel.op.attributes
+    kernel.erase_unused_arguments(lambda _: True)
+    if not had_roles:
+        del kernel.op.attributes["arg_attrs"]
+
+
+def _names_with_scaled_weights(kernel: Function, kind: str, module: ir.Module) -> Iterator[str]:
+    """The kernel no longer says which axis has the features, so each is tried."""
     folded = [op for op in kernel.operations if _note(op)]
     for axes in itertools.product(*(range(op.result.type.rank) for op in folded)) if folded else ():
         former = _with_biases(kernel, dict(zip(folded, axes, strict=True)), module)
-        name = content_name(former, kind_of(kernel.name))
+        name = content_name(former, kind)
         former.op.erase()
         yield name
 
@@ -40,7 +66,7 @@ def _with_biases(kernel: Function, axes: Mapping[ir.Operation, int], module: ir.
     """A planned kernel first views each operand as a tensor, in the order of their first use."""
     views = [op.result for op in kernel.operations if op.name == "bufferization.to_tensor"]
     rest = kernel.operations[2 * len(views) :]
-    former, copies, roles = Function.create(module, "unnamed"), dict[ir.Value, ir.Value](), []
+    former, copies, roles = Function.create(module, UNNAMED), dict[ir.Value, ir.Value](), []
     biases: dict[ir.Operation, Tensor] = {}
 
     def keep(argument: ir.Value) -> None:

@@ -1,0 +1,122 @@
+"""Reads a kernel of a Winograd layer, and checks that it computes just what its note says."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepwell.dialects import winograd, winograd_guard
+from stepwell.dialects.linalg import Generic
+from stepwell.dialects.tensor import Tensor, dense_value
+from stepwell.dialects.toom_cook import transforms
+from stepwell.dialects.winograd import WinogradLayer
+from stepwell.dialects.winograd_guard import Guard
+from stepwell.passes.nests.nest import Buffer, Nest
+
+
+@dataclass(frozen=True)
+class WinogradKernel:
+    """All the stages of a layer."""
+
+    layer: WinogradLayer
+    image: Buffer
+    filters: Buffer
+    """Transformed."""
+    gains: Buffer
+    direct_filters: Buffer
+    epilogue: Nest
+    """Over batch, row, column and feature, in that order."""
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """What an output transform needs to find its unsafe tiles, and to convolve them."""
+
+    pixel_energies: Buffer
+    image: Buffer
+    filters: Buffer
+
+
+@dataclass(frozen=True)
+class WinogradTransform:
+    """The first or the last stage of a layer, in a kernel of its own."""
+
+    layer: WinogradLayer
+    source: Buffer
+    epilogue: Nest
+    """Over the axes of the stage's result."""
+    fallback: Fallback | None = None
+    """None for the input transform."""
+
+
+def read_winograd(
+    last: Generic,
+    epilogue: Nest,
+    generics: Mapping[Tensor, Generic],
+    buffers: Mapping[Tensor, Buffer],
+) -> WinogradKernel | WinogradTransform | None:
+    """None if the generics are not those of the layer that `last` names."""
+    reader = _Reader(WinogradLayer(**last.notes[winograd.NOTE]), generics, buffers)
+    try:
+        if winograd_guard.NOTE in last.notes:
+            return reader.guarded(last, epilogue)
+        return WinogradTransform(reader.layer, reader.buffer(reader.image(last)), epilogue)
+    except _MismatchError:
+        return None
+
+
+class _MismatchError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class _Reader:
+    layer: WinogradLayer
+    generics: Mapping[Tensor, Generic]
+    buffers: Mapping[Tensor, Buffer]
+
+    def guarded(self, last: Generic, epilogue: Nest) -> WinogradKernel | WinogradTransform:
+        layer, guard, buffer = self.layer, Guard(self.layer), self.buffer
+        tiles, pixels, fast, direct = _operands(last, guard.choice, 4)
+        _require(_operands(self.generics.get(tiles), guard.tile_energy, 1) == [pixels])
+        image, plain = _operands(self.generics.get(direct), guard.direct, 2)
+        products = self._transformed(self.generics.get(fast), is_input=False)
+        if products in self.buffers:
+            fallback = Fallback(buffer(pixels), buffer(image), buffer(plain))
+            return WinogradTransform(layer, buffer(products), epilogue, fallback)
+        measured, gains = _operands(self.generics.get(pixels), guard.pixel_energy, 2)
+        transformed, filters = _operands(self.generics.get(products), layer.product_stage, 2)
+        _require(image == measured == self.image(self.generics.get(transformed)))
+        _require(filters.shape == layer.filter_shape)
+        weights = buffer(filters), buffer(gains), buffer(plain)
+        return WinogradKernel(layer, buffer(image), *weights, epilogue)
+
+    def image(self, input_stage: Generic | None) -> Tensor:
+        return self._transformed(input_stage, is_input=True)
+
+    def buffer(self, tensor: Tensor) -> Buffer:
+        _require(tensor in self.buffers)
+        return self.buffers[tensor]
+
+    def _transformed(self, generic: Generic | None, is_input: bool) -> Tensor:
+        stage = self.layer.input_stage if is_input else self.layer.output_stage
+        lines = self.layer.distinct_lines
+        source, *matrices = _operands(generic, lambda x, *each: stage(x, each), 1 + len(lines))
+        for matrix, wanted in zip(matrices, map(transforms, lines), strict=True):
+            table, values = dense_value(matrix), wanted.input if is_input else wanted.output
+            _require(table is not None and np.array_equal(table, values.astype(matrix.dtype)))
+        return source
+
+
+def _operands(generic: Generic | None, stage: Callable[..., Generic], count: int) -> list[Tensor]:
+    """The tensors of which `stage` would make this very generic."""
+    if generic is None:
+        raise _MismatchError
+    tensors = list(dict.fromkeys(load.tensor for load in generic.loads))
+    _require(len(tensors) == count and generic.computes_as(stage(*tensors)))
+    return tensors
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise _MismatchError
