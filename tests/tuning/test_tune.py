@@ -125,7 +125,7 @@ def test_a_model_with_nothing_to_tune_says_so(command):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--records m.onnx", "not a tuning log"),
+        ("--records m.onnx", "would overwrite an input"),
         ("--records notes.txt", "not a tuning log"),
         ("--records no/log.jsonl", "no folder"),
         ("--records .", "is a folder"),
