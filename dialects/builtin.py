@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from mlir import ir
 
+from stepwell.runtime.exits import stop_if_exiting
+
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
 
@@ -119,6 +121,7 @@ def create(
     **attributes: ir.Attribute,
 ) -> ir.Operation:
     """A new op at the current insertion point and location."""
+    stop_if_exiting()
     return ir.Operation.create(name, results, operands, attributes, None, regions).operation
 
 

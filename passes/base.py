@@ -12,6 +12,7 @@ from mlir import ir
 from mlir.passmanager import PassManager
 
 from stepwell.runtime.errors import CompilerError, StepwellError
+from stepwell.runtime.exits import stop_if_exiting
 
 REGISTRY: dict[str, type["Pass"]] = {}
 """Every pass that has been defined, a user's included, by name."""
@@ -82,6 +83,7 @@ class Upstream(Pass):
 
 def run_pass(each: Pass, module: ir.Module, verify: bool = True) -> None:
     """Apply a pass and verify what it leaves, since invalid IR can abort an upstream one."""
+    stop_if_exiting()
     try:
         each.apply(module)
         if verify:

@@ -1,14 +1,14 @@
 """Threads for LLVM, which works outside the GIL."""
 
-import contextlib
 import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from stepwell.runtime.cpu.interrupts import settle
+from stepwell.runtime.exits import exit_deferred
 from stepwell.runtime.forks import forks_deferred
+from stepwell.runtime.stacks import settle, try_to_start
 
 T = TypeVar("T")
 
@@ -28,9 +28,8 @@ class Background:
         future: Future[T] = Future()
         self._futures.append(future)
         if len(self._threads) < self._most:
-            with contextlib.suppress(RuntimeError):
-                (thread := threading.Thread(target=self._work, name="stepwell-llvm")).start()
-                self._threads.append(thread)
+            thread = threading.Thread(target=self._work, name="stepwell-llvm")
+            self._threads += [thread] if try_to_start(thread) else []
         if self._threads:
             self._jobs.put((future, job))
         else:
@@ -48,6 +47,6 @@ class Background:
 
     def _work(self) -> None:
         while job := self._jobs.get():
-            with forks_deferred(is_awaited=True):
+            with exit_deferred(may_stop=False), forks_deferred(is_awaited=True):
                 settle(*job)
         self._jobs.put(None)  # for the next thread

@@ -16,6 +16,7 @@ from stepwell.pipelines.saved_ir import is_saved_ir
 from stepwell.pipelines.scripts import PipelineChoice
 from stepwell.pipelines.stages import print_stage
 from stepwell.pipelines.targets import describe_target, require_runnable
+from stepwell.runtime.entries import enters_compiler
 from stepwell.runtime.forks import forks_deferred
 from stepwell.runtime.model import Model
 
@@ -50,6 +51,7 @@ def compile(
     return compile_with(source, replace(settings, records=records, seed=seed))
 
 
+@enters_compiler
 @forks_deferred()
 def compile_with(source: Source, settings: Settings) -> Model:
     """One static program where the model and `settings.shapes` allow it, else an open model."""
@@ -78,6 +80,7 @@ def _static_model(source: Source, settings: Settings) -> Model:
         return compilation.build()
 
 
+@enters_compiler
 @forks_deferred()
 def emit(
     source: Source,
@@ -98,6 +101,7 @@ def emit(
         return print_stage(compilation.module, compilation.pipeline, stage)
 
 
+@enters_compiler
 def standard_pipeline(target: str = "cpu", opt_level: int = 3) -> Pipeline:
     """The passes that `compile` runs unless it is given others. It needs no GPU."""
     described = describe_target("cuda:sm_80" if target == "cuda" else target, None, "fp32")

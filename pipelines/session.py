@@ -19,6 +19,7 @@ from stepwell.pipelines.session_options import (
     SessionOptions,
     chosen_providers,
 )
+from stepwell.runtime.entries import enters_compiler
 from stepwell.runtime.errors import InputError, UsageError
 from stepwell.runtime.memory import Array
 from stepwell.runtime.program import TensorSpec
@@ -135,6 +136,7 @@ class InferenceSession:
         """Compiles the model again."""
         self._compile(providers, provider_options)
 
+    @enters_compiler
     def _compile(
         self, providers: Providers | None, provider_options: Sequence[ProviderOptions] | None
     ) -> None:

@@ -1,5 +1,6 @@
 """Compiles the segments of a model as calls need them."""
 
+import contextlib
 import threading
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +13,8 @@ from stepwell.pipelines.compilation import Compilation, Settings, watched
 from stepwell.pipelines.segment_cache import Segment, SegmentCache
 from stepwell.pipelines.shared_weights import SharedWeights
 from stepwell.pipelines.targets import require_runnable
+from stepwell.runtime.entries import enters_compiler
+from stepwell.runtime.exits import is_in_the_compiler
 from stepwell.runtime.forks import forks_deferred
 
 
@@ -32,7 +35,19 @@ class Specializer:
         """The program that follows `place` others in a run, and whether it had to be compiled."""
         if found := self._cache.find(start, arrays):
             return found, False
-        with forks_deferred(), self._lock:
+        # A finalizer may call from within the very compilation that holds the lock.
+        turn = contextlib.nullcontext() if is_in_the_compiler() else self._lock
+        return self._in_turn(turn, place, start, arrays)
+
+    @enters_compiler
+    def _in_turn(
+        self,
+        turn: contextlib.AbstractContextManager[Any],
+        place: int,
+        start: Boundary,
+        arrays: Mapping[str, Any],
+    ) -> tuple[Segment, bool]:
+        with forks_deferred(), turn:
             if found := self._cache.find(start, arrays):
                 return found, False
             return self._compile(place, start, arrays), True

@@ -14,9 +14,11 @@ from stepwell.runtime.cuda.model import CudaModel
 from stepwell.runtime.errors import ModelError
 from stepwell.runtime.model import Model
 from stepwell.runtime.program import Program
+from stepwell.runtime.stacks import with_ample_stack
 from stepwell.runtime.weights_file import read_raw_weights
 
 
+@with_ample_stack
 def load(
     folder: str | os.PathLike[str],
     weights: Mapping[str, Any] | None = None,

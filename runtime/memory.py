@@ -25,7 +25,8 @@ def address_of(array: Array) -> int:
     # Quicker, which a small model would notice. The narrow types of ml_dtypes have no buffer.
     if array.size and array.flags.writeable and array.dtype.isbuiltin != 2:
         return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
-    return int(array.ctypes.data)
+    # Not `.ctypes`, which imports, and so fails in a finalizer while Python shuts down.
+    return int(array.__array_interface__["data"][0])
 
 
 def allocate(size: int, purpose: str, zeroed: bool = False) -> NDArray[np.uint8]:

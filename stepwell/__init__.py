@@ -1,8 +1,8 @@
 """Stepwell compiles ONNX models to native code through MLIR."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
+from stepwell.runtime.entries import import_native
 from stepwell.runtime.errors import (
     CompilerError,
     DeviceError,
@@ -110,10 +110,11 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     if name in ("backend", "converters"):
-        return importlib.import_module(f"stepwell.{name}")
+        return import_native(f"stepwell.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'stepwell' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"stepwell.{_HOMES[name]}"), name)
+    found = globals()[name] = getattr(import_native(f"stepwell.{_HOMES[name]}"), name)
+    return found
 
 
 def __dir__() -> list[str]:

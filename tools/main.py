@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Sequence
 
 import stepwell
+from stepwell.runtime.stacks import with_ample_stack
 from stepwell.tools import bench, blame, compile, inspect, opt, profile, quantize, run, tune
 
 _BAD_INPUT, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
@@ -17,7 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            status: int = options.execute(options)
+            status: int = with_ample_stack(options.execute)(options)
         sys.stdout.flush()
     except stepwell.StepwellError as error:
         print(f"stepwell: error: {error}", file=sys.stderr)

@@ -30,7 +30,7 @@ class MainBuilder:
         self, module: ir.Module, initializers: Iterable[str], as_in_0_1_0: bool = False
     ) -> None:
         self.as_in_0_1_0 = as_in_0_1_0
-        """For the IR that files of 0.1.0 refer to, which differs in 16-bit floats and in Slice."""
+        """For the IR that files of 0.1.0 refer to, of 16-bit floats, Slice and random operators."""
         self._initializers: dict[str, Tensor | None] = dict.fromkeys(initializers)
         self.function = Function.create(module, func.MAIN)
         self.folder = Folder()

@@ -19,6 +19,7 @@ from stepwell.pipelines.tuning.trials import Conditions, Outcome, Site, Trial, r
 from stepwell.pipelines.tuning.workers import Breakdown, call_in_worker, close_workers
 from stepwell.runtime.cpu.pool import available_threads
 from stepwell.runtime.errors import UsageError
+from stepwell.runtime.exits import stop_if_exiting
 
 # Compiling takes about three times as long as timing, and only one worker times at once.
 _MOST_LOCAL_WORKERS = 4
@@ -62,6 +63,7 @@ class Measurer:
 
     def _submit(self, call: Callable[[], Any]) -> Future[Any]:
         """cloudpickle also carries the passes that a script defines."""
+        stop_if_exiting()
         return self._executor.submit(call_in_worker, self.run, require("cloudpickle").dumps(call))
 
 

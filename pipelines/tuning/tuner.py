@@ -30,6 +30,7 @@ from stepwell.pipelines.tuning.rigs import Footprint
 from stepwell.pipelines.tuning.search import Search
 from stepwell.pipelines.tuning.tasks import Task, kernel_tasks, layer_tasks, total_seconds
 from stepwell.pipelines.tuning.trials import Conditions, Site
+from stepwell.runtime.entries import enters_compiler
 from stepwell.runtime.errors import TuningWarning, UsageError
 from stepwell.runtime.writing import require_apart
 
@@ -112,6 +113,7 @@ def tune(
     )
 
 
+@enters_compiler
 def tune_with(
     source: Source, settings: Settings, options: Options, only_list: bool = False
 ) -> TuningReport:

@@ -7,6 +7,7 @@ from ctypes import byref, c_char_p, c_void_p
 
 from stepwell.runtime.cpu.libllvm import check, libllvm, memory_buffer
 from stepwell.runtime.errors import CompilerError
+from stepwell.runtime.exits import exit_deferred
 
 # From llvm-c/TargetMachine.h.
 _RELOC_PIC, _CODE_MODEL_SMALL = 2, 3
@@ -23,6 +24,7 @@ class Effort(enum.Enum):
     """For plain loops. It keeps their sums in registers."""
 
 
+@exit_deferred(may_stop=False)
 def machine_code(
     llvm_ir: str, triple: str, cpu: str, features: str, effort: Effort, assembly: bool = False
 ) -> bytes:

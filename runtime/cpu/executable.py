@@ -13,6 +13,7 @@ from stepwell.runtime.cpu.linker import LinkedCode
 from stepwell.runtime.cpu.pool import shared_pool
 from stepwell.runtime.memory import Array, address_of, allocate
 from stepwell.runtime.program import PREPARE_SYMBOL, RUN_SYMBOL, Program, Weights
+from stepwell.runtime.stacks import with_ample_stack
 from stepwell.runtime.weights_file import WeightTable
 
 _EntryPoint = ctypes.CFUNCTYPE(c_int32, c_void_p, c_void_p, c_void_p, c_void_p, c_void_p)
@@ -55,6 +56,7 @@ class Executable:
     def _entry_point(self, symbol: str) -> Any:
         return _EntryPoint(self._code.address(self._program.prefix + symbol))
 
+    @with_ample_stack
     def _call(
         self,
         entry: Any,

@@ -10,6 +10,7 @@ from typing import Any
 from stepwell.runtime.cpu.bundle import write_cpu_bundle
 from stepwell.runtime.cpu.executable import Executable, PreparedWeights
 from stepwell.runtime.cpu.interrupts import interruptibly
+from stepwell.runtime.entries import enters_compiler
 from stepwell.runtime.errors import InputError
 from stepwell.runtime.feeds import apart_from, input_arrays, output_arrays
 from stepwell.runtime.forks import forks_deferred
@@ -52,6 +53,7 @@ class CpuModel(Model):
             raise InputError(self._manifest.faults[status - 1])
         return {spec.name: each for spec, each in zip(self.outputs, outputs, strict=True)}
 
+    @enters_compiler
     @forks_deferred()
     def save(
         self, folder: str | os.PathLike[str], weights: bool = True, name: str | None = None

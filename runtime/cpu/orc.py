@@ -1,10 +1,10 @@
 """Links object files into this process with LLVM's ORC, which knows every kind of CPU."""
 
-import weakref
 from collections.abc import Iterable
 from ctypes import byref, c_uint64, c_void_p
 
 from stepwell.runtime.cpu.libllvm import check, libllvm, memory_buffer
+from stepwell.runtime.lifetimes import release_with
 
 
 class OrcImage:
@@ -14,8 +14,7 @@ class OrcImage:
         llvm = libllvm()
         self._jit = c_void_p()
         check(llvm.LLVMOrcCreateLLJIT(byref(self._jit), None))
-        # Not at exit: other threads may still be running this code then.
-        weakref.finalize(self, llvm.LLVMOrcDisposeLLJIT, self._jit).atexit = False
+        release_with(self, llvm.LLVMOrcDisposeLLJIT, self._jit)
         library = llvm.LLVMOrcLLJITGetMainJITDylib(self._jit)
         for code in objects:
             check(llvm.LLVMOrcLLJITAddObjectFile(self._jit, library, memory_buffer(code)))

@@ -11,6 +11,7 @@ from stepwell.runtime.cpu.cores import usable_cores
 from stepwell.runtime.cpu.linker import LinkedCode
 from stepwell.runtime.errors import UsageError
 from stepwell.runtime.forks import brief_lock
+from stepwell.runtime.lifetimes import release_with
 from stepwell.runtime.program import POOL_START_SYMBOL, POOL_STOP_SYMBOL
 
 MAX_THREADS = 1024
@@ -48,8 +49,7 @@ class Pool:
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
             if not (address := start(self._threads)):
                 raise UsageError(f"could not start {self._threads} threads. Ask for fewer.")
-            # The workers run `code`. Not at exit: other threads may still be using the pool then.
-            weakref.finalize(self, _end, stop, address, os.getpid(), code).atexit = False
+            release_with(self, _end, stop, address, os.getpid(), code)  # the workers run `code`
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         return int(address)

@@ -4,12 +4,12 @@ import ctypes
 import mmap
 import os
 import struct
-import weakref
 from collections.abc import Iterable
 from ctypes import c_int, c_size_t, c_ssize_t, c_void_p
 
 from stepwell.runtime.cpu.elf import UNDEFINED, ObjectFile, Relocation
 from stepwell.runtime.errors import CompilerError, UsageError
+from stepwell.runtime.lifetimes import release_with
 from stepwell.runtime.memory import round_up
 
 _R_64, _R_PC32, _R_PLT32 = 1, 2, 4
@@ -42,8 +42,8 @@ class X86Image:
         self._place_sections(writable=True)
 
         self._base = _succeeded(_process.mmap(None, self._size, *_PAGES))
-        # Not at exit, as Python's own mmap would: other threads may still be running this code.
-        weakref.finalize(self, _process.munmap, self._base, self._size).atexit = False
+        # Python's own mmap would be freed at exit, when other threads may still run this code.
+        release_with(self, _process.munmap, self._base, self._size)
         self._defined = {
             symbol.name: self._base + self._starts[file, symbol.section] + symbol.offset
             for file in self._files

@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import os
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
 from stepwell.runtime.cuda.driver import bindings, call
 from stepwell.runtime.errors import DeviceError, UsageError
+from stepwell.runtime.lifetimes import release_with
+from stepwell.runtime.stacks import with_ample_stack
 
 _OLDEST_DRIVER = 12030  # the first that captures overlapping launches in a graph
 
@@ -60,7 +61,7 @@ class Device:
 
     def release_with(self, owner: object, function: str, handle: Any) -> None:
         """Call a driver function on `handle` once `owner` is gone."""
-        weakref.finalize(owner, self._release, function, handle).atexit = False
+        release_with(owner, self._release, function, handle)
 
     def _release(self, function: str, handle: Any) -> None:
         # After a fault the context is lost with all that it held, and nobody is left to tell.
@@ -69,6 +70,7 @@ class Device:
 
 
 @functools.cache
+@with_ample_stack
 def open_device(ordinal: int) -> Device:
     return Device(require_ordinal(ordinal))
 

@@ -1,6 +1,7 @@
 """The one door to the CUDA driver. Every status is checked here."""
 
 import ctypes
+import functools
 import importlib
 from types import ModuleType
 from typing import Any
@@ -18,6 +19,7 @@ _ADVICE = {
 _USUAL_ADVICE = "After a fault in a kernel, CUDA fails every call until the process restarts."
 
 
+@functools.cache  # a finalizer may need it when Python can import no more
 def bindings() -> ModuleType:
     """`cuda.bindings.driver`, for its types and constants."""
     try:

@@ -1,9 +1,10 @@
 """A model compiled for a GPU. It needs no GPU until it first runs."""
 
+import contextlib
 import os
 import threading
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,14 @@ from stepwell.runtime.cuda.driver import call
 from stepwell.runtime.cuda.program import BUFFER_ALIGNMENT, CudaProgram
 from stepwell.runtime.cuda.resident import Resident, download, upload
 from stepwell.runtime.cuda.streams import Event, Stream, stream_handle
+from stepwell.runtime.entries import enters_compiler
 from stepwell.runtime.errors import InputError
 from stepwell.runtime.feeds import check_names, input_array, is_on_a_device, output_arrays
 from stepwell.runtime.forks import forks_deferred
 from stepwell.runtime.memory import Array, allocate_array
 from stepwell.runtime.model import Model
 from stepwell.runtime.program import RANDOM_KEY, TensorSpec, Weights
+from stepwell.runtime.stacks import with_ample_stack
 
 Operand = Array | Borrowed
 
@@ -31,7 +34,8 @@ class CudaModel(Model):
     def __init__(self, program: CudaProgram, weights: Weights, device: int = 0) -> None:
         super().__init__(program.manifest)
         self.program, self._weights, self._ordinal = program, weights, require_ordinal(device)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._is_running = False
         self._resident: Resident | None = None
         self._in_flight: deque[tuple[Event, list[Operand]]] = deque()
         self._bound: Mapping[str, Memory] = {}
@@ -44,6 +48,7 @@ class CudaModel(Model):
     def precision(self) -> str:
         return self.program.precision
 
+    @enters_compiler
     @forks_deferred()
     def save(
         self, folder: str | os.PathLike[str], weights: bool = True, name: str | None = None
@@ -72,12 +77,12 @@ class CudaModel(Model):
         specs, feeds = self._manifest.inputs, self._with_key(feeds)
         check_names("input", specs, feeds)
         device, handle = open_device(self._ordinal), stream_handle(stream)
-        with device.current(), self._lock:
+        with device.current(), self._turn() as runner:
             inputs = [_input(spec, feeds[spec.name], device, handle) for spec in specs]
             if out is None:
                 on_device = any(isinstance(each, Borrowed) for each in inputs)
                 out = {spec.name: _new_output(spec, device, on_device) for spec in self.outputs}
-            status = self._execute(
+            status = runner._execute(
                 device, inputs, _outputs(self.outputs, out, device, handle), handle
             )
             for array in out.values():
@@ -90,14 +95,37 @@ class CudaModel(Model):
     def time_launches(self, feeds: Mapping[str, Array]) -> list[float]:
         """The seconds of each kernel of a run on NumPy arrays."""
         self.run(feeds)
-        with open_device(self._ordinal).current(), self._lock:
+        with open_device(self._ordinal).current(), self._turn():
             assert self._resident is not None
             return self._resident.time_launches()
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator["CudaModel"]:
+        """A finalizer may call in the midst of its thread's run, and gets an arena of its own."""
+        with self._lock:
+            if self._is_running:
+                twin = CudaModel(self.program, self._weights, self._ordinal)
+                twin.bind(self._bound)
+                yield twin
+                for done, _ in twin._in_flight:  # before its memory is freed
+                    done.wait()
+                return
+            try:
+                self._is_running = True
+                yield self
+            finally:
+                self._is_running = False
+
+    @with_ample_stack
+    def _new_resident(self, device: Device) -> Resident:
+        """The driver compiles the PTX."""
+        with device.current():
+            return Resident(device, self.program, self._weights)
 
     def _execute(
         self, device: Device, inputs: list[Operand], outputs: list[Operand], stream: Stream
     ) -> int:
-        self._resident = resident = self._resident or Resident(device, self.program, self._weights)
+        self._resident = resident = self._resident or self._new_resident(device)
         while self._in_flight and self._in_flight[0][0].is_reached:
             self._in_flight.popleft()
         if self._in_flight:

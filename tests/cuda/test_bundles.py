@@ -11,6 +11,7 @@ import pytest
 import stepwell
 from simulator.assembler import assemble
 from simulator.installing import simulated_gpu
+from stepwell.runtime.cuda.driver import bindings
 from stepwell.tools.main import main
 from support.models import graph
 from support.referee import assert_agree, expected_outputs
@@ -160,6 +161,7 @@ def test_a_failed_save_keeps_the_old_bundle(saved, monkeypatch):
 def test_the_command_makes_bundles_and_ptx_with_no_gpu(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
+    bindings.cache_clear()
     onnx.save(network().model, "m.onnx")
     assert (
         main(["compile", "m.onnx", "--target", "cuda:sm_90", "--precision", "tf32", "-o", "out"])

@@ -14,6 +14,7 @@ from simulator.driver import Status
 from simulator.installing import simulated_gpu
 from stepwell.runtime.cuda import dlpack
 from stepwell.runtime.cuda.device import open_device
+from stepwell.runtime.cuda.driver import bindings
 from stepwell.tools.main import main
 from support.models import CASES, graph
 
@@ -241,6 +242,7 @@ def test_code_for_another_architecture(target, installed):
 
 def test_no_bindings(driver, monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
+    bindings.cache_clear()
     with pytest.raises(stepwell.DeviceError, match="extra `cuda`"):
         stepwell.compile(SOURCE.model, "cuda")
 

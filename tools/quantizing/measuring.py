@@ -10,6 +10,7 @@ from stepwell.pipelines.compilation import Settings
 from stepwell.pipelines.compiler import compile_with
 from stepwell.pipelines.progress import activity
 from stepwell.runtime.errors import InputError
+from stepwell.runtime.exits import stop_if_exiting
 from stepwell.runtime.memory import Array
 from stepwell.runtime.model import Model
 from stepwell.tools.quantizing.bias_correction import is_correctable
@@ -107,6 +108,7 @@ def output_ratios(
 
 
 def _run(model: Model, sample: Sample) -> dict[str, Array]:
+    stop_if_exiting()
     try:
         return model.run(sample.feeds)
     except InputError as error:

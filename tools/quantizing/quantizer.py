@@ -20,6 +20,7 @@ from stepwell.pipelines.compilation import Settings
 from stepwell.pipelines.compiler import compile_with
 from stepwell.pipelines.sources import model_files
 from stepwell.pipelines.targets import require_runnable
+from stepwell.runtime.entries import enters_compiler
 from stepwell.runtime.errors import UnsupportedError, UsageError
 from stepwell.runtime.writing import real_path, replacing, require_apart
 from stepwell.tools.quantizing.float_graph import FloatGraph
@@ -90,6 +91,7 @@ def quantize(
     return quantize_with(source, calibration, profile, recipe, settings)
 
 
+@enters_compiler
 def quantize_with(
     source: Source,
     calibration: Calibration | None,
