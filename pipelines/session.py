@@ -136,12 +136,11 @@ class InferenceSession:
         """Compiles the model again."""
         self._compile(providers, provider_options)
 
-    @enters_compiler
     def _compile(
         self, providers: Providers | None, provider_options: Sequence[ProviderOptions] | None
     ) -> None:
         chosen, options = chosen_providers(providers, provider_options), self._options
-        source = load_model(self._source)
+        source = enters_compiler(load_model)(self._source)
         signature = Signature(source.graph, {})
         self.model = compile(
             source,

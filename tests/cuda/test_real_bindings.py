@@ -16,6 +16,7 @@ import stepwell
 from simulator.installing import simulated_gpu
 from stepwell.runtime.cuda.device import open_device
 from stepwell.runtime.cuda.dlpack import DeviceArray
+from stepwell.runtime.cuda.driver import call
 from support.models import graph
 from support.referee import assert_agree, expected_outputs
 
@@ -30,6 +31,10 @@ with simulated_gpu(90, through_c=True) as driver:
     model.run({"x": array}, out={"y": array})
     model.run({"x": array})
     assert model.time_launches(case.feeds) == [2e-4] * 2
+    with device.current():  # only a bundle's C interface makes these two
+        call("cuMemsetD32Async", array._memory.address, 0x3F800000, 64 * 64, 7)
+        assert not int(call("cuStreamIsCapturing", 7))
+    assert (array.numpy() == 1).all()
     del model, array
     gc.collect()
     assert not driver.memory and not driver.handles

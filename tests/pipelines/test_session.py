@@ -63,12 +63,12 @@ def arguments(monkeypatch):
 
 def test_options_become_settings(arguments):
     InferenceSession(model_bytes())
-    assert arguments == {"opt_level": 3, "threads": None, "shapes": {"n": [3]}}
+    assert arguments == {"opt_level": 3, "threads": None, "shapes": {"n": [3]}, "seed": None}
     options = SessionOptions()
     options.intra_op_num_threads, options.graph_optimization_level = 3, 0
     options.add_free_dimension_override_by_name("N", 5)
-    InferenceSession(model_bytes(), options)
-    assert arguments == {"opt_level": 2, "threads": 3, "shapes": {"x": [5, 3], "n": [3]}}
+    InferenceSession(model_bytes(), options, seed=4)
+    assert arguments == {"opt_level": 2, "threads": 3, "shapes": {"x": [5, 3], "n": [3]}, "seed": 4}
 
 
 def test_the_first_available_provider_runs_the_model(arguments, monkeypatch):
