@@ -38,7 +38,7 @@ def expected_failures():
 def failure(case, **options):
     """None for a pass. An error other than a refusal is never expected, and is raised."""
     try:
-        prepared = backend.prepare(case.model, **options)
+        prepared = backend.prepare(case.model, seed=0, **options)
         results = [prepared.run(_arrays(inputs)) for inputs, _ in case.data_sets]
     except stepwell.UnsupportedError as error:
         return _gist(str(error))
