@@ -26,7 +26,7 @@ def test_make_tasks_adds_a_range_and_moves_allocations_to_the_workspace():
     after = checked_kernels(LAYER, "make-tasks", threads=2).function("winograd")
     assert after.count("memref.view") == before.count("memref.alloc") == 4
     assert "memref.alloc" not in after
-    assert "scf.for %arg6 = %arg3 to %arg4" in after
+    assert "scf.for %arg8 = %arg5 to %arg6" in after
 
 
 def test_add_launchers_calls_the_pool_only_where_there_are_threads():
