@@ -15,7 +15,6 @@ from fuzzing.graphs.firings import all_that_can_fire
 from fuzzing.graphs.planted import BUGS, is_exposed_by
 from fuzzing.graphs.search import example, shrunk, write_failure
 from fuzzing.graphs.trial import trial
-from support.referee import assert_agree
 
 CPU_SEEDS = [*range(200), 399]  # the last reaches `lift-lines`, which few graphs do
 GPU_SEEDS = [*range(300, 420), 660]  # the last reaches Winograd, which a GPU seldom gets
@@ -75,4 +74,4 @@ def test_a_failure_shrinks_to_its_cause_and_is_written_ready_to_run(tmp_path):
     assert [node.op_type for node in graph.nodes] == ["Conv"]
     write_failure(path := tmp_path / "failure.onnxtxt", graph, way, failure)
     outputs = stepwell.compile(path).run(dict(np.load(path.with_suffix(".npz"))))
-    assert_agree(outputs, graph.expected)
+    assert [v.fault_in(outputs[v.name]) for v in graph.outputs] == [None]

@@ -11,14 +11,16 @@ from pathlib import Path
 from fuzzing import campaign
 from fuzzing.graphs.search import example, failure_of, shrunk, write_failure
 from fuzzing.graphs.trial import trial, warm_up
-from fuzzing.graphs.ways import every_way
+from fuzzing.graphs.ways import Way, every_way
 
 _LIMITS = campaign.Limits(seconds=180)
 
 
 def main():
     parser = campaign.parser("Compare generated graphs with the referee.", count=20_000)
-    parser.add_argument("--every-way", action="store_true", help="not one drawn way for each graph")
+    ways = parser.add_mutually_exclusive_group()
+    ways.add_argument("--every-way", action="store_true", help="not one drawn way for each graph")
+    ways.add_argument("--defaults", action="store_true", help="only the default level and options")
     parser.add_argument("--target", choices=["cpu", "cuda"], help="default: mostly cpu")
     parser.add_argument("--failures", type=Path, default=Path("build/fuzz"), help="a folder")
     parser.add_argument("--shrink", type=float, default=30, help="seconds; default: %(default)s")
@@ -27,9 +29,17 @@ def main():
         os.environ["STEPWELL_CACHE_DIR"] = cache
         warm_up()
         each = functools.partial(
-            trial, family=arguments.target, in_every_way=arguments.every_way, ledger=ledger
+            trial,
+            family=arguments.target,
+            in_every_way=arguments.every_way,
+            ledger=ledger,
+            way=_fixed_way(arguments),
         )
         return campaign.conduct(each, arguments, _LIMITS, functools.partial(_examine, arguments))
+
+
+def _fixed_way(arguments):
+    return Way(target=arguments.target or "cpu") if arguments.defaults else None
 
 
 def _examine(arguments, seed):
@@ -41,7 +51,7 @@ def _examine(arguments, seed):
 
 
 def _write_shrunk(arguments, seed):
-    way = None
+    way = _fixed_way(arguments)
     if arguments.every_way:
         graph, _ = example(seed, arguments.target)
         way = next((w for w in every_way(seed) if failure_of(graph, w.suited_to(graph))), None)

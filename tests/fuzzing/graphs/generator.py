@@ -1,14 +1,20 @@
 """The strategy for graphs."""
 
+import itertools
+
 from hypothesis import strategies
 
+from fuzzing.graphs.data import FLAVOURS
 from fuzzing.graphs.graph import Graph, names_read
 from fuzzing.graphs.growth import Growth
 from fuzzing.graphs.steps import STEPS, arithmetic, products, windows
 
 OPSETS = [19, 19, 21, 17, 13, 13, 18, 23, 11, 12, 10, 9, 7]
+_MIXES = [[]] * 6 + [[each] for each in FLAVOURS] * 2 + [FLAVOURS, FLAVOURS[:2], FLAVOURS[2:]]
 _FIRST_TYPES = (
-    ["float32"] * 16 + ["float64", "float64", "float16", "bool"] + arithmetic.INTEGERS[:4]
+    ["float32"] * 16
+    + ["float64", "float64", "float16", "float16", "bool"]
+    + arithmetic.INTEGERS[:4]
 )
 
 
@@ -23,7 +29,8 @@ def _steps(draw, g):
 @strategies.composite
 def graphs(draw, most_steps=4):
     """Each step is an element of a list, so Hypothesis can drop any of them."""
-    g = Growth(draw, draw(strategies.sampled_from(OPSETS)), draw(strategies.integers(0, 99)))
+    opset, seed = draw(strategies.sampled_from(OPSETS)), draw(strategies.integers(0, 99))
+    g = Growth(draw, opset, seed, draw(strategies.sampled_from(_MIXES)))
     shapes = [lambda g: g.shape(g.integer(0, 4)), windows.image_shape, products.rows_shape]
     shape = g.pick([*shapes, windows.image_shape])(g)
     g.in_scope.append(first := g.input(g.data(shape, g.pick(_FIRST_TYPES))))
@@ -31,8 +38,11 @@ def graphs(draw, most_steps=4):
     g.draw = draw
     if not g.nodes:
         g.node("Identity", first)
-    bearing = not g.jumps and all(each.bears_tensor_cores for each in g.computed)
-    return Graph(g.opset, g.nodes, g.inputs, g.weights, g.computed, _outputs(g), bearing)
+    values = g.inputs, g.weights, g.computed
+    is_finite = all(each.is_finite for each in itertools.chain(*values, g.in_bodies))
+    bears = is_finite and not g.jumps and "outliers" not in g.flavours
+    bears = bears and all(each.bears_tensor_cores for each in g.computed + g.in_bodies)
+    return Graph(g.opset, g.nodes, *values, _outputs(g), bears, is_finite, g.flavours)
 
 
 def _outputs(g):

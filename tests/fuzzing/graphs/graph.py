@@ -19,10 +19,12 @@ class Graph:
     outputs: list
     bears_tensor_cores: bool
     """Whether rounding to tf32 or float16 leaves its outputs within their tolerance."""
+    is_finite: bool
+    flavours: list
 
     @functools.cached_property
     def model(self):
-        weights = [onnx.numpy_helper.from_array(v.array, v.name) for v in self._used(self.weights)]
+        weights = [onnx.numpy_helper.from_array(v.stored, v.name) for v in self._used(self.weights)]
         inputs, outputs = (
             [v.info for v in each] for each in (self._used(self.inputs), self.outputs)
         )
@@ -30,11 +32,7 @@ class Graph:
 
     @property
     def feeds(self):
-        return {each.name: each.array for each in self._used(self.inputs)}
-
-    @property
-    def expected(self):
-        return {each.name: each.array for each in self.outputs}
+        return {each.name: each.stored for each in self._used(self.inputs)}
 
     @property
     def digest(self):

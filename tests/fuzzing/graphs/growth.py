@@ -9,13 +9,11 @@ import numpy as np
 import onnx
 from hypothesis import strategies
 
-from fuzzing.graphs.refereeing import (
-    UnfitError,
-    Value,
-    node_referee,
-    require,
-    shadows_of,
-)
+from fuzzing.graphs import data
+from fuzzing.graphs.refereeing import JUMPS, Evaluation, node_referee
+from fuzzing.graphs.special_values import require_defined, with_special_values
+from fuzzing.graphs.terms import RULES
+from fuzzing.graphs.values import UnfitError, Value, require
 
 FLOAT = np.dtype("float32")
 EXTENTS = [1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 11, 13, 16, 17, 31]
@@ -29,14 +27,13 @@ _MOVES = {
 }
 _integers = functools.cache(strategies.integers)
 _PLAIN = str, onnx.TensorProto
-_JUMPS = {"Floor", "Round", "Sign"}
 
 
 class Growth:
     """Every choice is a draw from Hypothesis, and the first option is the simplest."""
 
-    def __init__(self, draw, opset, seed):
-        self.draw, self.opset, self._seed = draw, opset, seed
+    def __init__(self, draw, opset, seed, flavours):
+        self.draw, self.opset, self._seed, self.flavours = draw, opset, seed, flavours
         self.nodes, self.inputs, self.weights = [], [], []
         self.computed = []
         self.in_scope = []
@@ -44,6 +41,10 @@ class Growth:
         self.jumps = []
         """The nodes whose results are no continuous function of a float."""
         self.is_in_body = False
+        self.in_bodies = []
+        """What the bodies of If and Loop compute as they run."""
+        self._recipes = {}
+        self._noise = np.random.default_rng(seed)
         self._numbers = itertools.count()
 
     # Choices
@@ -107,27 +108,25 @@ class Growth:
         shared = [w for w in self.weights if (w.shape, w.dtype, w.name[0]) == (shape, dtype, "w")]
         if shared and self.one_in(2):
             return self.pick(shared)
-        array = self.data(shape, dtype, scale)
-        return (
-            self.input(array) if (self.one_in(10) if fed is None else fed) else self.weight(array)
-        )
+        fed = self.one_in(10) if fed is None else fed
+        return (self.input if fed else self.weight)(self.data(shape, dtype, scale, not fed))
 
-    def data(self, shape, dtype, scale=1.0):
+    def data(self, shape, dtype, scale=1.0, is_weight=False):
         require(math.prod(shape) <= 4 * _MOST_ELEMENTS)
         dtype, random = np.dtype(dtype), self.random()
         if dtype.kind == "f":
-            return np.asarray(random.standard_normal(shape) * scale, dtype)
+            return data.floats(random, shape, dtype, scale, self.flavours, is_weight)
         if dtype.kind == "b":
             return np.asarray(random.integers(0, 2, shape), dtype)
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
         return np.asarray(random.integers(max(low, -200), min(high, 300) + 1, shape), dtype)
 
     def input(self, array):
-        self.inputs.append(value := Value(self.name("x"), np.asarray(array)))
+        self.inputs.append(value := Value.given(self.name("x"), array))
         return value
 
     def weight(self, array, prefix="w"):
-        self.weights.append(value := Value(self.name(prefix), np.asarray(array)))
+        self.weights.append(value := Value.given(self.name(prefix), array))
         return value
 
     def constant(self, values, dtype=np.int64):
@@ -139,10 +138,11 @@ class Growth:
 
     # Nodes
 
-    def node(self, op, *operands, results=1, exact=False, floor=None, referee=None, **settings):
+    def node(self, op, *operands, results=1, exact=False, terms=None, referee=None, **settings):
         """A setting becomes an attribute or a constant operand, as the opset has it.
 
-        `exact` says that the arithmetic cannot round. `referee` takes the place of ONNX Runtime.
+        `exact` says that the arithmetic cannot round. `referee` takes the place of ONNX Runtime,
+        and `terms` that of the operator's rule for the size of its terms.
         """
         require(onnx.defs.has(op, self.opset))
         schema = onnx.defs.get_schema(op, self.opset)
@@ -151,33 +151,42 @@ class Growth:
         node = onnx.helper.make_node(op, names, [self.name("t") for _ in range(results)])
         node.attribute.extend(itertools.starmap(onnx.helper.make_attribute, attributes.items()))
         operands = [each for each in operands if each]
-        inferred = _inferred_shapes(schema, node, operands, self.opset)
+        inferred, dtypes = _inferred_types(schema, node, operands, self.opset)
         require(all(math.prod(shape) <= _MOST_ELEMENTS for shape in inferred if shape))
-        require(not (referee and self.is_in_body))
-        made = self.add(node, operands, not (exact or op in _MOVES), floor, referee)
+        is_own, referee = bool(referee), referee or node_referee(node, operands, self.opset)
+        rounds, terms = not (exact or op in _MOVES), terms or RULES.get(op)
+        referee = with_special_values(node, referee)
+        evaluation = Evaluation(node, dtypes, referee, rounds, terms, self._noise)
+
+        def evaluate(values):
+            require_defined(node, values)
+            return evaluation(values)
+
+        made = self.add(node, operands, evaluate)
         # Where the referee's shape is not the specification's, its values cannot be trusted.
-        require(all(shape in (None, v.shape) for shape, v in zip(inferred, made, strict=True)))
+        agree = (shape in (None, v.shape) for shape, v in zip(inferred, made, strict=True))
+        require(is_own or all(agree))
+        if op in JUMPS or any(each.kind != "f" for each in dtypes):
+            self.jumps += [node] * any(each.dtype.kind == "f" for each in operands)
         return made[0] if results == 1 else made
 
-    def add(self, node, operands, rounds=True, floor=None, referee=None):
-        referee = referee or node_referee(node, operands, self.opset, not self.is_in_body)
-        with np.errstate(all="ignore"):
-            arrays = [np.asarray(each) for each in referee(*(v.array for v in operands))]
-            made = list(map(Value, node.output, arrays))
-            are_floats = [each.dtype.kind == "f" for each in made]
-            is_given_exact = all(each.is_exact for each in operands)
-            if node.op_type in _JUMPS or not all(are_floats):
-                require(is_given_exact)
-                self.jumps += [node] * any(each.dtype.kind == "f" for each in operands)
-            elif rounds or not is_given_exact:
-                shadows = shadows_of(referee, operands, rounds, self.random(), floor)
-                for value, own in zip(made, shadows, strict=True):
-                    value.shadows = own
-            require(all(map(_is_tame, made)))
+    def add(self, node, operands, evaluate):
+        made = evaluate(operands)
+        require(all(map(_is_of_use, made)))
+        self._recipes[node.output[0]] = operands, made, evaluate
         self.nodes.append(node)
         self.computed += made
         self.in_scope += made
         return made
+
+    def evaluated(self, nodes, result, given):
+        """What `result` is if `nodes` are run again, with the values of `given` for its keys."""
+        known = dict(given)
+        for node in nodes:
+            operands, made, evaluate = self._recipes[node.output[0]]
+            known.update(zip(made, evaluate([known.get(v, v) for v in operands]), strict=True))
+        self.in_bodies += known.values()
+        return known[result]
 
     @contextlib.contextmanager
     def tentatively(self):
@@ -208,17 +217,19 @@ class Growth:
         return operands, attributes
 
 
-def _inferred_shapes(schema, node, operands, opset):
-    """By ONNX's inference, which also checks the node. None where it cannot tell."""
+def _inferred_types(schema, node, operands, opset):
+    """Shapes and types by ONNX's inference, which also checks the node. A shape may be None."""
     types = {each.name: each.type for each in operands}
-    known = {v.name: onnx.numpy_helper.from_array(v.array) for v in operands if v.name[0] == "c"}
+    known = {v.name: onnx.numpy_helper.from_array(v.stored) for v in operands if v.name[0] == "c"}
     try:
         inferred = onnx.shape_inference.infer_node_outputs(
             schema, node, types, known, opset_imports=[onnx.helper.make_opsetid("", opset)]
         )
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise UnfitError from error
-    return [_known_shape(inferred.get(name)) for name in node.output]
+    declared = [inferred.get(name) or operands[0].type for name in node.output]
+    dtypes = [onnx.helper.tensor_dtype_to_np_dtype(t.tensor_type.elem_type) for t in declared]
+    return [_known_shape(inferred.get(name)) for name in node.output], dtypes
 
 
 def _known_shape(declared):
@@ -229,9 +240,9 @@ def _known_shape(declared):
     return tuple(each.dim_value for each in extents) if is_known else None
 
 
-def _is_tame(value):
+def _is_of_use(value):
     if value.array.size > _MOST_ELEMENTS or value.rank > 6:
         return False
     if value.dtype.kind != "f":
         return value.largest < 2**24
-    return (value.largest == 0 or 1e-3 < value.largest < 1e4) and value.is_well_conditioned
+    return value.can_be_judged

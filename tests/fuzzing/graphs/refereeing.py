@@ -1,9 +1,6 @@
-"""What one node gives, and how far from that another engine's rounding could take it.
+"""What one node gives, and the shadows of that."""
 
-Each value has *shadows*: copies that were computed with noise wherever an engine may round. A node
-that moves a shadow by much of the tolerance is ill-conditioned, and is kept out of the graph.
-"""
-
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,78 +8,110 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
+from fuzzing.graphs import terms
+from fuzzing.graphs.values import (
+    SHADOWS,
+    UnfitError,
+    Value,
+    are_open,
+    finite_part,
+    opened,
+    require,
+    widened,
+)
 from support.referee import plain_session
 
-# By element size: some ten times an engine's rounding, and a third of the tolerance.
-_NOISE = {2: 1e-3, 4: 6e-7, 8: 1e-11}
-_MOST_DRIFT = {2: 3e-3, 4: 3e-5, 8: 3e-10}
-_TENSOR_CORE_NOISE, _MOST_TENSOR_CORE_DRIFT = 1e-3, 4e-3
-SHADOWS = 4  # the last has the noise of tf32 and fp16
+# By element size: some ten times an engine's rounding, but one step where a Cast makes float16.
+_NOISE = {2: 1e-3, 4: 8e-7, 8: 1e-13}
+_LEAST_FLOAT16 = 6e-8
+_TENSOR_CORE_NOISE = 1e-3
+_HEADROOM = 1e-5  # terms past this share of the largest number may overflow before they are scaled
+_WHOLE_LIMIT = 2**22
 _REFUSALS = (ort_errors.NotImplemented, ort_errors.Fail, ort_errors.InvalidArgument)
 _REFUSALS += (ort_errors.RuntimeException, ort_errors.InvalidGraph)
+# IEEE 754 fixes their bits.
+_CORRECTLY_ROUNDED = {"Add", "Sub", "Mul", "Div", "Sqrt", "Cast"}
+JUMPS = {"Floor", "Round", "Sign"}
 
 
-class UnfitError(Exception):
-    """The step does not suit the graph as it stands, and is taken back."""
+@dataclass(frozen=True)
+class Evaluation:
+    """From a node's operands to its results. A loop's body is evaluated again in each iteration."""
 
+    node: onnx.NodeProto
+    dtypes: list
+    referee: Callable
+    rounds: bool
+    terms: Callable | None
+    random: np.random.Generator
 
-def require(condition):
-    if not condition:
-        raise UnfitError
+    def __call__(self, operands):
+        with np.errstate(all="ignore"):
+            arrays = self._run(v.array for v in operands)
+            made = list(map(Value, self.node.output, arrays, self.dtypes))
+            is_given_exact = all(each.is_exact for each in operands)
+            if self.node.op_type in JUMPS or any(each.kind != "f" for each in self.dtypes):
+                require(is_given_exact)
+                return made
+            sizes = self._sizes(operands) if self.rounds else 0
+            if not is_given_exact or not self._is_exact(operands, sizes):
+                for value, *shadows in zip(made, *self._shadows(operands, sizes), strict=True):
+                    unbounded = ~(sizes < _HEADROOM * np.finfo(value.array.dtype).max)
+                    value.shadows = opened(shadows, are_open(value.array, shadows) | unbounded)
+            for value, coarse in zip(made, self._coarse(operands), strict=True):
+                value.coarse = coarse
+        return made
 
+    def _run(self, arrays):
+        return [widened(np.asarray(each)) for each in self.referee(*arrays)]
 
-@dataclass(eq=False)
-class Value:
-    name: str
-    array: np.ndarray
-    shadows: list | None = None
-    """None where every engine must give the same bits."""
+    def _sizes(self, operands):
+        attributes = {a.name: onnx.helper.get_attribute_value(a) for a in self.node.attribute}
+        arrays = (each.array for each in operands)
+        return np.asarray(self.terms(attributes, self.referee, *arrays) if self.terms else 0, float)
 
-    @property
-    def shape(self):
-        return self.array.shape
-
-    @property
-    def rank(self):
-        return self.array.ndim
-
-    @property
-    def dtype(self):
-        return self.array.dtype
-
-    @property
-    def is_exact(self):
-        return self.shadows is None
-
-    @property
-    def largest(self):
-        return _largest(self.array)
-
-    @property
-    def type(self):
-        element = onnx.helper.np_dtype_to_tensor_dtype(self.dtype)
-        return onnx.helper.make_tensor_type_proto(element, self.shape)
-
-    @property
-    def info(self):
-        return onnx.helper.make_value_info(self.name, self.type)
-
-    @property
-    def is_well_conditioned(self):
-        shadows = (self.shadows or [])[:-1]
-        return all(self._drifts_within(s, _MOST_DRIFT[self.dtype.itemsize]) for s in shadows)
-
-    @property
-    def bears_tensor_cores(self):
-        if self.dtype.kind != "f":
+    def _is_exact(self, operands, sizes):
+        if not self.rounds or self.node.op_type in _CORRECTLY_ROUNDED:
             return True
-        in_range = self.largest == 0 or 1e-2 < self.largest < 1e3
-        return in_range and (
-            self.is_exact or self._drifts_within(self.shadows[-1], _MOST_TENSOR_CORE_DRIFT)
-        )
+        are_whole = all((finite_part(each.array) % 1 == 0).all() for each in operands)
+        return self.node.op_type in terms.SUMS and are_whole and (sizes < _WHOLE_LIMIT).all()
 
-    def _drifts_within(self, shadow, share):
-        return _largest(shadow - self.array) <= share * self.largest
+    def _shadows(self, operands, sizes):
+        """In pairs with opposite noise, so that one of each is on either side of a kink."""
+        is_composite = self.rounds and self.node.op_type not in terms.SUMS | terms.MEANS
+        is_composite &= self.node.op_type not in _CORRECTLY_ROUNDED
+        is_halved = self.node.op_type == "Cast" and self.dtypes == [np.float16]
+        for number, seed in enumerate(self.random.integers(2**62, size=SHADOWS // 2).repeat(2)):
+            shake = _Shaker(np.random.default_rng(seed), (-1) ** number)
+            arrays = [v.array if v.is_exact else v.shadows[number] for v in operands]
+            results = self._run(map(shake, arrays) if is_composite else arrays)
+            if is_halved:
+                yield [shake(each, _LEAST_FLOAT16 / _NOISE[2], _NOISE[2]) for each in results]
+            else:
+                yield [shake(each, sizes) for each in results] if self.rounds else results
+
+    def _coarse(self, operands):
+        arrays = [v.array if v.coarse is None else v.coarse for v in operands]
+        if not self.rounds:
+            return self._run(arrays)
+        shake = _Shaker(self.random, 1)
+        results = self._run(shake(each, noise=_TENSOR_CORE_NOISE) for each in arrays)
+        return [shake(each, noise=_TENSOR_CORE_NOISE) for each in results]
+
+
+@dataclass(frozen=True)
+class _Shaker:
+    random: np.random.Generator
+    sign: int
+
+    def __call__(self, array, sizes=0, noise=None):
+        """By half to all of the noise, as a share of each element or of its terms' size."""
+        if array.dtype.kind != "f":
+            return array
+        reach = np.maximum(np.abs(finite_part(array)), finite_part(sizes), dtype=float)
+        drawn = self.random.uniform(-0.5, 0.5, array.shape) * self.sign
+        shift = reach * (noise or _NOISE[array.itemsize]) * (drawn + np.copysign(0.5, drawn))
+        return np.asarray(array + shift, array.dtype)
 
 
 def model_of(nodes, inputs, outputs, opset, weights=()):
@@ -91,49 +120,28 @@ def model_of(nodes, inputs, outputs, opset, weights=()):
     return onnx.helper.make_model(graph, opset_imports=imports, ir_version=10)
 
 
-def node_referee(node, operands, opset, may_fall_back):
-    """ONNX Runtime, or onnx.reference for the types that it has no kernel for."""
-    distinct = {each.name: each.info for each in operands}
+def node_referee(node, operands, opset):
+    """ONNX Runtime, or onnx.reference for the types that it has no kernel for.
+
+    A tensor that the node reads twice is fed twice, since it may be shaken in two ways.
+    """
+    alone, names = onnx.NodeProto(), [f"operand{n}" for n in range(len(operands))]
+    alone.CopyFrom(node)
+    unused = iter(names)
+    alone.input[:] = [next(unused) if each else "" for each in node.input]
+    inputs = [Value.given(name, v.array).info for name, v in zip(names, operands, strict=True)]
     outputs = [onnx.helper.make_empty_tensor_value_info(name) for name in node.output]
-    model = model_of([node], distinct.values(), outputs, opset)
+    model = model_of([alone], inputs, outputs, opset)
     try:
         engine = plain_session(model)
     except _REFUSALS as error:
-        require(may_fall_back and isinstance(error, ort_errors.NotImplemented))
+        require(isinstance(error, ort_errors.NotImplemented))
         engine = ReferenceEvaluator(model)
 
     def run(*arrays):
         try:
-            return engine.run(None, {v.name: a for v, a in zip(operands, arrays, strict=True)})
+            return engine.run(None, dict(zip(names, map(np.asarray, arrays), strict=True)))
         except _REFUSALS as error:
             raise UnfitError from error
 
     return run
-
-
-def shadows_of(referee, operands, rounds, random, floor):
-    """For each result. `floor` gives the absolute error that a result may have besides."""
-    runs = []
-    for number in range(SHADOWS):
-        least = _TENSOR_CORE_NOISE * (number == SHADOWS - 1)
-        arrays = [v.array if v.is_exact else v.shadows[number] for v in operands]
-        if not rounds:
-            runs.append([np.asarray(each) for each in referee(*arrays)])
-            continue
-        results = referee(*(_shaken(each, random, least) for each in arrays))
-        runs.append([_shaken(np.asarray(each), random, least, floor) for each in results])
-    return [list(each) for each in zip(*runs, strict=True)]
-
-
-def _shaken(array, random, least, floor=None):
-    if array.dtype.kind != "f":
-        return array
-    reach = np.abs(array, dtype=np.float64) * max(least, _NOISE[array.itemsize])
-    if floor and array.itemsize == 4:
-        reach = reach + floor(_largest(array))
-    noise = random.uniform(-0.5, 0.5, array.shape)
-    return np.asarray(array + reach * (noise + np.copysign(0.5, noise)), array.dtype)
-
-
-def _largest(array):
-    return float(np.abs(array.astype(np.float64)).max(initial=0))

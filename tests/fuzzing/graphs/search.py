@@ -63,8 +63,11 @@ def _pruned(graph, way, failure, fails):
     """Hypothesis drops whole steps. This drops nodes from among those of a step."""
     for node in reversed(graph.nodes):
         smaller = graph.without(node)
-        decides_a_shape = any(v.dtype == np.int64 for v in smaller.inputs[len(graph.inputs) :])
-        if smaller.outputs and not decides_a_shape and (found := fails(smaller, way)):
+        # As an input, the first may decide a shape, and the second would be rounded.
+        can_be_fed = all(
+            v.dtype not in (np.int64, np.float16) for v in smaller.inputs[len(graph.inputs) :]
+        )
+        if smaller.outputs and can_be_fed and (found := fails(smaller, way)):
             graph, failure = smaller, found
     return graph, way, failure
 

@@ -8,17 +8,22 @@ from fuzzing.graphs.search import example
 from fuzzing.graphs.ways import Way, check, every_way
 
 
-def trial(seed, family=None, in_every_way=False, ledger=None):
-    """What to count. `ledger` is a folder in which all workers note the graphs that they meet."""
+def trial(seed, family=None, in_every_way=False, ledger=None, way=None):
+    """What to count. `ledger` is a folder in which all workers note the graphs that they meet.
+
+    A `way` that is given takes the place of the drawn one.
+    """
     graph, drawn = example(seed, family)
+    drawn = way or drawn
     if ledger and not _is_new(Path(ledger, graph.digest)):
         return [("graphs, repeated and left out", drawn.family)]
     counted = [("graphs, distinct", drawn.family)]
     counted += [(f"op {op}", drawn.family) for op in {n.op_type for n in graph.nodes}]
-    for way in [each.suited_to(graph) for each in every_way(seed)] if in_every_way else [drawn]:
+    counted += [(f"data with {each}", drawn.family) for each in graph.flavours]
+    for each in [w.suited_to(graph) for w in every_way(seed)] if in_every_way else [drawn]:
         with firings() as fired:
-            check(graph, way)
-        counted += [(name, way.family) for name in (*fired, *(f"way {t}" for t in way.traits))]
+            check(graph, each)
+        counted += [(name, each.family) for name in (*fired, *(f"way {t}" for t in each.traits))]
     return counted
 
 

@@ -51,7 +51,9 @@ class Way:
         return [name for name, holds in named.items() if holds]
 
     def suited_to(self, graph):
-        return self if graph.bears_tensor_cores else replace(self, precision="fp32")
+        """-O4 takes values to be finite."""
+        precision = self.precision if graph.bears_tensor_cores else "fp32"
+        return replace(self, level=min(self.level, 3 + graph.is_finite), precision=precision)
 
 
 @strategies.composite
@@ -90,13 +92,21 @@ def every_way(seed):
 
 def check(graph, way):
     outputs = _outputs(graph, way)
-    assert list(outputs) == list(graph.expected), f"the outputs are {list(outputs)}"
-    for name, expected in graph.expected.items():
-        comparison = compare(outputs[name], expected, way.level, way.precision)
-        assert comparison.agrees, f"{name}: {comparison.detail}"
+    assert list(outputs) == [v.name for v in graph.outputs], f"the outputs are {list(outputs)}"
+    for value in graph.outputs:
+        fault = _fault(outputs[value.name], value, way)
+        assert not fault, f"{value.name}: {fault}"
     if way.against_one_thread:
         for name, alone in _outputs(graph, replace(way, threads=1, bundle=False)).items():
             assert alone.tobytes() == outputs[name].tobytes(), f"{name} depends on the threads"
+
+
+def _fault(got, value, way):
+    """Tensor cores round whole tensors, so the manual holds them to a share of the largest."""
+    if way.precision == "fp32":
+        return value.fault_in(got, allowance=10 if way.level == 4 else 1)
+    comparison = compare(got, value.stored, way.level, way.precision)
+    return None if comparison.agrees else comparison.detail
 
 
 def _outputs(graph, way):

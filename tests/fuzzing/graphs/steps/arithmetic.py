@@ -6,11 +6,10 @@ import numpy as np
 import onnx
 
 from fuzzing.graphs.growth import FLOAT
-from fuzzing.graphs.refereeing import require
+from fuzzing.graphs.values import require
 
 INTEGERS = ["int32", "int64", "int8", "uint8", "int16", "uint16", "uint32", "uint64"]
 _ACTIVATIONS = ["Relu", "Relu", "Relu", "Neg", "Abs", "LeakyRelu", "Softsign", "Identity"]
-# These may lose the digits of a result near zero.
 _CURVES = [
     "Tanh",
     "Sigmoid",
@@ -26,6 +25,7 @@ _CURVES = [
     "Sin",
     "Cos",
 ]
+_CONSTANTS = [3, -2, 0.1, 7, 1, -0.5, 0, np.inf, 1e38, 1e-30, 1e20, -1e20]
 _REDUCTIONS = [
     "Sum",
     "Mean",
@@ -41,10 +41,6 @@ _REDUCTIONS = [
 ]
 
 
-def near_zero(largest):
-    return 5e-7
-
-
 def activation(g, x=None):
     x = x or g.operand(range(6), kinds="fi")
     if g.one_in(6) and x.dtype.kind == "f":
@@ -55,14 +51,14 @@ def activation(g, x=None):
 
 
 def curve(g):
-    return g.node(g.pick(_CURVES), g.operand(range(6), FLOAT), floor=near_zero)
+    return g.node(g.pick(_CURVES), g.operand(range(6), FLOAT))
 
 
 def of_positives(g):
     x = g.operand(range(6), kinds="f")
     positive = g.node("Add", g.node("Abs", x), g.constant(0.5, x.dtype))
     if op := g.pick([None, "Sqrt", "Reciprocal", "Log"]):
-        return g.node(op, positive, floor=near_zero)
+        return g.node(op, positive)
     return g.node("Pow", positive, g.constant(g.pick([2, 0.5, 3, -1, 1.5]), x.dtype))
 
 
@@ -93,10 +89,28 @@ def residual(g):
 
 def divide(g):
     x = g.operand(range(6), kinds="fiu")
-    divisor = g.data(broadcast_shape(g, x), x.dtype)
-    divisor = np.where(np.abs(divisor.astype(float)) <= 1, 3, divisor).astype(x.dtype)
+    divisor = g.data(broadcast_shape(g, x), x.dtype, is_weight=True)
+    if x.dtype.kind != "f":
+        divisor = np.where(np.abs(divisor.astype(float)) <= 1, 3, divisor).astype(x.dtype)
     op = "Div" if x.dtype.kind == "f" else g.pick(["Div", "Mod"])
     return g.node(op, x, (g.input if g.one_in(3) else g.weight)(divisor))
+
+
+def scales_and_shifts(g, x=None):
+    """By constants that no pass may combine, or move into the layer before."""
+    x = x or g.operand(range(1, 6), FLOAT)
+    require(x.dtype == FLOAT and x.rank)
+    per_channel = [n if axis == 1 else 1 for axis, n in enumerate(x.shape)][1:]
+    shape = per_channel if x.rank > 2 and not g.one_in(3) else g.pick([x.shape[-1:], ()])
+    if g.one_in(4):
+        rounder = g.constant(np.full(shape, 1.5 * 2**23), FLOAT)
+        return g.node(
+            "Sub", g.node("Add", g.node("Div", x, g.constant(4, FLOAT)), rounder), rounder
+        )
+    for _ in range(g.pick([1, 2, 2, 3])):
+        operand = g.constant(g.random().choice(_CONSTANTS, shape), FLOAT)
+        x = g.node(g.pick(["Mul", "Div", "Add", "Sub"]), x, operand)
+    return x
 
 
 def select(g):
@@ -105,8 +119,8 @@ def select(g):
     return g.node("Where", mask, x, g.partner(g.pick([(), x.shape]), x.dtype))
 
 
-def compare(g):
-    x = g.operand(range(6), kinds="fiu", exact=True)
+def compare(g, x=None):
+    x = x or g.operand(range(6), kinds="fiu", exact=True)
     op = g.pick(["Less", "Greater", "Equal", "LessOrEqual"])
     mask = g.node(op, x, g.parameter(broadcast_shape(g, x), x.dtype))
     if logic := g.pick([None, "And", "Or", "Xor"]):
@@ -114,8 +128,8 @@ def compare(g):
     return mask
 
 
-def jump(g):
-    x = g.operand((2, 1, 3, 4), FLOAT, exact=True)
+def jump(g, x=None):
+    x = x or g.operand((2, 1, 3, 4), FLOAT, exact=True)
     op = g.pick(["Floor", "Round", "Sign", "ArgMax", "ArgMin", "TopK"])
     if not op.startswith(("Arg", "Top")):
         return g.node(op, x)
@@ -130,9 +144,16 @@ def cast(g):
     floats = ["float32", "float32", "float64", "float16"]
     to = np.dtype(g.pick([*floats, *INTEGERS, "bool"] if x.is_exact else floats))
     if x.dtype.kind == "f" and to.kind in "iu":  # what does not fit is undefined
-        require(x.largest < np.iinfo(to).max and (to.kind == "i" or (x.array >= 0).all()))
+        require(
+            x.is_finite
+            and x.largest < np.iinfo(to).max
+            and (to.kind == "i" or (x.array >= 0).all())
+        )
     is_lossless = x.dtype.kind != "f" or to.itemsize >= x.dtype.itemsize
-    return g.node("Cast", x, to=onnx.helper.np_dtype_to_tensor_dtype(to), exact=is_lossless)
+    code = onnx.helper.np_dtype_to_tensor_dtype(to)
+    # ONNX Runtime rounds float64 twice on its way to float16.
+    referee = (lambda array: [array.astype(to)]) if to == np.float16 else None
+    return g.node("Cast", x, to=code, exact=is_lossless and to != np.float16, referee=referee)
 
 
 def integers(g):
@@ -151,16 +172,14 @@ def integers(g):
 
 def reduction(g, x=None):
     x = x or g.operand((2, 0, 1, 3, 4, 5), kinds="fi")
-    kind = g.pick(_REDUCTIONS if x.dtype == FLOAT else ["Sum", "Max", "Min"])
+    kind = g.pick(_REDUCTIONS if x.array.dtype == FLOAT else ["Sum", "Max", "Min"])
     axes = sorted({g.axis(x) % x.rank for _ in range(g.pick([1, 1, 2, 0]) if x.rank else 0)})
     terms = math.prod(x.shape[axis] for axis in axes or range(x.rank))
     require(x.array.size or ((kind in ("Sum", "L1") or terms) and axes))
     require(x.dtype.kind == "f" or kind != "Sum" or x.largest * terms < np.iinfo(x.dtype).max)
     require(kind != "Prod" or terms < 9)
-    require(x.dtype != np.float16 or kind != "Sum")  # ONNX Runtime may add in float16
     axes = [axis - x.rank * (g.opset >= 11 and g.one_in(3)) for axis in axes]
-    floor = near_zero if kind == "LogSumExp" else None
-    return g.node(f"Reduce{kind}", x, axes=axes or None, keepdims=g.pick([1, 0]), floor=floor)
+    return g.node(f"Reduce{kind}", x, axes=axes or None, keepdims=g.pick([1, 0]))
 
 
 def running_sum(g):
@@ -169,4 +188,4 @@ def running_sum(g):
 
 
 STEPS = [activation] * 3 + [binary] * 4 + [reduction] * 4 + [residual, cast, integers, curve] * 2
-STEPS += [of_positives, divide, select, compare, jump, running_sum]
+STEPS += [of_positives, divide, select, compare, jump, running_sum, scales_and_shifts]

@@ -3,8 +3,8 @@
 import numpy as np
 
 from fuzzing.graphs.growth import FLOAT
-from fuzzing.graphs.refereeing import require
-from fuzzing.graphs.steps import arithmetic, windows
+from fuzzing.graphs.steps import products, windows
+from fuzzing.graphs.values import require
 
 
 def _einsum(g):
@@ -36,7 +36,8 @@ def _local_norm(g):
     require(g.opset >= 21)
     groups, _ = windows.groups_and_features(g, x.shape[1])
     scale, shift = (g.parameter(x.shape[1:2]) for _ in range(2))
-    return g.node(op, x, scale, shift, num_groups=groups, epsilon=0.5)
+    norm = products.Norm((x.shape[0], groups, -1), (-1, *[1] * (x.rank - 2)), 0.5)
+    return norm.node(g, op, x, scale, shift, num_groups=groups)
 
 
 def _interpolate(g):
@@ -46,7 +47,7 @@ def _interpolate(g):
     sizes = [*x.shape[:2], g.integer(2, 17), g.integer(2, 17)]
     how = g.pick(["half_pixel", "asymmetric", "align_corners"])
     settings = {"mode": g.pick(["linear", "cubic"]), "coordinate_transformation_mode": how}
-    return g.node("Resize", x, sizes=sizes, floor=windows.noise, **settings)
+    return g.node("Resize", x, sizes=sizes, **settings)
 
 
 def _index(g):
@@ -81,7 +82,7 @@ def _recur(g):
     direction, count = g.pick([("forward", 1), ("reverse", 1), ("bidirectional", 2)])
     hidden = g.pick([8, 1, 5])
     weights = (g.parameter([count, gates * hidden, n], scale=0.2) for n in (x.shape[2], hidden))
-    settings = {"hidden_size": hidden, "direction": direction, "floor": arithmetic.near_zero}
+    settings = {"hidden_size": hidden, "direction": direction}
     return g.node(op, x, *weights, results=2, **settings)
 
 

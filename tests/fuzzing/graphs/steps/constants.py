@@ -4,8 +4,9 @@ import numpy as np
 import onnx
 
 from fuzzing.graphs.growth import FLOAT
-from fuzzing.graphs.refereeing import require
 from fuzzing.graphs.steps import arithmetic, movement, windows
+from fuzzing.graphs.terms import of_a_winograd_layer
+from fuzzing.graphs.values import require
 
 
 def from_a_weight(g):
@@ -39,7 +40,9 @@ def as_filters(g):
     sizes = [taps + g.pick([0, 1, 4]) for taps in filters.shape[2:]]
     image = g.partner([1, channels, *sizes], FLOAT, 0.3)
     strides = [g.pick([1, 2]) for _ in sizes]
-    return windows.followed(g, g.node(op, image, filters, strides=strides, floor=windows.noise))
+    return windows.followed(
+        g, g.node(op, image, filters, strides=strides, terms=of_a_winograd_layer)
+    )
 
 
 def shape_arithmetic(g):

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from fuzzing.graphs.growth import FLOAT
-from fuzzing.graphs.refereeing import require
+from fuzzing.graphs.values import require
 
 _RANKS = (2, 1, 3, 4, 5)
 
@@ -51,6 +51,12 @@ def slice_(g, x=None):
         ends.append(g.pick([9999 * step, 9999 * step, start + step * g.integer(0, size)]))
         starts[-1] -= size * g.one_in(4)
     steps = steps if g.opset >= 10 else None
+    if steps and g.one_in(6):  # where ONNX's inference has a shape that no exporter means
+        ends, taken = [g.pick([2**63 - 1, 2**31 - 1])] * len(axes), [slice(None)] * x.rank
+        for axis, start, step in zip(axes, starts, steps, strict=True):
+            taken[axis] = slice(start, None, step)
+        settings = {"starts": starts, "ends": ends, "axes": axes, "steps": steps}
+        return g.node("Slice", x, referee=lambda array, *_: [array[*taken]], **settings)
     return g.node("Slice", x, starts=starts, ends=ends, axes=axes, steps=steps)
 
 

@@ -1,11 +1,13 @@
 """Matrix products, and the normalisations and attention that are built round them."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from fuzzing.graphs.growth import FLOAT
-from fuzzing.graphs.refereeing import require
 from fuzzing.graphs.steps import arithmetic
 from fuzzing.graphs.steps.windows import followed
+from fuzzing.graphs.values import finite_part, require
 
 WIDTHS = [1, 2, 3, 7, 8, 16, 17, 24, 31, 40, 64, 67, 130]
 
@@ -16,7 +18,7 @@ def rows_shape(g):
 
 def matmul(g, x=None):
     x = x or g.operand((2, 1, 3, 4), kinds="fi", new=lambda: rows_shape(g))
-    require(x.dtype.itemsize >= 4 and (x.dtype.kind == "f" or x.largest < 1000))
+    require(x.dtype.kind == "f" or (x.dtype.itemsize >= 4 and x.largest < 1000))
     batch = g.pick([(), (), (), x.shape[:-2], (1,) * (x.rank - 2)])
     if x.rank > 1 and g.one_in(6):
         left = g.partner([*batch, g.pick(WIDTHS), x.shape[-2]], x.dtype, _scale(x.shape[-2]))
@@ -59,35 +61,60 @@ def softmax(g):
     x = g.operand((2, 1, 3, 4), FLOAT, new=lambda: rows_shape(g))
     axis = g.pick([x.rank - 1, x.rank - 1, g.axis(x)])
     if g.one_in(4):
-        return g.node("LogSoftmax", x, axis=axis, floor=arithmetic.near_zero)
+        return g.node("LogSoftmax", x, axis=axis)
     return g.node("Softmax", x, axis=axis)
 
 
-def _instance_norm(x, scale, shift):
-    """ONNX Runtime scales before it subtracts the mean, and so cancels where a plane is flat."""
-    wide, axes = x.astype(float), tuple(range(2, x.ndim))
-    scale, shift = (each.reshape(-1, *[1] * len(axes)) for each in (scale, shift))
-    spread = (wide.var(axes, keepdims=True) + 1e-5) ** 0.5
-    return [((wide - wide.mean(axes, keepdims=True)) / spread * scale + shift).astype(x.dtype)]
+@dataclass(frozen=True)
+class Norm:
+    """In float64. ONNX Runtime scales before it subtracts the mean, and so cancels."""
+
+    rows: tuple
+    """A shape whose last axis is the one that is normalised."""
+    parameter_shape: tuple
+    epsilon: float
+
+    def node(self, g, op, *operands, **settings):
+        settings |= {"referee": self._referee, "terms": self._terms, "epsilon": self.epsilon}
+        return g.node(op, *operands, **settings)
+
+    def _referee(self, x, scale, shift):
+        rows = x.astype(float).reshape(self.rows)
+        standard = (rows - rows.mean(-1, keepdims=True)) / self._spread(rows)
+        return [self._affine(standard.reshape(x.shape), scale, shift).astype(x.dtype)]
+
+    def _terms(self, attributes, referee, x, scale, shift):
+        """A row whose squares overflow is open."""
+        rows = finite_part(x).astype(float).reshape(self.rows)
+        sizes = (abs(rows) + abs(rows).mean(-1, keepdims=True)) / self._spread(rows)
+        sizes = np.where(self._spread(rows) > 1e15, np.inf, sizes).reshape(x.shape)
+        return self._affine(sizes, abs(finite_part(scale)), abs(finite_part(shift)))
+
+    def _spread(self, rows):
+        return (rows.var(-1, keepdims=True) + self.epsilon) ** 0.5
+
+    def _affine(self, x, scale, shift):
+        return x * scale.reshape(self.parameter_shape) + shift.reshape(self.parameter_shape)
 
 
 def normalisation(g):
-    x = g.operand((2, 3, 4), FLOAT, new=lambda: rows_shape(g))
+    x = g.operand((2, 3, 4), kinds="f", new=lambda: rows_shape(g))
     require(x.array.size)
     kind = g.pick(["layer", "spelled", "rms", "instance"])
     if kind == "instance":
         require(x.rank > 2)
-        scale, shift = (g.parameter(x.shape[1:2]) for _ in range(2))
-        referee = None if g.is_in_body else _instance_norm
-        return g.node("InstanceNormalization", x, scale, shift, referee=referee)
+        scale, shift = (g.parameter(x.shape[1:2], x.dtype) for _ in range(2))
+        norm = Norm((*x.shape[:2], -1), (-1, *[1] * (x.rank - 2)), 1e-5)
+        return norm.node(g, "InstanceNormalization", x, scale, shift)
     axes = list(range(x.rank - g.pick([1, 1, 1, 2]), x.rank))
-    scale, shift = (g.parameter(x.shape[axes[0] :]) for _ in range(2))
+    scale, shift = (g.parameter(x.shape[axes[0] :], x.dtype) for _ in range(2))
     if kind == "layer" and g.opset >= 17:
-        return g.node("LayerNormalization", x, scale, shift, axis=axes[0], epsilon=0.01)
+        norm = Norm((*x.shape[: axes[0]], -1), scale.shape, 0.01)
+        return norm.node(g, "LayerNormalization", x, scale, shift, axis=axes[0])
     if kind != "rms":
         x = g.node("Sub", x, g.node("ReduceMean", x, axes=axes))
     variance = g.node("ReduceMean", g.node("Mul", x, x), axes=axes)
-    spread = g.node("Sqrt", g.node("Add", variance, g.constant(0.01, FLOAT)))
+    spread = g.node("Sqrt", g.node("Add", variance, g.constant(0.01, x.dtype)))
     return g.node("Mul", g.node("Div", x, spread), scale)
 
 
@@ -108,7 +135,7 @@ def attention(g):
         scores = g.node("Add", scores, g.partner([batch, 1, 1, keys], FLOAT))
     elif mask and g.opset >= 9:
         allowed = g.partner([queries, keys], np.dtype(bool))
-        scores = g.node("Where", allowed, scores, g.constant(-8, FLOAT))
+        scores = g.node("Where", allowed, scores, g.constant(g.pick([-8, -np.inf, -1e9]), FLOAT))
     mixed = g.node("MatMul", g.node("Softmax", scores, axis=3), v)
     return g.node("Reshape", g.node("Transpose", mixed, perm=[0, 2, 1, 3]), shape=[0, 0, -1])
 

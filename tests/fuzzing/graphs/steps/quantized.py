@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from fuzzing.graphs.growth import FLOAT
-from fuzzing.graphs.refereeing import require
 from fuzzing.graphs.steps import movement, products, windows
+from fuzzing.graphs.values import require
 
 _MOST_TERMS = 400  # of at most 255 x 127, whose sum float32 must hold
 
@@ -22,7 +22,7 @@ def _byte_type(g):
 
 def rounded(g, x):
     """Quantised and dequantised, over most of its range. The scale comes with it."""
-    scale = 2.0 ** math.ceil(math.log2(max(x.largest, 1) / g.pick([128, 400])))
+    scale = 2.0 ** math.ceil(math.log2(min(max(x.largest, 1), 1e3) / g.pick([128, 400])))
     both = _parameters(g, scale, _byte_type(g))
     codes = g.node("QuantizeLinear", x, *both)
     return g.node("DequantizeLinear", codes, *both, exact=True), scale

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from fuzzing.graphs.growth import FLOAT
-from fuzzing.graphs.refereeing import require
 from fuzzing.graphs.steps import arithmetic, movement
+from fuzzing.graphs.terms import of_a_winograd_layer
+from fuzzing.graphs.values import require
 from support import windows
 
 CHANNELS = [1, 2, 3, 4, 5, 8, 8, 12, 16, 16, 17, 24, 32, 33, 70]
@@ -82,17 +83,13 @@ def followed(g, x):
     """By the operators that a layer is fused with, or that its layout must get past."""
     followers = [None, arithmetic.activation, arithmetic.binary, batch_norm, movement.transpose]
     followers += [movement.slice_, arithmetic.reduction, movement.reshape, movement.pad]
-    followers += [movement.concat, None, batch_norm]
+    followers += [movement.concat, None, batch_norm, arithmetic.scales_and_shifts]
+    followers += [arithmetic.jump, arithmetic.compare] * 2 * x.is_exact
     for _ in range(2):
         if x.rank > 1 and (follower := g.pick(followers)):
             with g.tentatively():
                 x = follower(g, x)
     return x
-
-
-def noise(largest):
-    """What Winograd may add to any result, however small."""
-    return 1e-5 * largest
 
 
 def _layer(g, op, x, shape, features, in_numpy, **settings):
@@ -103,12 +100,13 @@ def _layer(g, op, x, shape, features, in_numpy, **settings):
 
     def referee(image, filters, *bias):
         wide = in_numpy(image.astype(float), filters.astype(float))
-        return [(wide + sum(b.reshape(-1, *[1] * (x.rank - 2)) for b in bias)).astype(x.dtype)]
+        return [(wide + sum(b.reshape(-1, *[1] * (x.rank - 2)) for b in bias)).astype(image.dtype)]
 
     is_plain = x.dtype == FLOAT and not settings.keys() & {"auto_pad", "output_shape"}
-    floor = noise if max(shape[2:]) > 1 and settings["group"] == 1 else None
+    may_be_winograd = max(shape[2:]) > 1 and settings["group"] == 1 and x.array.dtype == FLOAT
+    settings["terms"] = of_a_winograd_layer if may_be_winograd else None
     require(x.shape[0] or is_plain)
-    return g.node(op, *operands, referee=None if is_plain else referee, floor=floor, **settings)
+    return g.node(op, *operands, referee=None if is_plain else referee, **settings)
 
 
 def _convolve(g, x, geometry, groups, features):
@@ -127,7 +125,7 @@ def conv(g):
     return followed(g, _convolve(g, x, geometry, *groups_and_features(g, x.shape[1])))
 
 
-def winograd_layer(g, x=None):
+def winograd_layer(g, x=None, widths=(16, 32, 24, 8, 17, 48, 3), strides=(1, 1, 1, 2)):
     """With no groups, and mostly with 3x3 taps and no stride."""
     x = x or image(g, dtype=FLOAT)
     rank = x.rank - 2
@@ -135,20 +133,35 @@ def winograd_layer(g, x=None):
         [g.pick([3, 5, 2, 4, 7, 1]) for _ in range(rank)] if g.one_in(3) else [3] * rank
     )
     pads = np.array([g.pick([n // 2, n // 2, 0, n - 1]) for n in np.tile(kernel, 2).tolist()])
-    strides = np.full(rank, g.pick([1, 1, 1, 2]))
+    strides = np.full(rank, g.pick(strides))
     geometry = Geometry(kernel, strides, np.ones(rank, int), pads, "NOTSET")
     if rank == 3:
         depth = g.pick([3, 2, 1]), g.pick([1, 1, 2]), g.pick([1, 1, 2])
         geometry.kernel[0], geometry.strides[0], geometry.dilations[0] = depth
-    features = g.pick([16, 32, 24, 8, 17, 48, 3])
-    return followed(g, _convolve(g, x, geometry.fitted(x.shape[2:]), 1, features))
+    return followed(g, _convolve(g, x, geometry.fitted(x.shape[2:]), 1, g.pick(widths)))
+
+
+def _large_image(g):
+    """With enough work that Winograd is chosen unasked."""
+    plane = [g.integer(12, 30), g.integer(12, 30)]
+    volume = [g.integer(2, 4), g.integer(12, 17), g.integer(12, 17)]
+    sizes = g.pick([plane, plane, volume, [math.prod(plane)]])
+    return g.input(g.data([1, g.pick([32, 16, 24, 32, 19]), *sizes], FLOAT))
 
 
 def large_winograd_layer(g):
-    """With enough work that Winograd is chosen unasked."""
-    plane = [g.integer(7, 16), g.integer(7, 16)]
-    sizes = g.pick([plane, plane, [g.integer(1, 3), *plane], [3, *plane], [math.prod(plane)]])
-    return winograd_layer(g, g.input(g.data([1, g.pick([16, 24, 32, 19]), *sizes], FLOAT)))
+    return winograd_layer(g, _large_image(g), [32, 32, 16, 24, 40], strides=[1, 1, 2])
+
+
+def local_energy(g):
+    """A sum that has no negative term, and is 0 over a hole, on its way to a root or a divisor."""
+    x = _large_image(g)
+    filters = g.constant(
+        abs(g.data([32, x.shape[1], *[3] * (x.rank - 2)], FLOAT, 0.05, True)), FLOAT
+    )
+    settings = {"pads": [1] * 2 * (x.rank - 2), "terms": of_a_winograd_layer}
+    energy = g.node("Conv", g.node("Mul", x, x), filters, **settings)
+    return g.node(g.pick(["Sqrt", "Reciprocal", "Log"]), energy)
 
 
 def conv_transpose(g):
@@ -199,7 +212,7 @@ def pool(g, x=None):
 
     is_plain = geometry.auto_pad == "NOTSET" and not rounds_up and geometry.dilations.max() == 1
     if not is_plain:  # a window of nothing but padding has no defined result
-        seen = windows.pool("max", x.array, geometry.kernel, *geometry.steps, rounds_up)
+        seen = windows.pool("max", np.ones(x.shape), geometry.kernel, *geometry.steps, rounds_up)
         require(np.isfinite(seen).all())
     settings = geometry.settings | {
         "ceil_mode": int(rounds_up) or None,
@@ -231,12 +244,10 @@ def resize(g):
     transforms += ["align_corners"] * (mode == "linear")
     settings["coordinate_transformation_mode"] = g.pick(transforms)
     settings["nearest_mode"] = g.pick([None, "floor", "ceil", "round_prefer_ceil"])
-    if mode == "linear":  # a coordinate is rounded, and more the larger that it is
-        settings["floor"] = noise
     if g.opset < 13:
         return g.node("Resize", x, roi=np.float32([]), scales=scales, **settings)
     return g.node("Resize", x, sizes=(scales * x.shape).astype(np.int64), **settings)
 
 
 STEPS = [conv] * 9 + [winograd_layer] * 3 + [conv_transpose] * 4 + [pool] * 4 + [resize] * 2
-STEPS += [batch_norm, large_winograd_layer, large_winograd_layer]
+STEPS += [large_winograd_layer] * 12 + [batch_norm, local_energy]
