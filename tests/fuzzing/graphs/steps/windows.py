@@ -125,37 +125,43 @@ def conv(g):
     return followed(g, _convolve(g, x, geometry, *groups_and_features(g, x.shape[1])))
 
 
-def winograd_layer(g, x=None, widths=(16, 32, 24, 8, 17, 48, 3), strides=(1, 1, 1, 2)):
+def winograd_layer(g):
     """With no groups, and mostly with 3x3 taps and no stride."""
-    x = x or image(g, dtype=FLOAT)
+    x = image(g, dtype=FLOAT)
     rank = x.rank - 2
     kernel = np.array(
         [g.pick([3, 5, 2, 4, 7, 1]) for _ in range(rank)] if g.one_in(3) else [3] * rank
     )
     pads = np.array([g.pick([n // 2, n // 2, 0, n - 1]) for n in np.tile(kernel, 2).tolist()])
-    strides = np.full(rank, g.pick(strides))
+    strides = np.full(rank, g.pick([1, 1, 1, 2]))
     geometry = Geometry(kernel, strides, np.ones(rank, int), pads, "NOTSET")
     if rank == 3:
         depth = g.pick([3, 2, 1]), g.pick([1, 1, 2]), g.pick([1, 1, 2])
         geometry.kernel[0], geometry.strides[0], geometry.dilations[0] = depth
-    return followed(g, _convolve(g, x, geometry.fitted(x.shape[2:]), 1, g.pick(widths)))
+    features = g.pick([16, 32, 24, 8, 17, 48, 3])
+    return followed(g, _convolve(g, x, geometry.fitted(x.shape[2:]), 1, features))
 
 
-def _large_image(g):
+def _large_image(g, rank):
     """With enough work that Winograd is chosen unasked."""
-    plane = [g.integer(12, 30), g.integer(12, 30)]
+    plane = [g.integer(12, 28), g.integer(12, 28)]
     volume = [g.integer(2, 4), g.integer(12, 17), g.integer(12, 17)]
-    sizes = g.pick([plane, plane, volume, [math.prod(plane)]])
-    return g.input(g.data([1, g.pick([32, 16, 24, 32, 19]), *sizes], FLOAT))
+    channels = g.pick([32, 48, 35] if rank < 3 else [16, 32, 19])
+    return g.input(g.data([1, channels, *[[math.prod(plane)], plane, volume][rank - 1]], FLOAT))
 
 
 def large_winograd_layer(g):
-    return winograd_layer(g, _large_image(g), [32, 32, 16, 24, 40], strides=[1, 1, 2])
+    rank, stride = g.pick([(2, 1), (2, 2), (1, 1), (1, 2), (3, 1), (2, 2), (1, 1)])
+    taps = 3 if rank == 3 else g.pick([3, 3, 5, 4] if stride == 1 else [5, 7, 4])
+    pads = np.full(2 * rank, g.pick([taps // 2, taps // 2, 0]))
+    geometry = Geometry(*(np.full(rank, n) for n in (taps, stride, 1)), pads, "NOTSET")
+    x = _large_image(g, rank)
+    return followed(g, _convolve(g, x, geometry.fitted(x.shape[2:]), 1, g.pick([32, 32, 48, 27])))
 
 
 def local_energy(g):
     """A sum that has no negative term, and is 0 over a hole, on its way to a root or a divisor."""
-    x = _large_image(g)
+    x = _large_image(g, g.pick([2, 1, 3]))
     filters = g.constant(
         abs(g.data([32, x.shape[1], *[3] * (x.rank - 2)], FLOAT, 0.05, True)), FLOAT
     )
@@ -227,7 +233,13 @@ def batch_norm(g, x=None):
     require(x.dtype == FLOAT and x.array.size)
     scale, shift, mean = (g.parameter(x.shape[1:2], scale=each) for each in (1, 0.5, 0.5))
     variance = g.constant(np.abs(g.data(x.shape[1:2], FLOAT)) + 0.5, FLOAT)
-    return g.node("BatchNormalization", x, scale, shift, mean, variance)
+    return g.node("BatchNormalization", x, scale, shift, mean, variance, referee=_normalized)
+
+
+def _normalized(x, *parameters):
+    """ONNX Runtime merges the mean into the shift, where infinities cancel."""
+    scale, shift, mean, variance = (each.reshape(-1, *[1] * (x.ndim - 2)) for each in parameters)
+    return [(x - mean) * (scale / np.sqrt(variance + np.float32(1e-5))) + shift]
 
 
 def resize(g):
