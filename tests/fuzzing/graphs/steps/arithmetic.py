@@ -179,7 +179,15 @@ def reduction(g, x=None):
     require(x.dtype.kind == "f" or kind != "Sum" or x.largest * terms < np.iinfo(x.dtype).max)
     require(kind != "Prod" or terms < 9)
     axes = [axis - x.rank * (g.opset >= 11 and g.one_in(3)) for axis in axes]
-    return g.node(f"Reduce{kind}", x, axes=axes or None, keepdims=g.pick([1, 0]))
+    keeps = g.pick([1, 0])
+
+    def log_sum_exp(array, *_):
+        """ONNX Runtime loses a NaN beside an infinity."""
+        total = np.logaddexp.reduce(array.astype(float), tuple(axes) or None, keepdims=bool(keeps))
+        return [np.asarray(total, array.dtype)]
+
+    referee = log_sum_exp if kind == "LogSumExp" else None
+    return g.node(f"Reduce{kind}", x, axes=axes or None, keepdims=keeps, referee=referee)
 
 
 def running_sum(g):
