@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeAlias
 
+import numpy as np
 import onnx
 
 from stepwell.dialects.affine import Affine
@@ -109,11 +110,12 @@ class Node:
     # Attributes
 
     def attribute(self, name: str, default: Any = None) -> Any:
+        """A float attribute is a float32, and so is its default, which shows in float64 results."""
         for attribute in self.proto.attribute:
             if attribute.name == name:
                 value = onnx.helper.get_attribute_value(attribute)
                 return value.decode(errors="replace") if isinstance(value, bytes) else value
-        return default
+        return float(np.float32(default)) if isinstance(default, float) else default
 
     def choice(self, name: str, options: Sequence[str]) -> str:
         """A string attribute, whose default is the first option."""

@@ -58,3 +58,8 @@ def test_a_slice_with_a_negative_step_and_the_largest_end_reverses(end):
     outputs = stepwell.compile(case.model).run({"x": x, "given": np.int64([end])})
     expected = x[:, ::-2], x[:, ::-1], x.reshape(5, 2)
     assert [each.tolist() for each in outputs.values()] == [each.tolist() for each in expected]
+
+
+def test_the_default_of_a_float_attribute_is_a_float32_in_float64_too():
+    model = stepwell.compile(graph("double[1] x", "y = LeakyRelu (x)").model)
+    assert model.run({"x": np.float64([-1])})["y"].tolist() == [-float(np.float32(0.01))]

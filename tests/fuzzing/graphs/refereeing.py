@@ -23,7 +23,6 @@ from support.referee import plain_session
 
 # By element size: some ten times an engine's rounding, but one step where a Cast makes float16.
 _NOISE = {2: 1e-3, 4: 8e-7, 8: 1e-13}
-_LEAST_FLOAT16 = 6e-8
 _TENSOR_CORE_NOISE = 1e-3
 _HEADROOM = 1e-5  # terms past this share of the largest number may overflow before they are scaled
 _WHOLE_LIMIT = 2**22
@@ -55,7 +54,8 @@ class Evaluation:
                 return made
             sizes = self._sizes(operands) if self.rounds else 0
             if not is_given_exact or not self._is_exact(operands, sizes):
-                for value, *shadows in zip(made, *self._shadows(operands, sizes), strict=True):
+                runs = self._shadows(operands, arrays, sizes)
+                for value, *shadows in zip(made, *runs, strict=True):
                     unbounded = ~(sizes < _HEADROOM * np.finfo(value.array.dtype).max)
                     value.shadows = opened(shadows, are_open(value.array, shadows) | unbounded)
             for value, coarse in zip(made, self._coarse(operands), strict=True):
@@ -76,42 +76,48 @@ class Evaluation:
         are_whole = all((finite_part(each.array) % 1 == 0).all() for each in operands)
         return self.node.op_type in terms.SUMS and are_whole and (sizes < _WHOLE_LIMIT).all()
 
-    def _shadows(self, operands, sizes):
+    def _shadows(self, operands, results, sizes):
         """In pairs with opposite noise, so that one of each is on either side of a kink."""
-        is_composite = self.rounds and self.node.op_type not in terms.SUMS | terms.MEANS
-        is_composite &= self.node.op_type not in _CORRECTLY_ROUNDED
-        is_halved = self.node.op_type == "Cast" and self.dtypes == [np.float16]
+        op, noise = self.node.op_type, None
+        is_composite = self.rounds and op not in terms.SUMS | terms.MEANS | _CORRECTLY_ROUNDED
+        if op == "Cast" and self.dtypes == [np.float16]:
+            sizes, noise = np.finfo(np.float16).smallest_normal, _NOISE[2]
         for number, seed in enumerate(self.random.integers(2**62, size=SHADOWS // 2).repeat(2)):
-            shake = _Shaker(np.random.default_rng(seed), (-1) ** number)
+            shake = _Shaker(np.random.default_rng(seed), (-1) ** number, noise)
             arrays = [v.array if v.is_exact else v.shadows[number] for v in operands]
-            results = self._run(map(shake, arrays) if is_composite else arrays)
-            if is_halved:
-                yield [shake(each, _LEAST_FLOAT16 / _NOISE[2], _NOISE[2]) for each in results]
-            else:
-                yield [shake(each, sizes) for each in results] if self.rounds else results
+            shadows = self._run(map(shake, arrays) if is_composite else arrays)
+            pairs = zip(shadows, results, strict=True)
+            yield [shake(each, sizes, own) for each, own in pairs] if self.rounds else shadows
 
     def _coarse(self, operands):
         arrays = [v.array if v.coarse is None else v.coarse for v in operands]
         if not self.rounds:
             return self._run(arrays)
-        shake = _Shaker(self.random, 1)
-        results = self._run(shake(each, noise=_TENSOR_CORE_NOISE) for each in arrays)
-        return [shake(each, noise=_TENSOR_CORE_NOISE) for each in results]
+        shake = _Shaker(self.random, 1, _TENSOR_CORE_NOISE)
+        return list(map(shake, self._run(map(shake, arrays))))
 
 
 @dataclass(frozen=True)
 class _Shaker:
     random: np.random.Generator
     sign: int
+    noise: float | None
+    """By default, that of each array's type."""
 
-    def __call__(self, array, sizes=0, noise=None):
-        """By half to all of the noise, as a share of each element or of its terms' size."""
+    def __call__(self, array, sizes=0, away_from=None):
+        """By half to all of the noise, as a share of each element or of its terms' size.
+
+        A shadow moves `away_from` the result, so that a node's noise never cancels its operands'.
+        """
         if array.dtype.kind != "f":
             return array
         reach = np.maximum(np.abs(finite_part(array)), finite_part(sizes), dtype=float)
         drawn = self.random.uniform(-0.5, 0.5, array.shape) * self.sign
-        shift = reach * (noise or _NOISE[array.itemsize]) * (drawn + np.copysign(0.5, drawn))
-        return np.asarray(array + shift, array.dtype)
+        drift = 0 if away_from is None else finite_part(array - away_from)
+        share = np.copysign(0.5 + np.abs(drawn), np.where(drift == 0, drawn, drift))
+        return np.asarray(
+            array + reach * (self.noise or _NOISE[array.itemsize]) * share, array.dtype
+        )
 
 
 def model_of(nodes, inputs, outputs, opset, weights=()):

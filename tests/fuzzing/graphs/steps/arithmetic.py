@@ -135,7 +135,7 @@ def jump(g, x=None):
         return g.node(op, x)
     require(x.shape[axis := g.axis(x)])
     if op == "TopK":
-        return g.node(op, x, results=2, axis=axis, K=[g.integer(1, x.shape[axis])])
+        return g.node(op, x, results=2, axis=axis, K=[g.integer(1, x.shape[axis])])[0]
     return g.node(op, x, axis=axis, keepdims=g.pick([1, 0]))
 
 

@@ -91,7 +91,7 @@ class Norm:
         return self._affine(sizes, abs(finite_part(scale)), abs(finite_part(shift)))
 
     def _spread(self, rows):
-        return (rows.var(-1, keepdims=True) + self.epsilon) ** 0.5
+        return (rows.var(-1, keepdims=True) + float(np.float32(self.epsilon))) ** 0.5
 
     def _affine(self, x, scale, shift):
         return x * scale.reshape(self.parameter_shape) + shift.reshape(self.parameter_shape)
