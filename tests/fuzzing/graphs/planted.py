@@ -1,4 +1,4 @@
-"""python -m fuzzing.graphs.planted: plants five bugs in turn, and has the generator find each."""
+"""python -m fuzzing.graphs.planted: plants bugs in turn, and has the generator find each."""
 
 import contextlib
 import os
@@ -13,10 +13,15 @@ from fuzzing.graphs.search import example, failure_of, shrunk
 from fuzzing.graphs.trial import warm_up
 from stepwell.dialects.linalg import compute
 from stepwell.dialects.onnx.operators import convolution
+from stepwell.dialects.onnx.widening import Rounded, as_stored
+from stepwell.dialects.scalar import Const
 from stepwell.dialects.window import WindowAxis
+from stepwell.dialects.winograd_guard import Guard
 from stepwell.passes.arena import Allocation
 from stepwell.passes.cpu.emit_tiles import NestEmitter
 from stepwell.passes.cuda.tiles import BlockTile
+from stepwell.passes.graph import fold_scales
+from stepwell.passes.nests import approximations
 
 
 @dataclass(frozen=True)
@@ -74,12 +79,38 @@ def _edge_columns_unguarded(right, tile, number, width=1):
     return right(tile, number, width)[0], []
 
 
+def _tiles_unguarded(right, guard, fast, *rest):
+    """Winograd spreads a NaN or an outlier over its tile, and noise over a hole."""
+    return fast
+
+
+def _quotient_by_a_reciprocal(right, step, value, feature):
+    """An error in the last bit, which spoils a quotient that is a whole number."""
+    if step.op != "arith.divf":
+        return right(step, value, feature)
+    return value * right(step, Const(1, value.dtype), feature)
+
+
+def _nan_lost(right, op, left, other, fast_math):
+    """A maximum or a minimum keeps a NaN only if it comes first."""
+    return right(op, left, other, True)
+
+
+def _float16_rounded(right, tensor, dtype):
+    """Between any two nodes."""
+    return as_stored(right(tensor, dtype))
+
+
 BUGS = {
     "groups": Bug(convolution, "_as_conv_filters", _third_group_confused),
     "odd size": Bug(WindowAxis, "same_padded", _odd_padding_misplaced),
     "second reader": Bug(Allocation, "use_at", _second_reader_forgotten),
     "schedule option": Bug(NestEmitter, "emit", _last_row_tile_dropped),
     "GPU tile edge": Bug(BlockTile, "column", _edge_columns_unguarded, "cuda"),
+    "Winograd's tiles": Bug(Guard, "around", _tiles_unguarded),
+    "reciprocal": Bug(fold_scales._Step, "applied_to", _quotient_by_a_reciprocal),
+    "lost NaN": Bug(approximations, "extreme", _nan_lost),
+    "float16": Bug(Rounded, "from_float32", _float16_rounded),
 }
 
 

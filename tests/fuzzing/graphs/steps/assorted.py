@@ -3,7 +3,7 @@
 import numpy as np
 
 from fuzzing.graphs.growth import FLOAT
-from fuzzing.graphs.steps import products, windows
+from fuzzing.graphs.steps import arithmetic, movement, products, windows
 from fuzzing.graphs.values import require
 
 
@@ -98,4 +98,16 @@ def assorted(g):
     return g.pick([*options, _reverse_sequences])(g)
 
 
-STEPS = [assorted] * 6
+def in_float16(g):
+    """Several nodes in a row, at times on numbers whose squares overflow."""
+    x = g.input(g.data(products.rows_shape(g), np.float16, g.pick([1, 300])))
+    g.in_scope.append(x)
+    g.node("Mul", x, g.partner(x.shape, x.dtype))
+    steps = [arithmetic.binary, products.normalisation, products.matmul, arithmetic.reduction]
+    steps += [arithmetic.cast, movement.transpose, movement.concat, arithmetic.divide]
+    for _ in range(3):
+        with g.tentatively():
+            g.pick(steps)(g)
+
+
+STEPS = [assorted] * 6 + [in_float16] * 3
