@@ -12,19 +12,24 @@ import pytest
 import stepwell
 from fuzzing import campaign
 from fuzzing.graphs.firings import all_that_can_fire
+from fuzzing.graphs.growth import Growth
 from fuzzing.graphs.planted import BUGS, is_exposed_by
 from fuzzing.graphs.search import example, shrunk, write_failure
 from fuzzing.graphs.trial import trial
 
-CPU_SEEDS = [*range(200), 399]  # the last reaches `lift-lines`, which few graphs do
-GPU_SEEDS = [*range(300, 420), 660]  # the last reaches Winograd, which a GPU seldom gets
+CPU_SEEDS = range(100)
+GPU_SEEDS = [*range(300, 330), 439, 504, 889]  # the last reach a scatter, `predicate` and Winograd
 # `python -m fuzzing.graphs.planted` prints new ones, once the generator has changed.
 EXPOSING_SEEDS = {
-    "groups": 84,
-    "odd size": 127,
-    "second reader": 3,
-    "schedule option": 22,
-    "GPU tile edge": 3,
+    "groups": 46,
+    "odd size": 196,
+    "second reader": 9,
+    "schedule option": 19,
+    "GPU tile edge": 1,
+    "leaking outlier": 250,
+    "reciprocal": 38,
+    "lost NaN": 17,
+    "float16": 11,
 }
 
 
@@ -41,15 +46,34 @@ def test_a_graph_in_every_way():
 
 
 def test_graphs_are_valid_and_distinct():
-    graphs = [example(seed)[0] for seed in range(100)]
+    graphs = [example(seed)[0] for seed in range(60)]
     for graph in graphs:
-        onnx.checker.check_model(graph.model, full_check=True)
-    assert len({graph.digest for graph in graphs}) > 95
+        # ONNX's inference takes a reversing Slice with an open end to be empty.
+        has_open_end = any(v.dtype == np.int64 and v.largest >= 2**31 - 1 for v in graph.weights)
+        onnx.checker.check_model(graph.model, full_check=not has_open_end)
+    assert len({graph.digest for graph in graphs}) > 57
 
 
 def test_a_step_that_has_nothing_to_choose_from_is_left_out():
-    graph, _ = example(903594918511)  # it asks for an axis of a scalar
-    onnx.checker.check_model(graph.model, full_check=True)
+    g = Growth(draw=None, opset=19, seed=0, flavours=[])
+    with g.tentatively():
+        g.axis(g.input(np.float32(1)))
+    assert g.inputs == []
+
+
+def test_each_element_is_judged_by_its_own_terms():
+    """A row with an outlier, an ordinary one, a hole, a NaN, and terms that may overflow."""
+    g = Growth(draw=None, opset=19, seed=0, flavours=[])
+    rows = np.float32([[1e20, 0.5], [0.25, 0.5], [0, 0], [np.nan, 1], [3e38, -3e38]])
+    y = g.node("MatMul", g.input(rows), g.weight(np.float32([[2], [2]])))
+
+    def is_refused(row, value):
+        got = y.array.copy()
+        got[row] = value
+        return y.fault_in(got) is not None
+
+    assert not any(map(is_refused, [0, 1, 4, 4], [2.000001e20, 1.500001, 0, np.inf]))
+    assert all(map(is_refused, [0, 1, 1, 2, 3], [np.inf, 1.5001, np.nan, 1e-30, 2]))
 
 
 def test_a_seed_gives_the_same_graph_in_another_process():

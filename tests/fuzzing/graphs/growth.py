@@ -153,7 +153,8 @@ class Growth:
         operands = [each for each in operands if each]
         inferred, dtypes = _inferred_types(schema, node, operands, self.opset)
         require(all(math.prod(shape) <= _MOST_ELEMENTS for shape in inferred if shape))
-        is_own, referee = bool(referee), referee or node_referee(node, operands, self.opset)
+        has_open_end = op == "Slice" and referee is not None
+        referee = referee or node_referee(node, operands, self.opset)
         rounds, terms = not (exact or op in _MOVES), terms or RULES.get(op)
         referee = with_special_values(node, referee)
         evaluation = Evaluation(node, dtypes, referee, rounds, terms, self._noise)
@@ -165,7 +166,7 @@ class Growth:
         made = self.add(node, operands, evaluate)
         # Where the referee's shape is not the specification's, its values cannot be trusted.
         agree = (shape in (None, v.shape) for shape, v in zip(inferred, made, strict=True))
-        require(is_own or all(agree))
+        require(all(agree) or has_open_end)
         if op in JUMPS or any(each.kind != "f" for each in dtypes):
             self.jumps += [node] * any(each.dtype.kind == "f" for each in operands)
         return made[0] if results == 1 else made

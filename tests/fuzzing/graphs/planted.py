@@ -11,12 +11,12 @@ from unittest import mock
 from fuzzing import campaign
 from fuzzing.graphs.search import example, failure_of, shrunk
 from fuzzing.graphs.trial import warm_up
+from stepwell.dialects import winograd_guard
 from stepwell.dialects.linalg import compute
 from stepwell.dialects.onnx.operators import convolution
 from stepwell.dialects.onnx.widening import Rounded, as_stored
 from stepwell.dialects.scalar import Const
 from stepwell.dialects.window import WindowAxis
-from stepwell.dialects.winograd_guard import Guard
 from stepwell.passes.arena import Allocation
 from stepwell.passes.cpu.emit_tiles import NestEmitter
 from stepwell.passes.cuda.tiles import BlockTile
@@ -28,8 +28,8 @@ from stepwell.passes.nests import approximations
 class Bug:
     owner: object
     name: str
-    faulty: Callable
-    """Takes the place of `owner.name`, and is given the original first."""
+    faulty: Callable | int
+    """Takes the place of `owner.name`. A function is given the original first."""
     family: str = "cpu"
 
     @contextlib.contextmanager
@@ -43,7 +43,7 @@ class Bug:
         with (
             tempfile.TemporaryDirectory() as cache,
             mock.patch.dict(os.environ, STEPWELL_CACHE_DIR=cache),
-            mock.patch.object(self.owner, self.name, faulty),
+            mock.patch.object(self.owner, self.name, faulty if callable(right) else self.faulty),
         ):
             yield
 
@@ -79,11 +79,6 @@ def _edge_columns_unguarded(right, tile, number, width=1):
     return right(tile, number, width)[0], []
 
 
-def _tiles_unguarded(right, guard, fast, *rest):
-    """Winograd spreads a NaN or an outlier over its tile, and noise over a hole."""
-    return fast
-
-
 def _quotient_by_a_reciprocal(right, step, value, feature):
     """An error in the last bit, which spoils a quotient that is a whole number."""
     if step.op != "arith.divf":
@@ -107,7 +102,8 @@ BUGS = {
     "second reader": Bug(Allocation, "use_at", _second_reader_forgotten),
     "schedule option": Bug(NestEmitter, "emit", _last_row_tile_dropped),
     "GPU tile edge": Bug(BlockTile, "column", _edge_columns_unguarded, "cuda"),
-    "Winograd's tiles": Bug(Guard, "around", _tiles_unguarded),
+    # An outlier of -9999 then reaches its whole tile, though a NaN and 1e20 still do not.
+    "leaking outlier": Bug(winograd_guard, "_WIDEST_RANGE", 2**20),
     "reciprocal": Bug(fold_scales._Step, "applied_to", _quotient_by_a_reciprocal),
     "lost NaN": Bug(approximations, "extreme", _nan_lost),
     "float16": Bug(Rounded, "from_float32", _float16_rounded),
