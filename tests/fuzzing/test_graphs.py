@@ -21,7 +21,7 @@ CPU_SEEDS = range(100)
 GPU_SEEDS = [*range(300, 330), 439, 504, 889]  # the last reach a scatter, `predicate` and Winograd
 # `python -m fuzzing.graphs.planted` prints new ones, once the generator has changed.
 EXPOSING_SEEDS = {
-    "groups": 46,
+    "groups": 428,
     "odd size": 196,
     "second reader": 9,
     "schedule option": 19,
