@@ -1,6 +1,7 @@
 """Divides by a softmax's sum after the product that follows, where there is less to scale."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from mlir import ir
 
@@ -9,7 +10,7 @@ from stepwell.dialects.builtin import before, body, erase_unused, operations, us
 from stepwell.dialects.contraction import Contraction
 from stepwell.dialects.device import Gpu
 from stepwell.dialects.linalg import Generic
-from stepwell.dialects.scalar import Apply, decay_argument, loops_of
+from stepwell.dialects.scalar import Apply, Const, decay_argument, loops_of
 from stepwell.dialects.tensor import Load, Tensor
 from stepwell.passes.base import Pass
 from stepwell.passes.graph.rewriting import (
@@ -24,7 +25,8 @@ from stepwell.passes.graph.rewriting import (
 class DeferSoftmaxScale(Pass):
     """`(powers * factor) @ values` becomes `(powers @ values) * factor`.
 
-    The powers are at most 1, so the unscaled sum is no larger than that of the values themselves.
+    The powers shrink by a power of two, which the factor undoes exactly. They then add up to at
+    most 1, as the probabilities did, so the product is no larger than the largest value.
     A product that may stay outside the softmax's kernel, with weights or on a GPU, is left alone.
     """
 
@@ -42,6 +44,7 @@ class DeferSoftmaxScale(Pass):
             if parts := _powers_and_factor(product):
                 with before(op):
                     replace_result(op, _scaled_afterwards(product, *parts))
+                _shrink(parts[0].tensor, math.prod(generic.window))
         erase_unused(main.block)
 
 
@@ -65,8 +68,28 @@ def _powers_and_factor(product: Contraction) -> tuple[Load, Load] | None:
         case Apply("arith.mulf", (Load() as powers, Load() as factor)) if powers.map and _is_decay(
             powers.tensor.producer
         ):
-            return (powers, factor) if all(n < generic.rank for n in loops_of(factor)) else None
+            is_by_row = all(n < generic.rank for n in loops_of(factor))
+            return (powers, factor) if is_by_row and _normalizes(factor, powers) else None
     return None
+
+
+def _normalizes(factor: Load, powers: Load) -> bool:
+    """Whether the factor is 1 over the powers' sum, and nothing else would see either change."""
+    reciprocal = Generic.of(factor.tensor.producer)
+    match reciprocal and reciprocal.body:
+        case Apply("arith.divf", (Const(1), Load(sums))) if total := Generic.of(sums.producer):
+            is_sum = total.reduction is not None and total.reduction.is_float_sum
+            is_of_powers = isinstance(total.body, Load) and total.body.tensor == powers.tensor
+            readers = [len(users(each.value)) for each in (powers.tensor, sums, factor.tensor)]
+            return is_sum and is_of_powers and readers == [2, 1, 1]
+    return False
+
+
+def _shrink(powers: Tensor, count: int) -> None:
+    op, generic = powers.producer, Generic.of(powers.producer)
+    assert op is not None and generic is not None
+    with before(op):
+        replace_result(op, replace(generic, body=generic.body * 0.5 ** count.bit_length()).build())
 
 
 def _scaled_afterwards(product: Contraction, powers: Load, factor: Load) -> Tensor:

@@ -1,7 +1,8 @@
 """The names under which logs of release 0.1.0 hold a kernel that has changed since.
 
-Its Winograd kernels had no guard. And it moved scales into the weights, which left one bias, or
-nothing, in their place. The loops are the same, so a schedule for that kernel suits this one.
+Its Winograd kernels had no guard, and its attention did not shrink the softmax's powers. It moved
+scales into the weights, which left one bias, or nothing, in their place. The loops are the same,
+so a schedule for that kernel suits this one.
 """
 
 import itertools
@@ -11,11 +12,19 @@ from dataclasses import replace
 from mlir import ir
 
 from stepwell.dialects import affine, memref, winograd_guard
-from stepwell.dialects.builtin import before, clone, erase_unused, free_values, get_attribute
+from stepwell.dialects.builtin import (
+    before,
+    body,
+    clone,
+    erase_unused,
+    free_values,
+    get_attribute,
+    operations,
+)
 from stepwell.dialects.func import Function
 from stepwell.dialects.layout import Strided
 from stepwell.dialects.linalg import Generic
-from stepwell.dialects.scalar import cast
+from stepwell.dialects.scalar import Apply, Const, cast, decay_argument
 from stepwell.dialects.tensor import Tensor
 from stepwell.passes.graph import fold_scales
 from stepwell.passes.graph.outlining import UNNAMED, content_name, kind_of
@@ -24,12 +33,10 @@ from stepwell.passes.graph.outlining import UNNAMED, content_name, kind_of
 def earlier_names(kernel: Function, module: ir.Module) -> list[str]:
     """Of a planned kernel."""
     kind = kind_of(kernel.name)
-    if kind != "winograd":
-        return list(_names_with_scaled_weights(kernel, kind, module))
     with before(kernel.op):
         copy = Function(kernel.op.clone().operation)
     copy.rename(UNNAMED)
-    _remove_guard(copy)
+    (_remove_guard if kind == "winograd" else _restore_powers)(copy)
     names = [content_name(copy, kind), *_names_with_scaled_weights(copy, kind, module)]
     copy.op.erase()
     return names
@@ -45,6 +52,15 @@ def _remove_guard(kernel: Function) -> None:
     kernel.erase_unused_arguments(lambda _: True)
     if not had_roles:
         del kernel.op.attributes["arg_attrs"]
+
+
+def _restore_powers(kernel: Function) -> None:
+    for op in kernel.operations:
+        match (generic := Generic.of(op)) and generic.body:
+            case Apply("arith.mulf", (power, Const())) if decay_argument(power):
+                product = operations(body(op))[-2]
+                product.result.replace_all_uses_with(product.operands[0])
+                erase_unused(body(op))
 
 
 def _names_with_scaled_weights(kernel: Function, kind: str, module: ir.Module) -> Iterator[str]:

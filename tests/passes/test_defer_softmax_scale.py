@@ -43,3 +43,9 @@ def test_a_row_that_is_masked_whole_is_nan_and_spoils_no_other():
     case.feeds["x"][1, 7], case.feeds["x"][0, 3, 5:] = -np.inf, -np.inf
     is_nan = np.isnan(stepwell.compile(case.model).run(case.feeds)["y"])
     assert is_nan[1, 7].all() and is_nan.sum() == 8
+
+
+def test_the_largest_values_do_not_overflow_before_they_are_scaled():
+    case = attention()
+    case.feeds["v"][...] = -3e38
+    np.testing.assert_allclose(stepwell.compile(case.model).run(case.feeds)["y"], -3e38, 1e-5)
