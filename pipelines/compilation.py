@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import onnx
 from mlir import ir
 
 from stepwell.dialects import func
@@ -38,6 +39,7 @@ from stepwell.pipelines.targets import (
     target_of,
 )
 from stepwell.pipelines.tuning.applying import with_records
+from stepwell.pipelines.tuning.float16_migration import carried_over
 from stepwell.pipelines.tuning.records import Scope, read_records
 from stepwell.runtime.cpu.model import CpuModel
 from stepwell.runtime.cuda.model import CudaModel
@@ -80,11 +82,14 @@ class Settings:
     def described(self) -> Target:
         return describe_target(self.target, self.threads, self.precision, self.device)
 
-    def pipeline_for(self, target: Target) -> Pipeline:
+    def pipeline_for(self, target: Target, model: onnx.ModelProto | None = None) -> Pipeline:
         chosen = chosen_pipeline(self.pipeline, standard_for(target, self.opt_level))
         chosen = chosen.remove(*self.disabled)
         if self.records is not None:
-            chosen = with_records(chosen, read_records(self.records, Scope.of(target)))
+            records = read_records(self.records, Scope.of(target))
+            if model is not None:
+                records += carried_over(records, model, self.shapes or {}, target, chosen)
+            chosen = with_records(chosen, records)
         return chosen.instrumented(*self.instruments)
 
 
@@ -208,8 +213,8 @@ def remaining(pipeline: Pipeline, module: ir.Module) -> Pipeline:
 def _imported(source: Source, settings: Settings) -> Compilation:
     if settings.weights is not None:
         raise UsageError("a file of weights goes only with saved IR. An ONNX model has its own.")
-    pipeline = settings.pipeline_for(target := settings.described())
-    module, weights = import_for(target, model := load_model(source), settings.shapes)
+    pipeline = settings.pipeline_for(target := settings.described(), model := load_model(source))
+    module, weights = import_for(target, model, settings.shapes)
     origin = Origin(
         name_for(source),
         settings.opt_level,

@@ -144,6 +144,18 @@ def test_every_tuning_record_is_applied(target, tile, tmp_path, monkeypatch):
 
 
 @on_x86
+def test_the_records_of_a_float16_model_are_applied():
+    log = STORED / "halves.jsonl"
+    settings = Settings(CPU, threads=1, records=log)
+    with warnings.catch_warnings(action="error"), opened(STORED / "halves.onnx", settings) as it:
+        it.plan()
+        written = [get_attribute(k.op, func.SCHEDULE, {}) for k in func.kernels(it.module)]
+    schedules = [point_of(each[0] if isinstance(each, tuple) else each) for each in written]
+    for record in map(json.loads, log.read_text().splitlines()):
+        assert any(point_of(record["choice"]).items() <= s.items() for s in schedules), record
+
+
+@on_x86
 def test_the_tuned_model_is_right():
     case = case_of("layers")
     with pytest.warns(stepwell.TuningWarning, match="10 for another machine or target"):
