@@ -42,10 +42,16 @@ class Guard:
 
     @functools.cached_property
     def anchors(self) -> list[tuple[int, int]]:
-        """Rows and columns of a tile. There are at least two, since one might be an outlier."""
+        """Rows and columns of a tile. A lone anchor might be an outlier, so it gets a second."""
         down, across = self.layer.lines
-        spare = _centre(down), _centre(across)
-        return [spare, *itertools.product(_anchors(down), _anchors(across))]
+        anchors = list(itertools.product(_anchors(down), _anchors(across)))
+        _, rows, columns = self.layer.grid
+        corner = (rows - 1) * down.step, (columns - 1) * across.step
+        in_last_tile = {
+            (min(corner[0] + i, self.last_anchor[0]), min(corner[1] + j, self.last_anchor[1]))
+            for i, j in anchors
+        }
+        return anchors if len(in_last_tile) > 1 else [(_centre(down), _centre(across)), *anchors]
 
     @property
     def last_anchor(self) -> tuple[int, int]:

@@ -35,6 +35,10 @@ class Operand:
     is_written: bool
 
     @property
+    def is_vector(self) -> bool:
+        return all(len(layout.shape) == 1 for layout, _ in self.pieces)
+
+    @property
     def moved_bytes(self) -> int:
         return sum(math.prod(layout.shape) for layout, _ in self.pieces) * self.dtype.itemsize
 

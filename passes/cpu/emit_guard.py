@@ -2,7 +2,6 @@
 
 import functools
 
-import numpy as np
 from mlir import ir
 
 from stepwell.dialects import affine
@@ -19,8 +18,7 @@ from stepwell.passes.nests.evaluator import Evaluator, Lanes
 from stepwell.passes.nests.nest import Buffer, Nest, Reduced
 from stepwell.passes.nests.winograd_reader import WinogradKernel
 
-# Sums of squares start here, so that none is subnormal, which is slow on Intel's cores.
-_LEAST_NORMAL = Const(float(np.finfo(FLOAT32).tiny), FLOAT32)
+_CHAINS = 3  # of squares side by side; one long chain would hold up the transform around it
 
 
 class GuardEmitter:
@@ -35,18 +33,20 @@ class GuardEmitter:
         self._is_safe = self._builder.allocate(block, INT32)
 
     def no_energy(self) -> ir.Value:
-        return self._builder.constant(_LEAST_NORMAL, self._width)
+        return self._builder.constant(Const(0, FLOAT32), self._width)
 
     def add_energy(self, energy: ir.Value, pixels: Values, channel: Affine) -> ir.Value:
         """`pixels` are vectors of the channels from `channel` on."""
-        builder, squares = self._builder, self.no_energy()
-        for pixel in pixels:
-            squares = builder.multiply_add(pixel, pixel, squares)
+        builder = self._builder
+        chains = [builder.op("arith.mulf", pixel, pixel) for pixel in pixels[:_CHAINS]]
+        for pixel in pixels[_CHAINS:]:
+            chains = [*chains[1:], builder.multiply_add(pixel, pixel, chains[0])]
+        squares = functools.reduce(functools.partial(builder.op, "arith.addf"), chains)
         gain = self._evaluator.load(self._kernel.gains, [channel], self._width)
         return builder.multiply_add(squares, gain, energy)
 
     def judge(self, tile: Affine, corner: Point, energy: ir.Value) -> ir.Value:
-        """Note whether the block's `tile`th tile is safe, and give that as 1 or 0."""
+        """Record whether the block's `tile`th tile is safe, and give that as 1 or 0."""
         builder, (image, top, left) = self._builder, corner
         last_row, last_column = self._guard.last_anchor
         anchors = [
@@ -63,7 +63,7 @@ class GuardEmitter:
                 for pixel, total in zip(pixels, totals, strict=True)
             ]
 
-        zeros = [builder.constant(Const(0, FLOAT32), self._width)] * len(anchors)
+        zeros = [self.no_energy()] * len(anchors)
         totals = builder.fold_vectors(self._layer.channels, self._lanes, zeros, channels)
         limit, whole = builder.constant(Const(self._guard.limit, FLOAT32)), self._sum(energy)
         bounds = [builder.op("arith.mulf", self._sum(each), limit) for each in totals]

@@ -1,7 +1,7 @@
 """The emitter for a Winograd layer: all three stages on one cache-sized block at a time."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from mlir import ir
 
@@ -77,7 +77,7 @@ class WinogradEmitter:
 
     def _in_two_passes(
         self,
-        transform: Callable[[LineTransforms, Values], Values],
+        transform: Callable[[LineTransforms, Values], Iterable[ir.Value]],
         read: Callable[[int, Affine], ir.Value],
         rows: Affine | int,
         write: Callable[[Affine, int, ir.Value], None],

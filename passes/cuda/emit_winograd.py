@@ -1,7 +1,7 @@
 """The emitter for Winograd's input and output transforms: a thread per channel of a tile."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from mlir import ir
 
@@ -70,7 +70,7 @@ class TransformEmitter:
     def _transformed(
         self,
         builder: DeviceBuilder,
-        transform: Callable[[Values], Values],
+        transform: Callable[[Values], Iterable[ir.Value]],
         indices: Callable[[int, int], Sequence[Affine | int]],
     ) -> dict[tuple[int, int], ir.Value]:
         """Down each column, then along each row."""
@@ -79,7 +79,7 @@ class TransformEmitter:
         def read(i: int, j: int) -> ir.Value:
             return builder.load(source.memory, source.at(*map(Affine.of, indices(i, j))).offset)
 
-        columns = [transform([read(i, j) for i in points]) for j in points]
+        columns = [list(transform([read(i, j) for i in points])) for j in points]
         rows = [transform(list(row)) for row in zip(*columns, strict=True)]
         return {(i, j): value for i, row in enumerate(rows) for j, value in enumerate(row)}
 

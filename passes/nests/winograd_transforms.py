@@ -3,7 +3,7 @@
 The interpolation points come in pairs, p and -p, whose rows differ only in the sign of odd terms.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from mlir import ir
@@ -18,25 +18,27 @@ class LineTransforms:
     def __init__(self, builder: Builder, line: Line) -> None:
         self._builder, self._line = builder, line
 
-    def input(self, values: Values) -> Values:
-        phases, stride = enumerate(self._line.phases), self._line.stride
-        return [each for n, phase in phases for each in self._input(phase, values[n::stride])]
+    def input(self, values: Values) -> Iterator[ir.Value]:
+        """Each is built when it is asked for, so that it can be stored before the next is begun."""
+        for number, phase in enumerate(self._line.phases):
+            yield from self._input(phase, values[number :: self._line.stride])
 
     def output(self, values: Values) -> Values:
         products = iter(values)
         parts = [self._output(p, list(islice(products, p.span))) for p in self._line.phases]
         return [self._dot([1] * len(parts), list(each)) for each in zip(*parts, strict=True)]
 
-    def _input(self, phase: Line, values: Values) -> Values:
+    def _input(self, phase: Line, values: Values) -> Iterator[ir.Value]:
         """The two rows of a pair are the sum and the difference of an even and an odd part."""
         if phase.taps == 1:
-            return values
+            yield from values
+            return
         matrix, end = transforms(phase).input, _end_of_pairs(phase)
-        results = [self._dot(matrix[0], values)]
+        yield self._dot(matrix[0], values)
         for row in matrix[1:end:2]:
             even, odd = self._dot(row[::2], values[::2]), self._dot(row[1::2], values[1::2])
-            results += self._sum_and_difference(even, odd)
-        return [*results, *(self._dot(at_infinity, values) for at_infinity in matrix[end:])]
+            yield from self._sum_and_difference(even, odd)
+        yield from (self._dot(at_infinity, values) for at_infinity in matrix[end:])
 
     def _output(self, phase: Line, values: Values) -> Values:
         """Even outputs need only the sum of each pair of points, odd ones only the difference."""
@@ -56,19 +58,32 @@ class LineTransforms:
         return [self._builder.op(op, left, right) for op in ("arith.addf", "arith.subf")]
 
     def _dot(self, coefficients: Iterable[float], values: Values) -> ir.Value:
-        """Zeros are skipped, and a coefficient of 1 goes first, where it saves a multiplication."""
-        terms = [(float(c), value) for c, value in zip(coefficients, values, strict=True) if c]
-        (first, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
+        """Multipliers are the scarcer unit, so terms of one magnitude are added before scaling.
+
+        A magnitude of 1 goes first, where it saves a multiplication. Failing that the largest
+        does, which two rows often share.
+        """
+        by_size: dict[float, list[tuple[float, ir.Value]]] = {}
+        for coefficient, value in zip(map(float, coefficients), values, strict=True):
+            if coefficient:
+                by_size.setdefault(abs(coefficient), []).append((coefficient, value))
+        sizes = sorted(by_size, key=lambda size: (size != 1, -size))
+        (first, total), *rest = (self._gathered(by_size[size]) for size in sizes)
         builder, width = self._builder, width_of(total)
         if first != 1:
             total = builder.op("arith.mulf", total, builder.constant(Const(first, FLOAT32), width))
         for coefficient, value in rest:
-            if abs(coefficient) == 1:
-                total = builder.op("arith.addf" if coefficient > 0 else "arith.subf", total, value)
-            else:
-                scale = builder.constant(Const(coefficient, FLOAT32), width)
-                total = builder.multiply_add(value, scale, total)
+            scale = builder.constant(Const(coefficient, FLOAT32), width)
+            total = builder.multiply_add(value, scale, total)
         return total
+
+    def _gathered(self, terms: list[tuple[float, ir.Value]]) -> tuple[float, ir.Value]:
+        """Terms whose coefficients differ only in sign, as one."""
+        (coefficient, total), *rest = sorted(terms, key=lambda term: -term[0])
+        for own, value in rest:
+            op = "arith.addf" if own == coefficient else "arith.subf"
+            total = self._builder.op(op, total, value)
+        return coefficient, total
 
 
 def _end_of_pairs(phase: Line) -> int:

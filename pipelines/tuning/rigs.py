@@ -1,7 +1,8 @@
 """Runs a specimen's kernels, and times them with the caches as a model would leave them.
 
 In a model, a kernel's input has just been written, and its weights were last read a whole run
-ago. So each timed call takes the next stretch of a ring as large as the model's weights.
+ago. So each timed call takes the next stretch of a ring as large as the model's weights. Vectors
+stay where they are: they are small, and a Winograd layer's decides which way its tiles go.
 """
 
 import functools
@@ -102,7 +103,7 @@ class _CpuRig(CpuKernels):
                 place = arena.stretch(operand.size)
                 if not operand.is_written:
                     place[:] = original
-            elif operand.dtype == FLOAT32:
+            elif operand.dtype == FLOAT32 and not operand.is_vector:
                 place = weights.stretch(operand.size)
             addresses.append(address_of(place))
         launch = self.bound(call, addresses)
@@ -150,7 +151,7 @@ class _GpuRig(GpuKernels):
         """Floats of any value take a GPU the same time, so the ring is never filled."""
         places = [
             (ring_block, ring.take(o.size))
-            if o.block == 0 and o.dtype.kind == "f"
+            if o.block == 0 and o.dtype.kind == "f" and not o.is_vector
             else (o.block, o.offset)
             for o in call.operands
         ]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from mlir import ir
 
-from stepwell.dialects import func, memref
+from stepwell.dialects import func, memref, winograd_guard
 from stepwell.dialects.builtin import dtype_of, free_values, producer
 from stepwell.dialects.func import Function, Roles
 from stepwell.dialects.linalg import Generic
@@ -29,11 +29,15 @@ class Specimen:
     """Its inputs and weights."""
     index_limit: int | None = None
     """If the kernel gathers, its integers must be below this."""
+    is_guarded: bool = False
+    """Whether its floats must be positive and of one size, for Winograd's tiles to be safe."""
 
     def random_arrays(self) -> dict[str, Array]:
         generator = np.random.default_rng(0)
 
         def drawn(spec: TensorSpec) -> Array:
+            if spec.dtype.kind not in "iub" and self.is_guarded:
+                return (1 + generator.random(spec.shape, np.float32)) / 8
             if spec.dtype.kind not in "iub":
                 return generator.standard_normal(spec.shape, np.float32) / 4
             if self.index_limit is None:
@@ -73,7 +77,9 @@ def kernel_specimen(kernel: Function, call: Call, target: Target) -> Specimen:
     main.add_argument(memref.bytes_type(0))
     main.finish([], [{func.COPIED: copied}, *roles, {}])
     read = tuple(s for s, o in zip(specs, call.operands, strict=True) if not o.is_written)
-    return Specimen(str(module), read, _index_limit(kernel))
+    return Specimen(
+        str(module), read, _index_limit(kernel), f"stepwell.{winograd_guard.NOTE}" in str(kernel.op)
+    )
 
 
 def layer_specimen(op: ir.Operation, constants: set[ir.Value], target: Target) -> Specimen:

@@ -1,13 +1,16 @@
 """Every point of every space is legal, and computes the right values."""
 
 import pytest
+from mlir import ir
 
 import stepwell
 from simulator.installing import simulated_gpu
 from stepwell.dialects.builtin import new_context
 from stepwell.passes.space import even_shares
 from stepwell.pipelines.compilation import import_for, standard_for
+from stepwell.pipelines.stepping import calls_with_memory
 from stepwell.pipelines.targets import describe_target
+from stepwell.pipelines.tuning import rigs
 from stepwell.pipelines.tuning.tasks import kernel_tasks
 from support.integer_layers import single_layers
 from support.models import CASES, graph, load_case
@@ -103,3 +106,24 @@ def test_any_point_for_integers_assembles_and_is_exact_in_simulation(seed):
 @pytest.mark.parametrize("count", [1, 2, 15, 16, 17, 523])
 def test_even_shares_has_each_number_of_blocks(count):
     assert set(even_shares(count)) >= {-(-count // blocks) for blocks in range(1, count + 1)}
+
+
+def test_a_winograd_kernel_is_timed_on_safe_tiles(monkeypatch):
+    """On the direct path, no knob of its schedule would make a difference."""
+    seen = []
+    monkeypatch.setattr(
+        rigs.CpuKernels, "bound", lambda _, call, places: seen.append(places) or int
+    )
+    case = graph("float[1,32,26,26] x, float[32,32,3,3] w_", "y = Conv (x, w_)")
+    with new_context():
+        module, _ = import_for(target := describe_target("cpu", 1, "fp32"), case.model)
+        tasks = kernel_tasks(module, standard_for(target, 3))
+        (task,) = (each for each in tasks if each.name.startswith("winograd"))
+        sample, arrays = ir.Module.parse(task.specimen.text), task.specimen.random_arrays()
+        ((call, blocks),) = calls_with_memory(sample, arrays, arrays)
+        rigs.build_rig(sample, task.pipeline, 0).time(
+            call, blocks, rigs.Footprint(1 << 20, 1 << 20)
+        )
+    (gains,) = (n for n, operand in enumerate(call.operands) if operand.is_vector)
+    assert seen[0][gains] == blocks[0].ctypes.data + call.operands[gains].offset
+    assert all(0 < array.max() <= 2 * array.min() for array in arrays.values())
