@@ -115,7 +115,7 @@ def print_cost(source: Path, folder: Path, options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    from stepwell.tools.quantizing.recipe import METHODS, Recipe
+    from stepwell.tools.quantize.recipe import METHODS, Recipe
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument

@@ -15,11 +15,11 @@ import onnx
 from tuning import relative_times
 
 import stepwell
-from stepwell.dialects.machine import Machine
-from stepwell.passes.cpu.choose_schedules import ChooseSchedules
-from stepwell.passes.cpu.default_schedule import default_schedule, schedule_around
+from stepwell.dialects.targets.machine import Machine
 from stepwell.passes.cpu.kernel import Kernel
-from stepwell.passes.cpu.schedule import Schedule, WinogradSchedule
+from stepwell.passes.cpu.schedule.choose_schedules import ChooseSchedules
+from stepwell.passes.cpu.schedule.default_schedule import default_schedule, schedule_around
+from stepwell.passes.cpu.schedules import Schedule, WinogradSchedule
 
 # The image's shape, channels last; the filters' shape; and the attributes of Conv.
 LAYERS = {

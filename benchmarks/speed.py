@@ -8,10 +8,11 @@ import contextlib
 import io
 import statistics
 import tempfile
-import time
 from pathlib import Path
 
 from engines import in_own_process, installed_engines, loader, read_feeds
+
+from stepwell.runtime.process.timing import repeated, seconds_of
 
 SECONDS_PER_ROUND = 1
 
@@ -19,11 +20,7 @@ SECONDS_PER_ROUND = 1
 def median_seconds(engine: str, path: Path, threads: int) -> float:
     run, feeds = loader(engine)(path, threads), read_feeds(path)
     run(feeds)
-    times, deadline = [], time.perf_counter() + SECONDS_PER_ROUND
-    while (started := time.perf_counter()) < deadline:
-        run(feeds)
-        times.append(time.perf_counter() - started)
-    return statistics.median(times)
+    return statistics.median(repeated(lambda: seconds_of(lambda: run(feeds)), SECONDS_PER_ROUND))
 
 
 def require_agreement(path: Path, threads: int) -> None:
@@ -60,7 +57,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options, engines = parser.parse_args(), installed_engines()
     if "onnxruntime" not in engines:
-        parser.error("install onnxruntime, which is both a rival and the referee")
+        parser.error("install onnxruntime, which is both a rival and the reference")
 
     print(", ".join(f"{engine} {version}" for engine, version in engines.items()), end="\n\n")
     headings = ["Threads", *(f"{engine}, ms" for engine in engines), "Speed-up"]

@@ -3,7 +3,6 @@
 import argparse
 import statistics
 import tempfile
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,7 +10,8 @@ from engines import Feeds, read_feeds
 from workloads import write_workload
 
 import stepwell
-from stepwell.pipelines.comparison import compare
+from stepwell.pipelines.common.comparison import compare
+from stepwell.runtime.process.timing import repeated, seconds_of
 
 
 def relative_times(models: Sequence[stepwell.Model], feeds: Feeds, seconds: float) -> list[float]:
@@ -22,15 +22,10 @@ def relative_times(models: Sequence[stepwell.Model], feeds: Feeds, seconds: floa
             raise SystemExit(f"tuning changed the output {name!r}")
 
     def turn(model: stepwell.Model, out: Feeds) -> float:
-        times, deadline = [], time.perf_counter() + 0.03
-        while (started := time.perf_counter()) < deadline or len(times) < 3:
-            model.run(feeds, out)
-            times.append(time.perf_counter() - started)
-        return statistics.median(times[1:])
+        _, *times = repeated(lambda: seconds_of(lambda: model.run(feeds, out)), 0.03)
+        return statistics.median(times)
 
-    rounds, deadline = [], time.perf_counter() + seconds
-    while time.perf_counter() < deadline:
-        rounds.append(list(map(turn, models, outputs)))
+    rounds = list(repeated(lambda: list(map(turn, models, outputs)), seconds))
     return [statistics.median(each[n] / each[0] for each in rounds) for n in range(len(models))]
 
 

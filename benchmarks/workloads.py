@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from stepwell.dialects.onnx.external import embed_external_data
-from stepwell.dialects.onnx.loading import load_model
-from stepwell.dialects.onnx.signature import bind_inputs
-from stepwell.tools.feeds import random_feeds
+from stepwell.dialects.onnx.loading.external import embed_external_data
+from stepwell.dialects.onnx.loading.models import load_model
+from stepwell.dialects.onnx.loading.signature import bind_inputs
+from stepwell.tools.common.feeds import random_feeds
 
 ROOT = Path(__file__).resolve().parents[1]
 NETWORKS = ["resnet18", "resnet50", "mobilenet_v2", "unet", "conv3d"]

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from mlir import ir
 
-from stepwell.runtime.exits import stop_if_exiting
+from stepwell.runtime.process.exits import stop_if_exiting
 
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]

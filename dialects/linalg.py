@@ -11,8 +11,6 @@ from typing import Any, TypeAlias
 import numpy as np
 from mlir import ir
 
-from stepwell.dialects import affine
-from stepwell.dialects.affine import Affine
 from stepwell.dialects.builtin import (
     BOOL,
     INT8,
@@ -27,20 +25,10 @@ from stepwell.dialects.builtin import (
     operations,
     to_attribute,
 )
-from stepwell.dialects.scalar import (
-    FLOAT_PREDICATES,
-    INTEGER_PREDICATES,
-    Apply,
-    Const,
-    Expr,
-    Index,
-    arithmetic_op,
-    cast,
-    map_indices,
-    select,
-    walk,
-)
-from stepwell.dialects.tensor import (
+from stepwell.dialects.ir import affine
+from stepwell.dialects.ir.affine import Affine
+from stepwell.dialects.ir.casts import cast
+from stepwell.dialects.ir.tensor import (
     Load,
     Spread,
     Tensor,
@@ -52,10 +40,22 @@ from stepwell.dialects.tensor import (
     result_tensor,
     segments,
 )
+from stepwell.dialects.scalar import (
+    FLOAT_PREDICATES,
+    INTEGER_PREDICATES,
+    Apply,
+    Const,
+    Expr,
+    Index,
+    arithmetic_op,
+    map_indices,
+    select,
+    walk,
+)
 
 Point: TypeAlias = tuple[Affine, ...]
 
-_NOTE_PREFIX = "stepwell."
+_ATTRIBUTE_PREFIX = "stepwell."
 _REDUCTIONS = ("add", "mul", "max", "min")
 
 
@@ -93,7 +93,7 @@ class Generic:
     body: Expr
     window: Shape = ()
     reduction: Reduction | None = None
-    notes: Mapping[str, Any] = field(default_factory=dict)
+    attributes: Mapping[str, Any] = field(default_factory=dict)
     """The op's `stepwell.*` attributes, without that prefix."""
 
     @staticmethod
@@ -233,7 +233,7 @@ def _build(generic: Generic) -> Tensor:
         "indexing_maps": [affine.map_attribute(loop_count, indices) for _, indices in operands],
         "iterator_types": [ir.Attribute.parse(f"#linalg.iterator_type<{kind}>") for kind in kinds],
         "operandSegmentSizes": segments(len(operands) - 1, 1),
-        **{_NOTE_PREFIX + name: value for name, value in generic.notes.items()},
+        **{_ATTRIBUTE_PREFIX + name: value for name, value in generic.attributes.items()},
     }
     result = result_tensor(
         "linalg.generic",
@@ -332,17 +332,17 @@ def _read(op: ir.Operation) -> Generic:
     block = body(op)
     loads = [tensor[indices] for tensor, indices in zip(tensors, maps, strict=True)]
     expression = _read_body(block, loads)
-    notes = {
-        name.removeprefix(_NOTE_PREFIX): from_attribute(op.attributes[name])
+    attributes = {
+        name.removeprefix(_ATTRIBUTE_PREFIX): from_attribute(op.attributes[name])
         for name in op.attributes
-        if name.startswith(_NOTE_PREFIX)
+        if name.startswith(_ATTRIBUTE_PREFIX)
     }
     if not window:
         _require(not is_used(block.arguments[-1]))
-        return Generic(tensors[-1].shape, expression, notes=notes)
+        return Generic(tensors[-1].shape, expression, attributes=attributes)
     _require(len(list(block.arguments[-1].uses)) == 1)
     term, reduction = _split_reduction(expression, loads[-1], tensors[-1])
-    return Generic(tensors[-1].shape, term, window, reduction, notes)
+    return Generic(tensors[-1].shape, term, window, reduction, attributes)
 
 
 def _split_reduction(expression: Expr, running: Expr, initial: Tensor) -> tuple[Expr, Reduction]:

@@ -12,9 +12,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from stepwell.dialects.affine import Affine
 from stepwell.dialects.builtin import BOOL, INT64, DType
-from stepwell.dialects.formats import is_narrow
+from stepwell.dialects.ir.affine import Affine
+from stepwell.dialects.ir.formats import is_narrow
 
 # The predicates of arith.cmpf and arith.cmpi, in the order of MLIR's enums.
 FLOAT_PREDICATES = (
@@ -235,23 +235,19 @@ def decay_argument(node: Expr) -> Expr | None:
     return None
 
 
-def cast(value: Expr, dtype: DType) -> Expr:
-    """A C-style conversion, except that a float beyond an integer's range stays defined.
+def convert(value: Expr, dtype: DType) -> Expr:
+    """A C-style conversion between types that are not narrow.
 
-    Floats saturate at the limits of 32-bit and 64-bit integers, and NaN becomes 0. Narrower
-    integers are reached through int32, and wrap.
+    A float beyond an integer's range stays defined. It saturates at the limits of 32-bit and
+    64-bit integers, and NaN becomes 0. Narrower integers are reached through int32, and wrap.
     """
-    source = value.dtype
-    if source == dtype:
+    source = _computable(value.dtype)
+    if source == _computable(dtype):
         return value
-    if is_narrow(source) or is_narrow(dtype):
-        from stepwell.dialects import narrow  # its formulas are made of this module's
-
-        return narrow.narrow(value, dtype) if is_narrow(dtype) else cast(narrow.widen(value), dtype)
     if dtype == BOOL:
         return compare("ne", value, 0)
     if source.kind == "f" and dtype.kind != "f":
-        return cast(_to_integer(value, dtype if dtype.itemsize >= 4 else np.dtype("i4")), dtype)
+        return convert(_to_integer(value, dtype if dtype.itemsize >= 4 else np.dtype("i4")), dtype)
     signed = source.kind == "i"
     if source.kind == "f":
         op = "extf" if dtype.itemsize > source.itemsize else "truncf"

@@ -6,8 +6,8 @@ from pathlib import Path
 import onnx
 
 import stepwell.dialects.onnx.operators  # noqa: F401  (registers the converters)
-from stepwell.dialects.onnx.library import has_body
-from stepwell.dialects.onnx.node import CONVERTERS
+from stepwell.dialects.onnx.conversion.node import CONVERTERS
+from stepwell.dialects.onnx.loading.library import has_body
 
 PAGE = Path(__file__).with_name("operators.md")
 HEADER = "| Family | Operators |\n|---|---|\n"

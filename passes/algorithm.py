@@ -1,4 +1,4 @@
-"""An algorithm that was chosen for a layer, as a note for the passes that carry it out."""
+"""An algorithm that was chosen for a layer, as an attribute for the passes that carry it out."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 
 from mlir import ir
 
-from stepwell.dialects.affine import Affine, Atom
 from stepwell.dialects.builtin import set_attribute
+from stepwell.dialects.ir.affine import Affine, Atom
 from stepwell.dialects.linalg import Generic
 
-NOTE = "algorithm"
+ATTRIBUTE = "algorithm"
 
 
 @dataclass(frozen=True)
@@ -30,15 +30,19 @@ class Algorithm:
 
     @staticmethod
     def of(generic: Generic) -> Algorithm | None:
-        return Algorithm(**generic.notes[NOTE]) if NOTE in generic.notes else None
+        return (
+            Algorithm(**generic.attributes[ATTRIBUTE]) if ATTRIBUTE in generic.attributes else None
+        )
 
     def attach_to(self, op: ir.Operation) -> None:
-        set_attribute(op, f"stepwell.{NOTE}", vars(self))
+        set_attribute(op, f"stepwell.{ATTRIBUTE}", vars(self))
 
 
 def without_algorithm(generic: Generic) -> Generic:
-    """Once the choice is carried out, the note would only make equal kernels differ."""
-    return replace(generic, notes={k: v for k, v in generic.notes.items() if k != NOTE})
+    """Once the choice is carried out, the attribute would only make equal kernels differ."""
+    return replace(
+        generic, attributes={k: v for k, v in generic.attributes.items() if k != ATTRIBUTE}
+    )
 
 
 def layer_key(generic: Generic, constants: set[ir.Value]) -> str:

@@ -12,7 +12,7 @@ from mlir import ir
 from mlir.passmanager import PassManager
 
 from stepwell.runtime.errors import CompilerError, StepwellError
-from stepwell.runtime.exits import stop_if_exiting
+from stepwell.runtime.process.exits import stop_if_exiting
 
 REGISTRY: dict[str, type["Pass"]] = {}
 """Every pass that has been defined, a user's included, by name."""

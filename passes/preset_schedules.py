@@ -6,16 +6,10 @@ from typing import Any
 
 from mlir import ir
 
-from stepwell.dialects import func
-from stepwell.dialects.device import Gpu
-from stepwell.dialects.func import Function
-from stepwell.dialects.machine import Machine
+from stepwell.dialects.ir import func
+from stepwell.dialects.ir.func import Function
 from stepwell.passes.base import Pass
-from stepwell.passes.cpu import schedule as cpu_schedule
-from stepwell.passes.cpu import schedule_space as cpu_space
-from stepwell.passes.cuda import schedule as gpu_schedule
-from stepwell.passes.cuda import schedule_space as gpu_space
-from stepwell.passes.space import Space
+from stepwell.passes.target_info import target_info
 
 
 @dataclass(frozen=True)
@@ -30,11 +24,4 @@ class PresetSchedules(Pass):
             if func.SCHEDULE in kernel.op.attributes or kernel.is_emitted or not self.choose:
                 continue
             if (schedule := self.choose(kernel, module)) is not None:
-                target = gpu_schedule if Gpu.is_attached_to(module) else cpu_schedule
-                target.write_schedule(kernel, schedule)
-
-
-def schedule_space(kernel: Function, module: ir.Module) -> Space[Any] | None:
-    if Gpu.is_attached_to(module):
-        return gpu_space.schedule_space(kernel, Gpu.of(module))
-    return cpu_space.schedule_space(kernel, Machine.of(module))
+                target_info(module).write_schedule(kernel, schedule)

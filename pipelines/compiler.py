@@ -1,24 +1,25 @@
 """`compile` and `emit`: a model's way through the stages."""
 
+import functools
 import os
 from collections.abc import Sequence
 from dataclasses import replace
 
-from stepwell.dialects.onnx.cuts import RunTimeValueError
-from stepwell.dialects.onnx.loading import Source, load_model
-from stepwell.dialects.onnx.signature import OpenShapeError, Shapes, fed_inputs
-from stepwell.pipelines.compilation import Settings, opened, standard_for
-from stepwell.pipelines.instruments import Instrument
-from stepwell.pipelines.open_model import ModelWithDefaults, OpenModel
-from stepwell.pipelines.pipeline import Pipeline
-from stepwell.pipelines.provenance import name_for
-from stepwell.pipelines.saved_ir import is_saved_ir
-from stepwell.pipelines.scripts import PipelineChoice
-from stepwell.pipelines.stages import print_stage
-from stepwell.pipelines.targets import describe_target, require_runnable
-from stepwell.runtime.entries import enters_compiler
-from stepwell.runtime.forks import forks_deferred
+from stepwell.dialects.onnx.conversion.cuts import RunTimeValueError
+from stepwell.dialects.onnx.loading.models import Source, load_model
+from stepwell.dialects.onnx.loading.signature import OpenShapeError, Shapes, fed_inputs
+from stepwell.pipelines.backends.registry import backend_for, backend_type
+from stepwell.pipelines.driver.compilation import opened
+from stepwell.pipelines.driver.provenance import name_for
+from stepwell.pipelines.driver.settings import Settings
+from stepwell.pipelines.driver.stages import print_stage
+from stepwell.pipelines.dynamic.open_model import ModelWithDefaults, OpenModel
+from stepwell.pipelines.manager.pipeline import Instrument, Pipeline
+from stepwell.pipelines.manager.saved_ir import is_saved_ir
+from stepwell.pipelines.manager.scripts import PipelineChoice
 from stepwell.runtime.model import Model
+from stepwell.runtime.process.entries import enters_compiler
+from stepwell.runtime.process.forks import forks_deferred
 
 
 def compile(
@@ -57,22 +58,21 @@ def compile_with(source: Source, settings: Settings) -> Model:
     """One static program where the model and `settings.shapes` allow it, else an open model."""
     if is_saved_ir(source):
         return _static_model(source, settings)
-    settings, model = _with_its_pipeline(settings), load_model(source)
+    # A script runs once, and a log is read once, however many programs there are.
+    pipeline = settings.pipeline_for(backend := settings.backend(), model := load_model(source))
+    settings = replace(settings, pipeline=pipeline, instruments=(), disabled=(), records=None)
+    open_model = functools.partial(
+        OpenModel, model, backend, pipeline, settings.shapes, settings.seed
+    )
     try:
         static = _static_model(model, settings)
     except (OpenShapeError, RunTimeValueError) as error:
-        require_runnable(settings.described())  # it cannot be saved, so it must run here
-        return OpenModel(model, settings, unsaveable=str(error))
+        backend.require_runnable()  # it cannot be saved, so it must run here
+        return open_model(unsaveable=str(error))
     static.origin = static.origin.named(name_for(source))
     if len(fed_inputs(model.graph)) == len(model.graph.input):
         return static
-    return ModelWithDefaults(static, OpenModel(model, settings))
-
-
-def _with_its_pipeline(settings: Settings) -> Settings:
-    """So that a script runs once, and a log is read once, however many programs there are."""
-    pipeline = settings.pipeline_for(settings.described())
-    return replace(settings, pipeline=pipeline, instruments=(), disabled=(), records=None)
+    return ModelWithDefaults(static, open_model())
 
 
 def _static_model(source: Source, settings: Settings) -> Model:
@@ -104,5 +104,7 @@ def emit(
 @enters_compiler
 def standard_pipeline(target: str = "cpu", opt_level: int = 3) -> Pipeline:
     """The passes that `compile` runs unless it is given others. It needs no GPU."""
-    described = describe_target("cuda:sm_80" if target == "cuda" else target, None, "fp32")
-    return standard_for(described, opt_level)
+    backend = backend_type(target)
+    if target not in backend.targets:
+        backend_for(target)  # which refuses it, unless it is another spelling
+    return backend.standard_pipeline(opt_level)

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from stepwell.runtime.array_files import is_saved_form
 from stepwell.runtime.errors import InputError
 from stepwell.runtime.memory import Array
 from stepwell.runtime.program import TensorSpec
@@ -79,7 +78,7 @@ def input_array(spec: TensorSpec, feed: Any, role: str = "input") -> Array:
         array = np.asarray(feed)
     except (TypeError, ValueError) as error:
         raise InputError(f"{role} {spec.name!r} is not an array ({error}). Pass {spec}.") from None
-    if array.dtype != spec.dtype and is_saved_form(array, spec.dtype):
+    if array.dtype != spec.dtype and _is_saved_form(array, spec.dtype):
         array = array.view(spec.dtype)
     if array.dtype != spec.dtype and not np.can_cast(array.dtype, spec.dtype, "equiv"):
         raise InputError(
@@ -94,3 +93,7 @@ def input_array(spec: TensorSpec, feed: Any, role: str = "input") -> Array:
     if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
         return array
     return np.array(array, spec.dtype, order="C")
+
+
+def _is_saved_form(array: Array, dtype: np.dtype[Any]) -> bool:
+    return dtype.isbuiltin == 2 and array.dtype == np.dtype(f"V{dtype.itemsize}")

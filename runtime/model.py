@@ -39,7 +39,7 @@ class Model(ABC):
     @property
     def processor(self) -> str:
         """What it runs on, in words."""
-        return f"{self._threads} thread{'s' * (self._threads != 1)}"
+        return thread_count(self._threads)
 
     @property
     def precision(self) -> str:
@@ -75,3 +75,7 @@ class Model(ABC):
     @property
     def _saved_seed(self) -> int | None:
         return self.seed if self._manifest.is_random else None
+
+
+def thread_count(threads: int) -> str:
+    return f"{threads} thread{'s' * (threads != 1)}"

@@ -1,8 +1,4 @@
-"""A compiled program: object code, and what a caller must know to call it.
-
-Both entry points have the form `int f(weights, inputs[], outputs[], scratch, pool)`.
-`prepare` takes raw weights as its inputs and fills the weights blob; `run` reads that blob.
-"""
+"""What a caller must know to call a compiled program, whatever its target."""
 
 import functools
 import hashlib
@@ -13,13 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stepwell.runtime.cpu.processor import Cpu
 from stepwell.runtime.memory import Array
-
-RUN_SYMBOL = "stepwell_main"
-PREPARE_SYMBOL = "stepwell_prepare"
-POOL_START_SYMBOL = "stepwell_pool_start"
-POOL_STOP_SYMBOL = "stepwell_pool_stop"
 
 
 @dataclass(frozen=True)
@@ -106,22 +96,3 @@ class Manifest:
     @functools.cached_property
     def is_random(self) -> bool:
         return RANDOM_KEY in self.inputs
-
-
-@dataclass(frozen=True)
-class Program:
-    manifest: Manifest
-    objects: tuple[bytes, ...]
-    """The kernels and the entry points."""
-    pool_object: bytes
-    pool_layout: str
-    """Programs with the same one can share a pool."""
-    is_parallel: bool
-    """Whether any kernel is shared among threads."""
-    threads: int
-    """How many its kernels were cut up for. Any number can run them."""
-    cpu: Cpu
-    plain_kernels: tuple[str, ...] = ()
-    """Those that no emitter took."""
-    prefix: str = ""
-    """Of every symbol that the objects define."""

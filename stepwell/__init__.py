@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, Any
 
-from stepwell.runtime.entries import import_native
 from stepwell.runtime.errors import (
     CompilerError,
     DeviceError,
@@ -13,15 +12,16 @@ from stepwell.runtime.errors import (
     UnsupportedError,
     UsageError,
 )
+from stepwell.runtime.process.entries import import_native
 
 if TYPE_CHECKING:
     from stepwell.passes.base import Pass, Upstream
     from stepwell.pipelines.compiler import compile, emit, standard_pipeline
-    from stepwell.pipelines.instruments import DumpIR, Instrument, PrintIR, Step, TimePasses
-    from stepwell.pipelines.open_model import RecompilationWarning
-    from stepwell.pipelines.pipeline import Pipeline
-    from stepwell.pipelines.session import InferenceSession, ModelMetadata, NodeArg
-    from stepwell.pipelines.session_options import (
+    from stepwell.pipelines.dynamic.open_model import RecompilationWarning
+    from stepwell.pipelines.manager.instruments import DumpIR, PrintIR, TimePasses
+    from stepwell.pipelines.manager.pipeline import Instrument, Pipeline, Step
+    from stepwell.pipelines.ort_compat.session import InferenceSession, ModelMetadata, NodeArg
+    from stepwell.pipelines.ort_compat.session_options import (
         ExecutionMode,
         ExecutionOrder,
         GraphOptimizationLevel,
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from stepwell.pipelines.tuning.tuner import tune
     from stepwell.runtime.loading import load
     from stepwell.runtime.model import Model
-    from stepwell.tools.quantizing.quantizer import quantize
+    from stepwell.tools.quantize.quantizer import quantize
 
 __version__ = "0.1.0"
 __all__ = [
@@ -79,7 +79,9 @@ __all__ = [
 
 # Importing MLIR takes half a second, so each name is loaded when it is first used.
 _HOMES = {
-    **dict.fromkeys(["InferenceSession", "ModelMetadata", "NodeArg"], "pipelines.session"),
+    **dict.fromkeys(
+        ["InferenceSession", "ModelMetadata", "NodeArg"], "pipelines.ort_compat.session"
+    ),
     **dict.fromkeys(
         [
             "ExecutionMode",
@@ -92,17 +94,15 @@ _HOMES = {
             "get_device",
             "set_default_logger_severity",
         ],
-        "pipelines.session_options",
+        "pipelines.ort_compat.session_options",
     ),
-    "RecompilationWarning": "pipelines.open_model",
+    "RecompilationWarning": "pipelines.dynamic.open_model",
     **dict.fromkeys(["Pass", "Upstream"], "passes.base"),
     **dict.fromkeys(["compile", "emit", "standard_pipeline"], "pipelines.compiler"),
-    **dict.fromkeys(
-        ["DumpIR", "Instrument", "PrintIR", "Step", "TimePasses"], "pipelines.instruments"
-    ),
-    "Pipeline": "pipelines.pipeline",
+    **dict.fromkeys(["DumpIR", "PrintIR", "TimePasses"], "pipelines.manager.instruments"),
+    **dict.fromkeys(["Instrument", "Pipeline", "Step"], "pipelines.manager.pipeline"),
     "tune": "pipelines.tuning.tuner",
-    "quantize": "tools.quantizing.quantizer",
+    "quantize": "tools.quantize.quantizer",
     "load": "runtime.loading",
     "Model": "runtime.model",
 }

@@ -7,11 +7,11 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from stepwell.dialects.onnx.editing import declared_like
-from stepwell.dialects.onnx.signature import fed_inputs
-from stepwell.dialects.onnx.validation import default_opset, require_supported_operators
+from stepwell.dialects.onnx.conversion.validation import default_opset, require_supported_operators
+from stepwell.dialects.onnx.loading.editing import declared_like
+from stepwell.dialects.onnx.loading.signature import fed_inputs
+from stepwell.pipelines.backends.registry import backend_for
 from stepwell.pipelines.compiler import compile
-from stepwell.pipelines.targets import describe_target
 from stepwell.runtime.errors import InputError, StepwellError, UsageError
 from stepwell.runtime.model import Model
 
@@ -35,7 +35,7 @@ class Backend(base.Backend):
         """Whether "CPU", "CUDA" or "CUDA:1" can be used on this machine."""
         try:
             options = _options_for(device)
-            describe_target(options["target"], None, "fp32", options["device"])
+            backend_for(**options)
         except StepwellError:
             return False
         return True
@@ -72,7 +72,9 @@ class Backend(base.Backend):
         outputs = [make.make_empty_tensor_value_info(name) for name in node.output if name]
         opset = make.make_opsetid("", kwargs.pop("opset_version", onnx.defs.onnx_opset_version()))
         graph = make.make_graph([node], node.op_type, described, outputs)
-        return cls.run_model(make.make_model(graph, opset_imports=[opset]), arrays, device, **kwargs)
+        return cls.run_model(
+            make.make_model(graph, opset_imports=[opset]), arrays, device, **kwargs
+        )
 
 
 def _options_for(device: str) -> dict[str, Any]:

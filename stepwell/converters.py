@@ -1,21 +1,12 @@
 """What a converter for a custom operator is written with: see docs/adding-an-operator.md."""
 
 import stepwell.dialects.onnx.operators  # noqa: F401  (first, so that a user's converter wins)
+from stepwell.dialects.ir.casts import cast
+from stepwell.dialects.ir.tensor import Tensor, reshape
 from stepwell.dialects.linalg import Point, compute, reduce, transpose
-from stepwell.dialects.onnx.conversion import call, expand
-from stepwell.dialects.onnx.node import Node, converts
-from stepwell.dialects.scalar import (
-    Const,
-    Expr,
-    Index,
-    apply,
-    cast,
-    compare,
-    maximum,
-    minimum,
-    select,
-)
-from stepwell.dialects.tensor import Tensor, reshape
+from stepwell.dialects.onnx.conversion.graph import call, expand
+from stepwell.dialects.onnx.conversion.node import Node, converts
+from stepwell.dialects.scalar import Const, Expr, Index, apply, compare, maximum, minimum, select
 
 __all__ = [
     "Const",

@@ -5,11 +5,11 @@ import pytest
 
 import stepwell
 from support import models, windows
-from support.referee import assert_agree, check
+from support.reference import assert_agree, check
 
 
 @pytest.mark.parametrize("path", models.CASE_PATHS, ids=lambda p: p.stem)
-def test_every_level_agrees_with_the_referee(path):
+def test_every_level_agrees_with_the_reference(path):
     has_nan = path.stem.startswith("nan-")  # which -O4 assumes away
     check(models.load_case(path), levels=range(4 if has_nan else 5))
 
@@ -22,7 +22,7 @@ def test_conv3d_at_full_size():
 
 
 def test_upsampling_at_full_size():
-    """The referee computes the top left and the bottom right corner of the 1.8 GB."""
+    """The reference computes the top left and the bottom right corner of the 1.8 GB."""
     case = models.load_case(models.CASES / "founding/depthwise-deconv-upsample16.onnxtxt", False)
     output = stepwell.compile(case.model).run(case.feeds)["y"]
     assert output.shape == (1, 3, 12288, 12288)

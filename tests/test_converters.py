@@ -9,7 +9,7 @@ import pytest
 
 import stepwell
 from stepwell.converters import call, converts
-from stepwell.dialects.onnx.node import CONVERTERS
+from stepwell.dialects.onnx.conversion.node import CONVERTERS
 from support.models import graph
 
 

@@ -15,9 +15,9 @@ import pytest
 from markdown_it import MarkdownIt
 
 from simulator.installing import simulated_gpu
-from stepwell.dialects.onnx.node import CONVERTERS
-from stepwell.pipelines import peaks
-from stepwell.pipelines.pipeline_text import python_passes
+from stepwell.dialects.onnx.conversion.node import CONVERTERS
+from stepwell.pipelines.manager.pipeline_text import python_passes
+from stepwell.pipelines.profiling import peaks
 from stepwell.pipelines.tuning import tuner
 from stepwell.tools.main import _parser, main
 from support.bundles import require_tools

@@ -7,7 +7,7 @@ import pytest
 
 import stepwell
 from support.models import graph
-from support.referee import check
+from support.reference import check
 from support.sweeps import RUNNABLE_TARGETS
 
 FUNCTIONS = {"Exp": np.exp, "Tanh": np.tanh, "Erf": np.vectorize(math.erf)}

@@ -7,8 +7,18 @@ import warnings
 from collections.abc import Sequence
 
 import stepwell
-from stepwell.runtime.stacks import with_ample_stack
-from stepwell.tools import bench, blame, compile, inspect, opt, profile, quantize, run, tune
+from stepwell.runtime.process.stacks import with_ample_stack
+from stepwell.tools.commands import (
+    bench,
+    blame,
+    compile,
+    inspect,
+    opt,
+    profile,
+    quantize,
+    run,
+    tune,
+)
 
 _BAD_INPUT, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
 

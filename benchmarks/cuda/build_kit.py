@@ -16,7 +16,8 @@ CONTRACTIONS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 COPIED = {
     "stepwell/__init__.py": ROOT / "stepwell/__init__.py",
     "stepwell/runtime": ROOT / "runtime",
-    **{f"stepwell/{name}": ROOT / name for name in ("dialects/__init__.py", "dialects/formats.py")},
+    # Without the packages' own modules, which load MLIR.
+    "stepwell/dialects/ir/formats.py": ROOT / "dialects/ir/formats.py",
     "support": ROOT / "tests/support",
     "cases": ROOT / "tests/cases",
     **{name: ROOT / "examples" / name for name in ("networks.py", "layers.py")},

@@ -18,7 +18,7 @@ from kit_models import LARGE, TIMED_NETWORKS, UPSAMPLING, initializers, make_cas
 
 import stepwell
 from stepwell.runtime.cuda.device import open_device
-from support.referee import assert_agree, expected_outputs
+from support.reference import assert_agree, expected_outputs
 
 BUNDLES = Path(__file__).resolve().parent / "bundles"
 STEPS = ("check", "time", "sanitize")
@@ -34,11 +34,11 @@ def runnable_bundles(name: str) -> Iterator[tuple[Path, str]]:
             yield folder, precision
 
 
-def check(names: list[str], with_referee: bool) -> bool:
+def check(names: list[str], with_reference: bool) -> bool:
     faults = runs = 0
     for name in names:
         case = make_case(name)
-        expected = expected_outputs(case) if with_referee else None
+        expected = expected_outputs(case) if with_reference else None
         for folder, precision in runnable_bundles(name):
             runs += 1
             try:
@@ -78,7 +78,7 @@ def sanitize(names: list[str]) -> bool:
         print("compute-sanitizer was not found")
         return False
     small = [name for name in names if name not in LARGE]
-    rerun = [sys.executable, __file__, "--steps", "check", "--no-referee", "--models"]
+    rerun = [sys.executable, __file__, "--steps", "check", "--no-reference", "--models"]
     chosen = {
         "memcheck": small,
         "racecheck": [name for name in small if name not in TIMED_NETWORKS],
@@ -96,7 +96,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS)
     parser.add_argument("--models", nargs="+", choices=built, default=built, metavar="NAME")
-    parser.add_argument("--no-referee", action="store_true", help="only run each bundle")
+    parser.add_argument("--no-reference", action="store_true", help="only run each bundle")
     options = parser.parse_args(arguments)
     try:
         device = open_device(0)
@@ -104,7 +104,7 @@ def main(arguments: list[str] | None = None) -> int:
         parser.exit(2, f"{error}\n")
     print(f"{device.name}, sm_{device.architecture}", flush=True)
     steps = {
-        "check": lambda names: check(names, not options.no_referee),
+        "check": lambda names: check(names, not options.no_reference),
         "time": time,
         "sanitize": sanitize,
     }

@@ -7,7 +7,7 @@ from support.models import Case, graph
 
 
 def _with_any_codes(case: Case) -> Case:
-    """Over each type's whole range. ONNX Runtime may saturate there, so it is not the referee."""
+    """Over each type's whole range. ONNX Runtime may saturate there, so it is not the reference."""
     generator = np.random.default_rng(0)
 
     def codes(like: np.ndarray) -> np.ndarray:

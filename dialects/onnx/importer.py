@@ -5,13 +5,13 @@ from mlir import ir
 
 import stepwell.dialects.onnx.operators  # noqa: F401  (registers the converters)
 from stepwell.dialects.builtin import new_context
-from stepwell.dialects.onnx import validation
-from stepwell.dialects.onnx.builder import MainBuilder
-from stepwell.dialects.onnx.conversion import convert_node
-from stepwell.dialects.onnx.cuts import RunTimeValueError
-from stepwell.dialects.onnx.library import Library, domain_of
-from stepwell.dialects.onnx.scope import Scope
-from stepwell.dialects.onnx.signature import OpenShapeError, Shapes, bind_inputs
+from stepwell.dialects.onnx.conversion import validation
+from stepwell.dialects.onnx.conversion.builder import MainBuilder
+from stepwell.dialects.onnx.conversion.cuts import RunTimeValueError
+from stepwell.dialects.onnx.conversion.graph import convert_node
+from stepwell.dialects.onnx.conversion.scope import Scope
+from stepwell.dialects.onnx.loading.library import Library, domain_of
+from stepwell.dialects.onnx.loading.signature import OpenShapeError, Shapes, bind_inputs
 from stepwell.runtime.errors import ModelError
 from stepwell.runtime.program import Weights
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 from stepwell.dialects.builtin import INT64
-from stepwell.dialects.onnx.cuts import RegionValueError
-from stepwell.dialects.onnx.node import Node
+from stepwell.dialects.ir.casts import cast
+from stepwell.dialects.ir.subscripts import clamped
+from stepwell.dialects.ir.tensor import Tensor
+from stepwell.dialects.onnx.conversion.cuts import RegionValueError
+from stepwell.dialects.onnx.conversion.node import Node
 from stepwell.dialects.onnx.regions import LoopBuilder, Walk, are_alike, iteration_number
-from stepwell.dialects.scalar import cast
-from stepwell.dialects.subscripts import clamped
-from stepwell.dialects.tensor import Tensor
 
 Rows: TypeAlias = Sequence[tuple[Tensor, Walk]]
 Step: TypeAlias = Callable[[list[Tensor], list[Tensor]], tuple[Sequence[Tensor], Rows]]

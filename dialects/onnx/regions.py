@@ -11,14 +11,14 @@ from dataclasses import dataclass, replace
 
 from mlir import ir
 
-from stepwell.dialects import affine, control
 from stepwell.dialects.builtin import INT32, INT64, Shape, create, is_used
-from stepwell.dialects.control import Row
+from stepwell.dialects.ir import affine, control
+from stepwell.dialects.ir.control import Row
+from stepwell.dialects.ir.tensor import Concat, Slice, Tensor, empty, filled, reshape
 from stepwell.dialects.linalg import compute
-from stepwell.dialects.onnx.builder import MainBuilder, latest_status
-from stepwell.dialects.onnx.sequence import has_sequence
+from stepwell.dialects.onnx.conversion.builder import MainBuilder, latest_status
+from stepwell.dialects.onnx.conversion.sequence import has_sequence
 from stepwell.dialects.scalar import Const, compare
-from stepwell.dialects.tensor import Concat, Slice, Tensor, empty, filled, reshape
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Which kernels the CPU's emitters take."""
 
-from stepwell.dialects.func import Function
+from stepwell.dialects.ir.func import Function
 from stepwell.passes.nests.chain import Chain
 from stepwell.passes.nests.nest import Nest
 from stepwell.passes.nests.reader import Declined, ScatterLoop, read_parts

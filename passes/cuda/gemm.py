@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from stepwell.dialects.affine import Affine
 from stepwell.dialects.builtin import FLOAT32, INT32, DType
-from stepwell.dialects.contraction import Product
-from stepwell.dialects.device import PIECE_BYTES
+from stepwell.dialects.ir.affine import Affine, ceil_div
 from stepwell.dialects.linalg import Generic
-from stepwell.dialects.window import ceil_div
+from stepwell.dialects.targets.device import PIECE_BYTES
+from stepwell.dialects.views.contraction import Product
 from stepwell.passes.nests.nest import Access, Nest
 from stepwell.passes.nests.repacking import planned_nest
 

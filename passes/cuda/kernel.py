@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from stepwell.dialects.affine import Affine
-from stepwell.dialects.func import Function
+from stepwell.dialects.ir.affine import Affine
+from stepwell.dialects.ir.func import Function
 from stepwell.dialects.scalar import indices_of
 from stepwell.passes.cuda.gemm import Gemm
 from stepwell.passes.nests.chain import Chain

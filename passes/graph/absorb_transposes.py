@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 from mlir import ir
 
-from stepwell.dialects import affine
 from stepwell.dialects.builtin import before, erase_unused, users
+from stepwell.dialects.ir import affine
 from stepwell.dialects.linalg import Generic
 from stepwell.passes.base import Pass
 from stepwell.passes.graph.rewriting import (

@@ -12,23 +12,17 @@ from dataclasses import dataclass, replace
 
 from mlir import ir
 
-from stepwell.dialects import affine, control
 from stepwell.dialects.builtin import (
-    FLOAT32,
     before,
     erase_unused,
     free_values,
     nested_operations,
     operations,
 )
-from stepwell.dialects.contraction import Contraction, Convolution
-from stepwell.dialects.device import PIECE_BYTES, Gpu
-from stepwell.dialects.func import Function
-from stepwell.dialects.layout import Order, inverse, moved_last, permuted
-from stepwell.dialects.linalg import Generic, transpose
-from stepwell.dialects.machine import Machine
-from stepwell.dialects.scalar import Expr, loops_of, rewrite
-from stepwell.dialects.tensor import (
+from stepwell.dialects.ir import affine, control
+from stepwell.dialects.ir.func import Function
+from stepwell.dialects.ir.layout import Order, inverse, moved_last, permuted
+from stepwell.dialects.ir.tensor import (
     Concat,
     Load,
     Pad,
@@ -40,9 +34,13 @@ from stepwell.dialects.tensor import (
     reshape,
     reshape_groups,
 )
+from stepwell.dialects.linalg import Generic, transpose
+from stepwell.dialects.scalar import Expr, loops_of, rewrite
+from stepwell.dialects.views.contraction import Contraction, Convolution
 from stepwell.passes.base import Pass
 from stepwell.passes.graph.outlining import is_repeatable
 from stepwell.passes.graph.rewriting import constant_values, is_whole, main_function, read_transpose
+from stepwell.passes.target_info import target_info
 from stepwell.runtime.errors import UsageError
 
 _NAMED_LAYOUTS = ("auto", "channels-last", "channels-first")
@@ -76,8 +74,7 @@ class AssignLayouts(Pass):
         return tuple(map(_AXES[rank - 3].index, self.layout.lower()))
 
     def apply(self, module: ir.Module) -> None:
-        main, on_gpu = main_function(module), Gpu.is_attached_to(module)
-        few = PIECE_BYTES // FLOAT32.itemsize if on_gpu else Machine.of(module).lanes(FLOAT32) // 2
+        main, few = main_function(module), target_info(module).few_channels
         _Assignment(main, few, self.order_for).visit_block(main.block)
         erase_unused(main.block)
 

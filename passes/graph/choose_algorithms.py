@@ -1,19 +1,17 @@
-"""Notes an algorithm on the layers that have a tuned one, in place of the passes' estimates."""
+"""Writes an algorithm on the layers that have a tuned one, in place of the passes' estimates."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from mlir import ir
 
-from stepwell.dialects.contraction import Contraction, Convolution
-from stepwell.dialects.device import Gpu
+from stepwell.dialects.views.contraction import Contraction, Convolution
 from stepwell.passes.algorithm import Algorithm, layer_key
 from stepwell.passes.base import Pass
-from stepwell.passes.cpu.algorithm_space import CpuAlgorithms
-from stepwell.passes.cuda.algorithm_space import GpuAlgorithms
 from stepwell.passes.graph.rewriting import constant_values, main_function, reductions
 from stepwell.passes.graph.winograd import winograd_shape
 from stepwell.passes.space import Space
+from stepwell.passes.target_info import target_info
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class ChooseAlgorithms(Pass):
-    """`winograd`, `pack-weights` and `split-reductions` follow the notes, and remove them."""
+    """`winograd`, `pack-weights` and `split-reductions` follow the attributes, and remove them."""
 
     name = "choose-algorithms"
     choose: Callable[[Layer], Algorithm | None] | None = field(default=None, repr=False)
@@ -41,16 +39,12 @@ class ChooseAlgorithms(Pass):
 
 
 def layers(module: ir.Module, with_winograd: bool = True) -> Iterator[Layer]:
-    main = main_function(module)
+    main, target = main_function(module), target_info(module)
     constants = constant_values(main)
     for op, generic in reductions(main):
         if (contraction := Contraction.of(generic)) is None or op.result in constants:
             continue
         convolution = Convolution.of(generic) if with_winograd else None
-        shape = winograd_shape(convolution, constants, module) if convolution else None
-        space = (
-            GpuAlgorithms(generic, shape, module)
-            if Gpu.is_attached_to(module)
-            else CpuAlgorithms(contraction, constants, shape, module)
-        )
-        yield Layer(op, layer_key(generic, constants), space)
+        shape = winograd_shape(convolution, constants, target) if convolution else None
+        if space := target.algorithm_space(contraction, constants, shape):
+            yield Layer(op, layer_key(generic, constants), space)

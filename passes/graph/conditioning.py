@@ -9,11 +9,12 @@ from collections.abc import Iterator
 
 from mlir import ir
 
-from stepwell.dialects import control, winograd
+from stepwell.dialects.algorithms import winograd
 from stepwell.dialects.builtin import nested_operations
+from stepwell.dialects.ir import control
+from stepwell.dialects.ir.tensor import Load
 from stepwell.dialects.linalg import Generic
 from stepwell.dialects.scalar import Apply, Const, Expr, walk
-from stepwell.dialects.tensor import Load
 
 _COMPARISON, _ROUNDING = "a comparison", "a rounding"
 _ROOT, _LOGARITHM, _DIVISOR = "a root", "a logarithm", "a divisor"
@@ -55,7 +56,7 @@ def _readers(value: ir.Value) -> Iterator[ir.Operation]:
 def _passed_on(op: ir.Operation, generic: Generic | None) -> list[ir.Value]:
     if generic:
         is_sum = generic.reduction and generic.reduction.kind in ("add", "mul")
-        return [] if is_sum or winograd.NOTE in generic.notes else [op.result]
+        return [] if is_sum or winograd.ATTRIBUTE in generic.attributes else [op.result]
     holder = op.parent if op.name in ("scf.yield", "scf.condition") else op
     states = [each for body in control.bodies(holder) for each in body.arguments]
     tensors = (each for each in (*holder.results, *states) if isinstance(each.type, ir.ShapedType))
@@ -69,7 +70,7 @@ def _in_regions(op: ir.Operation) -> str | None:
 
 
 def _in_formula(generic: Generic, source: ir.Value) -> str | None:
-    if winograd.NOTE in generic.notes:
+    if winograd.ATTRIBUTE in generic.attributes:
         return None
     nodes, reached = list(walk(generic.body)), set[Expr]()
     for node in nodes:

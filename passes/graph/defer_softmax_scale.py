@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 
 from mlir import ir
 
-from stepwell.dialects import affine
 from stepwell.dialects.builtin import before, body, erase_unused, operations, users
-from stepwell.dialects.contraction import Contraction
-from stepwell.dialects.device import Gpu
+from stepwell.dialects.ir import affine
+from stepwell.dialects.ir.tensor import Load, Tensor
 from stepwell.dialects.linalg import Generic
 from stepwell.dialects.scalar import Apply, Const, decay_argument, loops_of
-from stepwell.dialects.tensor import Load, Tensor
+from stepwell.dialects.views.contraction import Contraction
 from stepwell.passes.base import Pass
 from stepwell.passes.graph.rewriting import (
     constant_values,
@@ -19,6 +18,7 @@ from stepwell.passes.graph.rewriting import (
     reductions,
     replace_result,
 )
+from stepwell.passes.target_info import target_info
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,9 @@ class DeferSoftmaxScale(Pass):
 
     def apply(self, module: ir.Module) -> None:
         main = main_function(module)
-        if Gpu.is_attached_to(module) or not any(map(_is_decay, main.graph_operations)):
+        if not target_info(module).fuses_attention or not any(
+            map(_is_decay, main.graph_operations)
+        ):
             return
         constants = constant_values(main)
         for op, generic in reductions(main):

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from stepwell.dialects import affine
-from stepwell.dialects.affine import Affine
 from stepwell.dialects.builtin import erase_unused, users
-from stepwell.dialects.contraction import Contraction
+from stepwell.dialects.ir import affine
+from stepwell.dialects.ir.affine import Affine
+from stepwell.dialects.ir.tensor import Load, Tensor
 from stepwell.dialects.linalg import Generic
 from stepwell.dialects.scalar import Apply, Const, Expr, apply, map_indices
-from stepwell.dialects.tensor import Load, Tensor
+from stepwell.dialects.views.contraction import Contraction
 from stepwell.passes.base import Pass
 from stepwell.passes.graph.rewriting import (
     constant_values,
@@ -19,7 +19,7 @@ from stepwell.passes.graph.rewriting import (
     replace_result,
 )
 
-NOTE = "scales"  # on the folded op: "shifted", or "scaled" if it only multiplies and divides
+ATTRIBUTE = "scales"  # on the folded op: "shifted", or "scaled" if it only multiplies and divides
 _SCALES = ("arith.mulf", "arith.divf")
 _SHIFTS = ("arith.addf", "arith.subf")
 _COMMUTATIVE = ("arith.mulf", "arith.addf")
@@ -51,7 +51,7 @@ class FoldScales(Pass):
 
 
 @dataclass(frozen=True)
-class _Step:
+class _ScaleOp:
     """`previous op operand`, where the operand is a constant for each feature."""
 
     generic_op: ir.Operation
@@ -65,8 +65,8 @@ class _Step:
         return apply(self.op, value, map_indices(self.operand, at_feature))
 
 
-def _chain_after(op: ir.Operation, feature: int, constants: set[ir.Value]) -> list[_Step]:
-    chain: list[_Step] = []
+def _chain_after(op: ir.Operation, feature: int, constants: set[ir.Value]) -> list[_ScaleOp]:
+    chain: list[_ScaleOp] = []
     while len(consumers := users(op.result)) == 1:
         step = _read_step(consumers[0], Tensor.of(op.result), feature, constants)
         if step is None:
@@ -78,7 +78,7 @@ def _chain_after(op: ir.Operation, feature: int, constants: set[ir.Value]) -> li
 
 def _read_step(
     op: ir.Operation, previous: Tensor, feature: int, constants: set[ir.Value]
-) -> _Step | None:
+) -> _ScaleOp | None:
     generic = Generic.of(op)
     if generic is None or generic.window or generic.shape != previous.shape:
         return None
@@ -87,7 +87,7 @@ def _read_step(
     for value, operand in [body.operands, body.operands[::-1]][: 1 + (body.op in _COMMUTATIVE)]:
         is_previous = isinstance(value, Load) and value.tensor == previous and value.is_identity
         if is_previous and _is_per_feature(operand, feature, constants):
-            return _Step(op, body.op, operand)
+            return _ScaleOp(op, body.op, operand)
     return None
 
 
@@ -99,11 +99,11 @@ def _is_per_feature(operand: Expr, feature: int, constants: set[ir.Value]) -> bo
     return operand.map is not None and all(index.loops <= {feature} for index in operand.map)
 
 
-def _fold(sums: Tensor, feature: int, chain: list[_Step]) -> None:
+def _fold(sums: Tensor, feature: int, chain: list[_ScaleOp]) -> None:
     value = sums[affine.loops(sums.rank)]
     for step in chain:
         value = step.applied_to(value, affine.loop(feature))
-    notes = {NOTE: "shifted" if any(step.op in _SHIFTS for step in chain) else "scaled"}
+    attributes = {ATTRIBUTE: "shifted" if any(step.op in _SHIFTS for step in chain) else "scaled"}
     last, location = chain[-1].generic_op, [step.generic_op.location for step in chain]
     with ir.InsertionPoint(last), ir.Location.fused(location):
-        replace_result(last, Generic(sums.shape, value, notes=notes).build())
+        replace_result(last, Generic(sums.shape, value, attributes=attributes).build())

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from stepwell.dialects import control, func
 from stepwell.dialects.builtin import (
     erase_unused,
     free_values,
@@ -13,7 +12,8 @@ from stepwell.dialects.builtin import (
     producer,
     users,
 )
-from stepwell.dialects.func import Function
+from stepwell.dialects.ir import control, func
+from stepwell.dialects.ir.func import Function
 from stepwell.passes.base import Pass
 from stepwell.passes.graph.outlining import Copier, is_repeatable
 from stepwell.passes.graph.rewriting import constant_values, main_function

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 
 from mlir import ir
 
-from stepwell.dialects import control, func
 from stepwell.dialects.builtin import (
     clone,
     free_values,
@@ -14,8 +13,9 @@ from stepwell.dialects.builtin import (
     producer,
     set_attribute,
 )
-from stepwell.dialects.func import Function
-from stepwell.dialects.tensor import read_movement
+from stepwell.dialects.ir import control, func
+from stepwell.dialects.ir.func import Function
+from stepwell.dialects.ir.tensor import read_movement
 from stepwell.runtime.errors import UsageError
 
 UNNAMED = "unnamed"  # a kernel, until its content names it
@@ -97,11 +97,11 @@ class KernelTable:
         ops: Sequence[ir.Operation],
         results: Sequence[ir.Value],
         kind: str,
-        notes: Mapping[ir.Value, Mapping[str, object]] | None = None,
+        attributes: Mapping[ir.Value, Mapping[str, object]] | None = None,
     ) -> None:
         """Call a kernel, after the last of `ops`, in place of `results`. The ops stay, unused.
 
-        `notes` go on the ops in the kernel that compute those values.
+        `attributes` go on the ops in the kernel that compute those values.
         """
         copier = Copier(self.new_function(), self.by_name)
         for op in ops:
@@ -110,9 +110,9 @@ class KernelTable:
             elif func.DECLINED in (copy := copier.copy(op)).attributes:
                 del copy.attributes[func.DECLINED]
         _require_tensors(copier.sources)
-        for value, listed in (notes or {}).items():
-            for note, content in listed.items():
-                set_attribute(copier.value(value).owner, f"stepwell.{note}", content)
+        for value, listed in (attributes or {}).items():
+            for attribute, content in listed.items():
+                set_attribute(copier.value(value).owner, f"stepwell.{attribute}", content)
         copier.target.finish([copier.value(result) for result in results])
         name = self.intern(copier.target, kind)
         location = ir.Location.fused([op.location for op in ops])

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from stepwell.dialects import control
 from stepwell.dialects.builtin import before, erase_unused, operations
+from stepwell.dialects.ir import control
+from stepwell.dialects.ir.tensor import Tensor
 from stepwell.dialects.linalg import compute
 from stepwell.dialects.scalar import compare, select
-from stepwell.dialects.tensor import Tensor
 from stepwell.passes.base import Pass
 from stepwell.passes.graph.rewriting import main_function
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 
 from mlir import ir
 
-from stepwell.dialects import affine, func
 from stepwell.dialects.builtin import (
     INT8,
     before,
@@ -14,11 +13,12 @@ from stepwell.dialects.builtin import (
     get_attribute,
     set_attribute,
 )
-from stepwell.dialects.func import Function
-from stepwell.dialects.layout import Order, permuted
+from stepwell.dialects.ir import affine, func
+from stepwell.dialects.ir.func import Function
+from stepwell.dialects.ir.layout import Order, permuted
+from stepwell.dialects.ir.tensor import Load, Tensor
 from stepwell.dialects.linalg import Generic, Reduction
 from stepwell.dialects.scalar import Expr, loops_of
-from stepwell.dialects.tensor import Load, Tensor
 from stepwell.runtime.errors import ModelError
 
 

@@ -8,14 +8,13 @@ from dataclasses import dataclass, replace
 
 from mlir import ir
 
-from stepwell.dialects import affine
-from stepwell.dialects.affine import Affine
 from stepwell.dialects.builtin import before, erase_unused
-from stepwell.dialects.contraction import Convolution, Product, SlidingAxis
+from stepwell.dialects.ir import affine
+from stepwell.dialects.ir.affine import Affine, ceil_div
+from stepwell.dialects.ir.tensor import Pad, Spread, Tensor
 from stepwell.dialects.linalg import Point, compute
 from stepwell.dialects.scalar import Const, Expr
-from stepwell.dialects.tensor import Pad, Spread, Tensor
-from stepwell.dialects.window import ceil_div
+from stepwell.dialects.views.contraction import Convolution, Product, SlidingAxis
 from stepwell.passes.base import Pass
 from stepwell.passes.graph.rewriting import decline, main_function, reductions, replace_result
 

@@ -4,17 +4,15 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from stepwell.dialects import affine
-from stepwell.dialects.affine import Affine
+from stepwell.dialects.algorithms.winograd import ConvolutionShape
 from stepwell.dialects.builtin import FLOAT32, before, erase_unused
-from stepwell.dialects.contraction import Contraction
-from stepwell.dialects.device import Gpu
+from stepwell.dialects.ir import affine
+from stepwell.dialects.ir.affine import Affine
+from stepwell.dialects.ir.tensor import Load, Pad, Tensor, reshape
 from stepwell.dialects.linalg import Point, compute, reduce
 from stepwell.dialects.scalar import Const, Expr
-from stepwell.dialects.tensor import Load, Pad, Tensor, reshape
-from stepwell.dialects.winograd import ConvolutionShape
+from stepwell.dialects.views.contraction import Contraction
 from stepwell.passes.base import Pass
-from stepwell.passes.cpu.winograd_cost import choose_algorithm
 from stepwell.passes.graph.conditioning import ill_conditioned_use
 from stepwell.passes.graph.rewriting import (
     constant_values,
@@ -22,6 +20,7 @@ from stepwell.passes.graph.rewriting import (
     reductions,
     replace_result,
 )
+from stepwell.passes.target_info import target_info
 
 _LOOPS = affine.loops(9)
 _BATCH, _DEPTH, _ROW, _COLUMN, _FEATURE, _DEPTH_TAP, _ROW_TAP, _COLUMN_TAP, _CHANNEL = _LOOPS
@@ -34,9 +33,7 @@ class UnfoldDepth(Pass):
     name = "unfold-depth"
 
     def apply(self, module: ir.Module) -> None:
-        if Gpu.is_attached_to(module):  # there the copy would be one more kernel, through memory
-            return
-        main = main_function(module)
+        main, target = main_function(module), target_info(module)
         constants = constant_values(main)
         for op, generic in reductions(main, least_loops=4):
             layer = Contraction.of(generic)
@@ -44,7 +41,7 @@ class UnfoldDepth(Pass):
                 batch, depth, height, width, features = generic.shape
                 taps, *_, channels = generic.window
                 shape = ConvolutionShape(batch * depth, height, width, taps * channels, features)
-                pays = choose_algorithm(shape, module, is_copied=True)
+                pays = target.choose_winograd(shape, is_copied=True)
                 if pays and not ill_conditioned_use(op.result):
                     with before(op):
                         replace_result(op, reshape(_planar(layer, shape), generic.shape))

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from mlir import ir
 
-from stepwell.dialects import affine
+from stepwell.dialects.algorithms.toom_cook import transforms
+from stepwell.dialects.algorithms.winograd import (
+    TILES,
+    ConvolutionShape,
+    WinogradLayer,
+    spelled_kernel,
+)
+from stepwell.dialects.algorithms.winograd_guard import Guard
 from stepwell.dialects.builtin import FLOAT32, before, erase_unused
-from stepwell.dialects.contraction import Convolution
-from stepwell.dialects.device import Gpu
+from stepwell.dialects.ir import affine
+from stepwell.dialects.ir.tensor import Pad, Tensor, dense
 from stepwell.dialects.linalg import Point, compute, reduce
 from stepwell.dialects.scalar import Const, Expr
-from stepwell.dialects.tensor import Pad, Tensor, dense
-from stepwell.dialects.toom_cook import transforms
-from stepwell.dialects.winograd import TILES, ConvolutionShape, WinogradLayer
-from stepwell.dialects.winograd_guard import Guard
+from stepwell.dialects.views.contraction import Convolution
 from stepwell.passes.algorithm import Algorithm
 from stepwell.passes.base import Pass
-from stepwell.passes.cpu import winograd_cost as cpu_cost
-from stepwell.passes.cuda import winograd_cost as gpu_cost
 from stepwell.passes.graph.conditioning import ill_conditioned_use
 from stepwell.passes.graph.rewriting import (
     constant_values,
@@ -30,9 +32,8 @@ from stepwell.passes.graph.rewriting import (
     reductions,
     replace_result,
 )
+from stepwell.passes.target_info import TargetInfo, target_info
 from stepwell.runtime.errors import UsageError
-
-AlgorithmChooser = Callable[[ConvolutionShape, ir.Module], WinogradLayer | None]
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,7 @@ class Winograd(Pass):
 
     name = "winograd"
     tile: int = 0
-    """2 to 6 is used for every layer that can take it. 0 leaves it to `choose`."""
-    choose: AlgorithmChooser | None = field(default=None, repr=False)
-    """By default, the target's estimate of cycles."""
+    """2 to 6 is used for every layer that can take it. 0 leaves it to the target's estimate."""
 
     def __post_init__(self) -> None:
         if self.tile not in (0, *TILES):
@@ -52,16 +51,16 @@ class Winograd(Pass):
             )
 
     def apply(self, module: ir.Module) -> None:
-        main = main_function(module)
+        main, target = main_function(module), target_info(module)
         constants = constant_values(main)
         for op, generic in reductions(main, least_loops=2):
             if (convolution := Convolution.of(generic)) is None:
                 continue
-            noted = Algorithm.of(generic)
-            if obstacle := _obstacle(convolution, constants, module):
+            tuned = Algorithm.of(generic)
+            if obstacle := _obstacle(convolution, constants, target):
                 decline(op, f"no Winograd: {obstacle}")
-            elif not (layer := self._layer_for(_shape_of(convolution), noted, module)):
-                how = "was measured" if noted else "is estimated"
+            elif not (layer := self._layer_for(_shape_of(convolution), tuned, target)):
+                how = "was measured" if tuned else "is estimated"
                 decline(op, f"no Winograd: the direct algorithm {how} to be faster")
             elif use := ill_conditioned_use(op.result):
                 decline(op, f"no Winograd: the result reaches {use}")
@@ -71,48 +70,47 @@ class Winograd(Pass):
         erase_unused(main.block)
 
     def _layer_for(
-        self, shape: ConvolutionShape, noted: Algorithm | None, module: ir.Module
+        self, shape: ConvolutionShape, tuned: Algorithm | None, target: TargetInfo[Any]
     ) -> WinogradLayer | None:
-        costs = gpu_cost if Gpu.is_attached_to(module) else cpu_cost
-        if (chosen := Algorithm(self.tile) if self.tile in shape.tiles else noted) is None:
-            return (self.choose or costs.choose_algorithm)(shape, module)
+        if (chosen := Algorithm(self.tile) if self.tile in shape.tiles else tuned) is None:
+            return target.choose_winograd(shape)
         if not chosen.tile:
             return None
-        usual: WinogradLayer = costs.layer_with_tile(shape, chosen.tile, module)
+        usual = target.winograd_layer(shape, chosen.tile)
         return replace(usual, chunk=chosen.chunk or usual.chunk, panel=chosen.panel or usual.panel)
 
 
 def winograd_shape(
-    convolution: Convolution, constants: set[ir.Value], module: ir.Module
+    convolution: Convolution, constants: set[ir.Value], target: TargetInfo[Any]
 ) -> ConvolutionShape | None:
     """None for a layer that Winograd cannot take."""
-    return None if _obstacle(convolution, constants, module) else _shape_of(convolution)
+    return None if _obstacle(convolution, constants, target) else _shape_of(convolution)
 
 
-def _obstacle(convolution: Convolution, constants: set[ir.Value], module: ir.Module) -> str | None:
+def _obstacle(
+    convolution: Convolution, constants: set[ir.Value], target: TargetInfo[Any]
+) -> str | None:
     contraction, sliding = convolution.contraction, convolution.sliding
     kernel, strides = contraction.generic.window[:-1], [axis.stride for axis in sliding]
     if len(sliding) != len(kernel):
         return "the layer was split by phase"
-    spelled = f"the kernel is {'x'.join(map(str, kernel))}"
-    spelled += f" with stride {max(strides)}" * (max(strides) > 1)
     if len(kernel) != 2 or contraction.generic.rank != 4:
-        return spelled
+        return spelled_kernel(kernel, strides)
+    shape = _shape_of(convolution)
     n, y, x, k, r, s, c = affine.loops(7)
     channels_last = n, y * strides[0] + r, x * strides[1] + s, c
-    is_classic = kernel == (3, 3) and max(strides) == 1
-    precision = Gpu.of(module).precision if Gpu.is_attached_to(module) else "fp32"
     obstacles = {
-        spelled: not (is_classic if Gpu.is_attached_to(module) else _shape_of(convolution).tiles),
+        shape.spelled: not shape.tiles,
         "the kernel is dilated": any(axis.dilation > 1 for axis in sliding),
         "the layer has groups": convolution.is_grouped,
         f"the type is {contraction.data.dtype}": contraction.data.dtype != FLOAT32,
-        f"the precision is {precision}": precision != "fp32",
         "the filters are not constant": contraction.weights.tensor.value not in constants,
         "the image is not channels-last": contraction.data.map != channels_last
         or set(contraction.weights.map or ()) != {k, r, s, c},
     }
-    return next((why for why, applies in obstacles.items() if applies), None)
+    return next(
+        (why for why, applies in obstacles.items() if applies), target.winograd_obstacle(shape)
+    )
 
 
 def _shape_of(convolution: Convolution) -> ConvolutionShape:
@@ -123,7 +121,7 @@ def _shape_of(convolution: Convolution) -> ConvolutionShape:
 
 
 def _rewrite(convolution: Convolution, layer: WinogradLayer) -> Tensor:
-    matrices = list(map(transforms, layer.distinct_lines))
+    matrices = list(map(transforms, layer.distinct_axes))
     image = _padded_to_whole_tiles(convolution.contraction.data.tensor, layer)
     packed = _packed_filters(convolution, layer)
     filters = _transformed_filters(packed, layer)
@@ -159,7 +157,7 @@ def _packed_filters(convolution: Convolution, layer: WinogradLayer) -> Tensor:
 
 
 def _transformed_filters(packed: Tensor, layer: WinogradLayer) -> Tensor:
-    down, across = (transforms(line).filter for line in layer.lines)
+    down, across = (transforms(axis).filter for axis in layer.axes)
     both_axes = dense(np.einsum("ar,bs->abrs", down, across).astype(FLOAT32))
 
     def term(at: Point, tap: Point) -> Expr:

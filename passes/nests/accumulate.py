@@ -6,14 +6,13 @@ from dataclasses import dataclass, replace
 
 from mlir import ir
 
-from stepwell.dialects import affine
-from stepwell.dialects.affine import Affine
-from stepwell.dialects.contraction import Product
-from stepwell.dialects.dot import Dot
+from stepwell.dialects.ir import affine
+from stepwell.dialects.ir.affine import Affine, ceil_div
+from stepwell.dialects.ir.vector import Values, width_of
 from stepwell.dialects.linalg import Reduction
-from stepwell.dialects.machine import CACHE_LINE
-from stepwell.dialects.vector import Values, width_of
-from stepwell.dialects.window import ceil_div
+from stepwell.dialects.targets.machine import CACHE_LINE
+from stepwell.dialects.views.contraction import Product
+from stepwell.passes.nests.dot import Dot
 from stepwell.passes.nests.evaluator import Evaluator, Lanes
 from stepwell.passes.nests.nest import Access, Nest
 

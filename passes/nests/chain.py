@@ -8,19 +8,18 @@ from dataclasses import dataclass, replace
 
 from mlir import ir
 
-from stepwell.dialects import affine
-from stepwell.dialects.affine import Affine, delinearize
 from stepwell.dialects.builtin import DType, Shape
-from stepwell.dialects.device import PIECE_BYTES
-from stepwell.dialects.layout import Strided, row_major_strides
-from stepwell.dialects.machine import CACHE_LINE, odd_lines
+from stepwell.dialects.ir import affine
+from stepwell.dialects.ir.affine import Affine, ceil_div, delinearize
+from stepwell.dialects.ir.layout import Strided, row_major_strides
+from stepwell.dialects.ir.tensor import Tensor
+from stepwell.dialects.ir.vector import Builder
 from stepwell.dialects.scalar import Expr, rewrite
-from stepwell.dialects.tensor import Tensor
-from stepwell.dialects.vector import Builder
-from stepwell.dialects.window import ceil_div
+from stepwell.dialects.targets.device import PIECE_BYTES
+from stepwell.dialects.targets.machine import CACHE_LINE, odd_lines
 from stepwell.passes.nests.nest import Access, Buffer, Nest
 
-NOTE = "rows"  # on the last generic of each stage: which of its axes number the rows
+ATTRIBUTE = "rows"  # on the last generic of each stage: which of its axes number the rows
 PRODUCT_ROWS = 16  # the rows of one tensor-core instruction
 Allocate = Callable[[int, DType], ir.Value]
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from stepwell.dialects.affine import Affine, Division, loops
 from stepwell.dialects.builtin import INT32, INT64, DType
-from stepwell.dialects.dot import Dot
+from stepwell.dialects.ir.affine import Affine, Division, loops
+from stepwell.dialects.ir.vector import Builder, is_vector, lanes_type, width_of
 from stepwell.dialects.linalg import Reduction, scalar_op
 from stepwell.dialects.scalar import Apply, Const, Expr, Index, arithmetic, select, walk
-from stepwell.dialects.vector import Builder, is_vector, lanes_type, width_of
 from stepwell.passes.nests.approximations import approximated
+from stepwell.passes.nests.dot import Dot
 from stepwell.passes.nests.nest import Access, Buffer, Nest
 
 LARGEST_SHUFFLED_STRIDE = 4  # up to here, whole vectors and a shuffle beat a gather

@@ -9,10 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stepwell.dialects import affine
-from stepwell.dialects.affine import Affine
 from stepwell.dialects.builtin import Shape
-from stepwell.dialects.window import ceil_div
+from stepwell.dialects.ir import affine
+from stepwell.dialects.ir.affine import Affine, ceil_div
 
 
 @dataclass(frozen=True)

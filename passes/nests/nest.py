@@ -10,15 +10,15 @@ from dataclasses import dataclass, field, replace
 
 from mlir import ir
 
-from stepwell.dialects import affine
-from stepwell.dialects.affine import Affine
 from stepwell.dialects.builtin import DType, Shape
-from stepwell.dialects.contraction import Product
-from stepwell.dialects.device import PIECE_BYTES
-from stepwell.dialects.layout import Strided
+from stepwell.dialects.ir import affine
+from stepwell.dialects.ir.affine import Affine
+from stepwell.dialects.ir.layout import Strided
+from stepwell.dialects.ir.tensor import Load, Tensor
 from stepwell.dialects.linalg import Reduction
 from stepwell.dialects.scalar import Apply, Expr, Index, indices_of, map_indices, rewrite, walk
-from stepwell.dialects.tensor import Load, Tensor
+from stepwell.dialects.targets.device import PIECE_BYTES
+from stepwell.dialects.views.contraction import Product
 from stepwell.passes.nests.loop_space import Guard, LoopSpace
 from stepwell.runtime.memory import Array
 

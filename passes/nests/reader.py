@@ -7,16 +7,17 @@ from dataclasses import dataclass, replace
 
 from mlir import ir
 
-from stepwell.dialects import affine, memref, winograd
-from stepwell.dialects.affine import Affine
+from stepwell.dialects.algorithms import winograd
+from stepwell.dialects.algorithms.scatter import Scatter
 from stepwell.dialects.builtin import dtype_of, users
-from stepwell.dialects.func import Function
-from stepwell.dialects.layout import Strided
+from stepwell.dialects.ir import affine, memref
+from stepwell.dialects.ir.affine import Affine
+from stepwell.dialects.ir.func import Function
+from stepwell.dialects.ir.layout import Strided
+from stepwell.dialects.ir.tensor import Load, Spread, Tensor, dense_value, fill_value, read_literal
 from stepwell.dialects.linalg import Generic, spread_as_generic
 from stepwell.dialects.scalar import Expr, indices_of, rewrite, walk
-from stepwell.dialects.scatter import Scatter
-from stepwell.dialects.tensor import Load, Spread, Tensor, dense_value, fill_value, read_literal
-from stepwell.passes.nests.chain import NOTE as ROWS
+from stepwell.passes.nests.chain import ATTRIBUTE as ROWS
 from stepwell.passes.nests.chain import Chain, Stage, inner_buffer
 from stepwell.passes.nests.loop_space import LoopSpace
 from stepwell.passes.nests.nest import Access, Buffer, Nest, Reduced, with_accesses
@@ -88,13 +89,13 @@ class _Reader:
         elif constant := fill_value(tensor):
             self._elementwise[tensor] = Generic(tensor.shape, constant)
         elif generic := spread_as_generic(spread) if spread else Generic.of(op):
-            is_anchor = generic.window or winograd.NOTE in generic.notes
+            is_anchor = generic.window or winograd.ATTRIBUTE in generic.attributes
             body = generic.body if is_anchor else _without_unit_loops(generic)
             inlined = replace(generic, body=rewrite(body, self._inline))
             (self._anchors if is_anchor else self._elementwise)[tensor] = inlined
             is_final = any(user.name.startswith("bufferization.") for user in users(op.result))
-            if ROWS in generic.notes and not is_final:
-                self._add_stage(tensor, inner_buffer(tensor, generic.notes[ROWS]))
+            if ROWS in generic.attributes and not is_final:
+                self._add_stage(tensor, inner_buffer(tensor, generic.attributes[ROWS]))
         else:
             raise _DeclineError(f"the kernel holds {op.name}")
 
@@ -116,7 +117,7 @@ class _Reader:
 
     def _add_stage(self, tensor: Tensor, destination: Buffer) -> None:
         generic = self._elementwise.get(tensor) or self._anchors.get(tensor)
-        rows = generic.notes.get(ROWS) if generic else None
+        rows = generic.attributes.get(ROWS) if generic else None
         if rows is None or not isinstance(nest := self._stored(tensor, destination, rows), Nest):
             raise _DeclineError("a chain is incomplete")
         self._stages.append(Stage(nest, rows))
@@ -138,7 +139,7 @@ class _Reader:
         if anchor is None or not aligned or anchor.shape != tensor.shape:
             raise _DeclineError("the result does not come from one reduction, point by point")
         result = self._flat(rewrite(formula, lambda n: Reduced(n.dtype) if n in inner else n))
-        if winograd.NOTE in anchor.notes and len(anchor.window) != 1:
+        if winograd.ATTRIBUTE in anchor.attributes and len(anchor.window) != 1:
             epilogue = Nest.over(space, output, result)
             if part := read_winograd(anchor, epilogue, self._anchors, self._buffers):
                 return part

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from stepwell.dialects import affine
-from stepwell.dialects.affine import Affine
-from stepwell.dialects.layout import Strided
+from stepwell.dialects.ir import affine
+from stepwell.dialects.ir.affine import Affine
+from stepwell.dialects.ir.layout import Strided
+from stepwell.dialects.ir.tensor import Load, Pad, Tensor
 from stepwell.dialects.linalg import Generic, Point, compute
 from stepwell.dialects.scalar import Const, Expr, indices_of
-from stepwell.dialects.tensor import Load, Pad, Tensor
 from stepwell.passes.nests.loop_space import LoopSpace
 from stepwell.passes.nests.nest import Buffer, Nest, Reduced, with_accesses
 

@@ -1,16 +1,16 @@
-"""Reads a kernel of a Winograd layer, and checks that it computes just what its note says."""
+"""Reads a kernel of a Winograd layer, and checks that it computes just what its attribute says."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from stepwell.dialects import winograd, winograd_guard
+from stepwell.dialects.algorithms import winograd, winograd_guard
+from stepwell.dialects.algorithms.toom_cook import transforms
+from stepwell.dialects.algorithms.winograd import WinogradLayer
+from stepwell.dialects.algorithms.winograd_guard import Guard
+from stepwell.dialects.ir.tensor import Tensor, dense_value
 from stepwell.dialects.linalg import Generic
-from stepwell.dialects.tensor import Tensor, dense_value
-from stepwell.dialects.toom_cook import transforms
-from stepwell.dialects.winograd import WinogradLayer
-from stepwell.dialects.winograd_guard import Guard
 from stepwell.passes.nests.nest import Buffer, Nest
 
 
@@ -56,9 +56,9 @@ def read_winograd(
     buffers: Mapping[Tensor, Buffer],
 ) -> WinogradKernel | WinogradTransform | None:
     """None if the generics are not those of the layer that `last` names."""
-    reader = _Reader(WinogradLayer(**last.notes[winograd.NOTE]), generics, buffers)
+    reader = _Reader(WinogradLayer(**last.attributes[winograd.ATTRIBUTE]), generics, buffers)
     try:
-        if winograd_guard.NOTE in last.notes:
+        if winograd_guard.ATTRIBUTE in last.attributes:
             return reader.guarded(last, epilogue)
         return WinogradTransform(reader.layer, reader.buffer(reader.image(last)), epilogue)
     except _MismatchError:
@@ -100,9 +100,9 @@ class _Reader:
 
     def _transformed(self, generic: Generic | None, is_input: bool) -> Tensor:
         stage = self.layer.input_stage if is_input else self.layer.output_stage
-        lines = self.layer.distinct_lines
-        source, *matrices = _operands(generic, lambda x, *each: stage(x, each), 1 + len(lines))
-        for matrix, wanted in zip(matrices, map(transforms, lines), strict=True):
+        axes = self.layer.distinct_axes
+        source, *matrices = _operands(generic, lambda x, *each: stage(x, each), 1 + len(axes))
+        for matrix, wanted in zip(matrices, map(transforms, axes), strict=True):
             table, values = dense_value(matrix), wanted.input if is_input else wanted.output
             _require(table is not None and np.array_equal(table, values.astype(matrix.dtype)))
         return source

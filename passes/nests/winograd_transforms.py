@@ -1,4 +1,4 @@
-"""Winograd's input and output transforms along one line of a tile, in as few vector ops as we can.
+"""Winograd's input and output transforms along one axis of a tile, in as few vector ops as we can.
 
 The interpolation points come in pairs, p and -p, whose rows differ only in the sign of odd terms.
 """
@@ -8,27 +8,27 @@ from itertools import islice
 
 from mlir import ir
 
+from stepwell.dialects.algorithms.toom_cook import Conv1d, transforms
 from stepwell.dialects.builtin import FLOAT32
+from stepwell.dialects.ir.vector import Builder, Values, width_of
 from stepwell.dialects.scalar import Const
-from stepwell.dialects.toom_cook import Line, transforms
-from stepwell.dialects.vector import Builder, Values, width_of
 
 
-class LineTransforms:
-    def __init__(self, builder: Builder, line: Line) -> None:
-        self._builder, self._line = builder, line
+class AxisTransforms:
+    def __init__(self, builder: Builder, axis: Conv1d) -> None:
+        self._builder, self._axis = builder, axis
 
     def input(self, values: Values) -> Iterator[ir.Value]:
         """Each is built when it is asked for, so that it can be stored before the next is begun."""
-        for number, phase in enumerate(self._line.phases):
-            yield from self._input(phase, values[number :: self._line.stride])
+        for number, phase in enumerate(self._axis.phases):
+            yield from self._input(phase, values[number :: self._axis.stride])
 
     def output(self, values: Values) -> Values:
         products = iter(values)
-        parts = [self._output(p, list(islice(products, p.span))) for p in self._line.phases]
+        parts = [self._output(p, list(islice(products, p.span))) for p in self._axis.phases]
         return [self._dot([1] * len(parts), list(each)) for each in zip(*parts, strict=True)]
 
-    def _input(self, phase: Line, values: Values) -> Iterator[ir.Value]:
+    def _input(self, phase: Conv1d, values: Values) -> Iterator[ir.Value]:
         """The two rows of a pair are the sum and the difference of an even and an odd part."""
         if phase.taps == 1:
             yield from values
@@ -40,7 +40,7 @@ class LineTransforms:
             yield from self._sum_and_difference(even, odd)
         yield from (self._dot(at_infinity, values) for at_infinity in matrix[end:])
 
-    def _output(self, phase: Line, values: Values) -> Values:
+    def _output(self, phase: Conv1d, values: Values) -> Values:
         """Even outputs need only the sum of each pair of points, odd ones only the difference."""
         if phase.taps == 1:
             return values
@@ -86,6 +86,6 @@ class LineTransforms:
         return coefficient, total
 
 
-def _end_of_pairs(phase: Line) -> int:
+def _end_of_pairs(phase: Conv1d) -> int:
     """The points are 0, then the pairs, then infinity if their number is even."""
     return (phase.span - 1) | 1

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from stepwell.passes.space import Features, Point, Value
+from stepwell.pipelines.records.log import identity
 from stepwell.pipelines.tuning.extras import require
-from stepwell.pipelines.tuning.records import identity
 from stepwell.pipelines.tuning.tasks import Task
 from stepwell.runtime.memory import Array
 

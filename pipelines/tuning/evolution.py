@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 from stepwell.passes.space import Point, Space, Value, distance
+from stepwell.pipelines.records.log import identity
 from stepwell.pipelines.tuning.cost_model import CostModel
-from stepwell.pipelines.tuning.records import identity
 from stepwell.pipelines.tuning.tasks import Task
 
 _PARENTS = 6

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from stepwell.pipelines.cache import cache_folder
+from stepwell.pipelines.cache.store import cache_folder
 
 
 @contextlib.contextmanager

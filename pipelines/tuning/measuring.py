@@ -11,15 +11,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepwell.passes.space import Point
-from stepwell.pipelines.targets import Target
+from stepwell.pipelines.backends.registry import AnyBackend
+from stepwell.pipelines.common.isolation import Breakdown
+from stepwell.pipelines.records.log import Record
 from stepwell.pipelines.tuning.extras import require
-from stepwell.pipelines.tuning.records import Record
 from stepwell.pipelines.tuning.tasks import Task
 from stepwell.pipelines.tuning.trials import Conditions, Outcome, Site, Trial, run_trial
-from stepwell.pipelines.tuning.workers import Breakdown, call_in_worker, close_workers
-from stepwell.runtime.cpu.pool import available_threads
+from stepwell.pipelines.tuning.workers import call_in_worker, close_workers
 from stepwell.runtime.errors import UsageError
-from stepwell.runtime.exits import stop_if_exiting
+from stepwell.runtime.process.cores import available_threads
+from stepwell.runtime.process.exits import stop_if_exiting
 
 # Compiling takes about three times as long as timing, and only one worker times at once.
 _MOST_LOCAL_WORKERS = 4
@@ -40,12 +41,12 @@ class Measurer:
         self.width = width
         """How many trials the executor runs at once."""
 
-    def describe(self, site: Site) -> Target:
-        answer = self._submit(site.described).result()
+    def describe(self, site: Site) -> AnyBackend:
+        answer = self._submit(site.backend).result()
         if isinstance(answer, Breakdown):
             raise UsageError(f"cannot measure on {answer.machine}: {answer.detail}")
-        target: Target = answer
-        return target
+        backend: AnyBackend = answer
+        return backend
 
     def measure(
         self, requests: Sequence[Request], conditions: Conditions, deadline: float | None = None
@@ -98,12 +99,14 @@ def _connected(address: str) -> Any:
 def _call(request: Request, conditions: Conditions) -> Callable[[], Outcome]:
     task, point = request.task, request.choice
     choice = task.space.near(point)[0] if task.space and point is not None else None
-    trial = Trial(task.specimen, task.pipeline, conditions, choice, request.is_confirming)
+    trial = Trial(task.sample, task.pipeline, conditions, choice, request.is_confirming)
     return functools.partial(run_trial, trial)
 
 
 def _record(request: Request, answer: Outcome | Breakdown) -> Record:
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+    if isinstance(answer, Breakdown):
+        answer = Outcome(answer.status, detail=answer.detail, machine=answer.machine)
     return Record(request.task.name, request.choice or {}, time=now, **vars(answer))
 
 

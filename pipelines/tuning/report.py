@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from stepwell.passes.space import Point
-from stepwell.pipelines.tuning.records import FAULTS
+from stepwell.pipelines.records.log import FAULTS
 from stepwell.pipelines.tuning.tasks import Task
 
 

@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from stepwell.pipelines.records.log import Record
 from stepwell.pipelines.tuning.evolution import Strategy
 from stepwell.pipelines.tuning.measuring import Measurer, Request
-from stepwell.pipelines.tuning.records import Record
 from stepwell.pipelines.tuning.scheduler import by_promise
 from stepwell.pipelines.tuning.tasks import Task
-from stepwell.pipelines.tuning.timing import LEAST_GAIN
 from stepwell.pipelines.tuning.trials import Conditions
+from stepwell.pipelines.tuning.turns import LEAST_GAIN
 
 _BATCH = 6  # trials of one task in a round
 

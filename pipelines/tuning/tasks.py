@@ -7,21 +7,20 @@ from typing import Any
 
 from mlir import ir
 
-from stepwell.dialects import func
 from stepwell.dialects.builtin import get_attribute, node_names
-from stepwell.dialects.func import Function
+from stepwell.dialects.ir import func
+from stepwell.dialects.ir.func import Function
 from stepwell.passes.base import run_passes
 from stepwell.passes.graph.choose_algorithms import Layer, layers
 from stepwell.passes.graph.rewriting import constant_values, main_function
-from stepwell.passes.preset_schedules import schedule_space
 from stepwell.passes.space import Point, Space, point_of
-from stepwell.pipelines.pipeline import GRAPH_PHASES, Pipeline
-from stepwell.pipelines.survey import Call, survey
-from stepwell.pipelines.targets import target_of
-from stepwell.pipelines.tuning.applying import first_algorithm_pass, scheduler_of
-from stepwell.pipelines.tuning.records import Record, identity, winners
-from stepwell.pipelines.tuning.specimens import Specimen, kernel_specimen, layer_specimen
-from stepwell.pipelines.units import kernel_module
+from stepwell.pipelines.backends.registry import backend_of
+from stepwell.pipelines.backends.survey import Call, survey
+from stepwell.pipelines.backends.units import kernel_module
+from stepwell.pipelines.manager.pipeline import GRAPH_PHASES, Pipeline
+from stepwell.pipelines.records.applying import first_algorithm_pass, scheduler_of
+from stepwell.pipelines.records.log import Record, identity, winners
+from stepwell.pipelines.tuning.samples import KernelSample, kernel_sample, layer_sample
 
 
 @dataclass(eq=False)
@@ -30,9 +29,9 @@ class Task:
     nodes: tuple[str, ...]
     calls: int
     """How often one run of the model computes it."""
-    specimen: Specimen
+    sample: KernelSample
     pipeline: Pipeline
-    """The passes that the specimen has still to meet."""
+    """The passes that the sample has still to meet."""
     space: Space[Any] | None
     """None for a kernel that has no schedule to choose."""
     default: Point
@@ -91,7 +90,7 @@ def layer_tasks(module: ir.Module, pipeline: Pipeline) -> list[Task]:
             name=key,
             nodes=tuple(name for layer in listed for name in node_names(layer.op.location)),
             calls=len(listed),
-            specimen=layer_specimen(listed[0].op, constants, target_of(module)),
+            sample=layer_sample(listed[0].op, constants, backend_of(module).target),
             pipeline=rest,
             space=listed[0].space,
             default=listed[0].space.near({})[1],
@@ -111,12 +110,12 @@ def kernel_tasks(module: ir.Module, pipeline: Pipeline) -> Iterator[Task]:
         alike.setdefault(call.kernel, []).append(call)
     for name, calls in alike.items():
         kernel = functions[name]
-        space = schedule_space(kernel, module) if scheduler_of(pipeline) else None
+        space = backend_of(module).schedule_space(kernel) if scheduler_of(pipeline) else None
         yield Task(
             name=name,
             nodes=tuple(dict.fromkeys(node for call in calls for node in call.nodes)),
             calls=sum(call.runs for call in calls),
-            specimen=kernel_specimen(kernel, calls[0], target_of(module)),
+            sample=kernel_sample(kernel, calls[0], backend_of(module).target),
             pipeline=rest,
             space=space if space and space.free_knobs({}) else None,
             default=_default_schedule(kernel, module, pipeline) if space else {},
@@ -130,7 +129,7 @@ def total_seconds(tasks: list[Task]) -> float:
 
 def _default_schedule(kernel: Function, module: ir.Module, pipeline: Pipeline) -> Point:
     """Whatever the pipeline's own chooser makes of it, be that a user's."""
-    alone = kernel_module(kernel, target_of(module))
+    alone = kernel_module(kernel, backend_of(module).target)
     run_passes([pipeline[scheduler_of(pipeline) or ""]], alone)
     fields = get_attribute(func.functions(alone)[kernel.name].op, func.SCHEDULE, {})
     return point_of(fields[0] if isinstance(fields, tuple) else fields)

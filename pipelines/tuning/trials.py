@@ -14,25 +14,23 @@ import numpy as np
 from mlir import ir
 
 import stepwell
-from stepwell.dialects import func
 from stepwell.dialects.builtin import new_context
-from stepwell.dialects.device import Gpu
+from stepwell.dialects.ir import func
 from stepwell.passes.algorithm import Algorithm
 from stepwell.passes.graph.choose_algorithms import ChooseAlgorithms
 from stepwell.passes.graph.outlining import kind_of
 from stepwell.passes.preset_schedules import PresetSchedules
-from stepwell.pipelines.child_processes import LONGEST_WAIT
-from stepwell.pipelines.comparison import compare
-from stepwell.pipelines.pipeline import GRAPH_PHASES, Pipeline
-from stepwell.pipelines.stepping import Blocks, calls_with_memory
-from stepwell.pipelines.survey import Call
-from stepwell.pipelines.targets import Target, describe_target, require_runnable
+from stepwell.pipelines.backends.registry import AnyBackend, backend_for, backend_of
+from stepwell.pipelines.backends.runner import Blocks, Footprint
+from stepwell.pipelines.backends.survey import Call
+from stepwell.pipelines.common.comparison import compare
+from stepwell.pipelines.common.isolation import LONGEST_WAIT
+from stepwell.pipelines.manager.pipeline import GRAPH_PHASES, Pipeline
+from stepwell.pipelines.profiling.stepping import calls_with_memory
+from stepwell.pipelines.records.log import Scope, Status
 from stepwell.pipelines.tuning.machine_lock import machine
-from stepwell.pipelines.tuning.records import Scope, Status
-from stepwell.pipelines.tuning.rigs import Footprint, Rig, build_rig
-from stepwell.pipelines.tuning.specimens import Specimen
-from stepwell.pipelines.tuning.timing import duel
-from stepwell.runtime.cuda.device import open_device
+from stepwell.pipelines.tuning.samples import KernelSample
+from stepwell.pipelines.tuning.turns import time_in_turns
 from stepwell.runtime.errors import UsageError
 from stepwell.runtime.memory import Array
 
@@ -50,17 +48,16 @@ class Site:
     precision: str
     device: int
 
-    def described(self) -> Target:
+    def backend(self) -> AnyBackend:
         """Called in a worker, whose machine may not be the tuner's."""
-        target = describe_target(self.target, self.threads, self.precision, self.device)
-        require_runnable(target)
-        if isinstance(target, Gpu):
-            open_device(self.device)
-        return target
+        backend = backend_for(self.target, self.threads, self.precision, self.device)
+        backend.require_runnable()
+        _machine_name(backend)  # which needs the hardware to be there
+        return backend
 
-    def machine_name(self, target: Target) -> str:
-        part = open_device(self.device).name if isinstance(target, Gpu) else target.cpu
-        return f"{os.uname().nodename} ({part})"
+
+def _machine_name(backend: AnyBackend) -> str:
+    return f"{os.uname().nodename} ({backend.hardware})"
 
 
 @dataclass(frozen=True)
@@ -79,7 +76,7 @@ class Conditions:
 
 @dataclass(frozen=True)
 class Trial:
-    specimen: Specimen
+    sample: KernelSample
     pipeline: Pipeline = field(compare=False)
     conditions: Conditions
     choice: Any = None
@@ -97,9 +94,8 @@ class Outcome:
 
 
 def run_trial(trial: Trial) -> Outcome:
-    site = trial.conditions.site
-    target = site.described()
-    own, name = (Scope.of(target), stepwell.__version__), site.machine_name(target)
+    backend = trial.conditions.site.backend()
+    own, name = (Scope.of(backend), stepwell.__version__), _machine_name(backend)
     if own != (wanted := (trial.conditions.scope, trial.conditions.version)):
         raise UsageError(
             f"the workers differ: {name} is {own}, and another is {wanted}. "
@@ -112,7 +108,7 @@ def _outcome(trial: Trial) -> Outcome:
     conditions = trial.conditions
     with machine(alone=False):
         default = _default(replace(trial, choice=None, is_confirming=False))
-        candidate = default if trial.choice is None else _Contestant(trial)
+        candidate = default if trial.choice is None else _Candidate(trial)
         for got, expected in zip(candidate.outputs, default.outputs, strict=True):
             found = compare(got, expected, conditions.opt_level, conditions.site.precision)
             if not found.agrees:
@@ -122,28 +118,29 @@ def _outcome(trial: Trial) -> Outcome:
             each.warm_up()
         seconds = conditions.repeat_seconds * (_CONFIRMING_FACTOR if trial.is_confirming else 1)
         turns = _CONFIRMING_TURNS if trial.is_confirming else _TURNS
-        result = duel(default.time, candidate.time, seconds, turns)
+        result = time_in_turns(default.time, candidate.time, seconds, turns)
     status: Status = "kept" if result.is_won else "dropped"
     return Outcome(
         status if trial.is_confirming else "measured", result.seconds, result.default_seconds
     )
 
 
-class _Contestant:
-    """A specimen, compiled with one choice and run once on its random data."""
+class _Candidate:
+    """A sample, compiled with one choice and run once on its random data."""
 
     def __init__(self, trial: Trial) -> None:
         self._conditions, pipeline = trial.conditions, _with_choice(trial.pipeline, trial.choice)
         with new_context():
-            module = ir.Module.parse(trial.specimen.text)
+            module = ir.Module.parse(trial.sample.text)
             with _time_limit(self._conditions.timeout):
                 pipeline.run(module, *GRAPH_PHASES)
-                self._rig: Rig = build_rig(module, pipeline, self._conditions.site.device)
-            main, arrays = func.functions(module)[func.MAIN], _random_arrays(trial.specimen)
+                backend = backend_of(module, self._conditions.site.device)
+                self._runner = backend.runner(module, pipeline)
+            main, arrays = func.functions(module)[func.MAIN], _random_arrays(trial.sample)
             steps = list(calls_with_memory(module, arrays, arrays))
             for call, blocks in steps:
                 with _time_limit(self._conditions.timeout):
-                    self._rig.run(call, blocks)
+                    self._runner.run(call, blocks)
             self._blocks: Blocks = steps[-1][1]
             self._calls = _timed([call for call, blocks in steps if blocks is self._blocks])
             self.outputs: list[Array] = [
@@ -153,16 +150,16 @@ class _Contestant:
             ]
 
     def warm_up(self) -> None:
-        self._rig.warm_up(self._conditions.footprint)
+        self._runner.warm_up(self._conditions.footprint)
 
     def time(self) -> float:
         with _time_limit(self._conditions.timeout):
             footprint = self._conditions.footprint
-            return sum(self._rig.time(call, self._blocks, footprint) for call in self._calls)
+            return sum(self._runner.time(call, self._blocks, footprint) for call in self._calls)
 
 
-_default = functools.lru_cache(maxsize=4)(_Contestant)
-_random_arrays = functools.lru_cache(maxsize=4)(Specimen.random_arrays)
+_default = functools.lru_cache(maxsize=4)(_Candidate)
+_random_arrays = functools.lru_cache(maxsize=4)(KernelSample.random_arrays)
 
 
 def _with_choice(pipeline: Pipeline, choice: Any) -> Pipeline:

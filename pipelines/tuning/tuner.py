@@ -11,28 +11,29 @@ from pathlib import Path
 
 from mlir import ir
 
-from stepwell.dialects import func
 from stepwell.dialects.builtin import new_context
-from stepwell.dialects.onnx.loading import Source
-from stepwell.dialects.onnx.signature import Shapes
-from stepwell.pipelines import saved_ir
-from stepwell.pipelines.compilation import Settings, import_for
-from stepwell.pipelines.progress import countdown
-from stepwell.pipelines.scripts import PipelineChoice
-from stepwell.pipelines.sources import model_files
-from stepwell.pipelines.stages import print_module
-from stepwell.pipelines.tuning.applying import with_records
+from stepwell.dialects.ir import func
+from stepwell.dialects.onnx.loading.models import Source
+from stepwell.dialects.onnx.loading.signature import Shapes
+from stepwell.pipelines.backends.runner import Footprint
+from stepwell.pipelines.common.progress import countdown
+from stepwell.pipelines.driver.compilation import import_for
+from stepwell.pipelines.driver.settings import Settings
+from stepwell.pipelines.driver.sources import model_files
+from stepwell.pipelines.driver.stages import print_module
+from stepwell.pipelines.manager import saved_ir
+from stepwell.pipelines.manager.scripts import PipelineChoice
+from stepwell.pipelines.records.applying import with_records
+from stepwell.pipelines.records.log import LogPath, LogWriter, Record, Scope, read_records
 from stepwell.pipelines.tuning.evolution import STRATEGIES
 from stepwell.pipelines.tuning.measuring import Measurer, opened_measurer
-from stepwell.pipelines.tuning.records import LogPath, LogWriter, Record, Scope, read_records
 from stepwell.pipelines.tuning.report import TaskReport, TuningReport
-from stepwell.pipelines.tuning.rigs import Footprint
 from stepwell.pipelines.tuning.search import Search
 from stepwell.pipelines.tuning.tasks import Task, kernel_tasks, layer_tasks, total_seconds
 from stepwell.pipelines.tuning.trials import Conditions, Site
-from stepwell.runtime.entries import enters_compiler
 from stepwell.runtime.errors import TuningWarning, UsageError
-from stepwell.runtime.writing import require_apart
+from stepwell.runtime.files.writing import require_apart
+from stepwell.runtime.process.entries import enters_compiler
 
 _LAYERS_SHARE = 0.35  # of the budget, at most
 
@@ -141,12 +142,14 @@ class _Run:
     ) -> None:
         self._options, self._started = options, started
         site = Site(settings.target, settings.threads, settings.precision, settings.device)
-        target = measurer.describe(site)
-        self._scope = Scope.of(target)
+        backend = measurer.describe(site)
+        self._scope = Scope.of(backend)
         resumes = os.path.lexists(options.records)
         self._records = read_records(options.records, self._scope) if resumes else []
-        self._pipeline = replace(settings.pipeline_for(target), instruments=())
-        self._imported = print_module(import_for(target, source, settings.shapes)[0], located=True)
+        self._pipeline = replace(settings.pipeline_for(backend), instruments=())
+        self._imported = print_module(
+            import_for(backend.target, source, settings.shapes)[0], located=True
+        )
         self._modules: list[ir.Module] = []  # the tasks' spaces look into these
         self._layers = self._with_history(layer_tasks(self._module(), self._pipeline))
         self._kernels = self._kernel_tasks([])

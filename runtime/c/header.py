@@ -26,9 +26,9 @@ def header(interface: Interface) -> str:
 
 
 def example(interface: Interface) -> str:
-    names, kind = _names(interface), interface.kind
-    libraries = "-lm -pthread" if kind == "cpu" else "-l:libcuda.so.1"
-    return filled("common.c", **names, libraries=libraries, session=filled(f"{kind}.c", **names))
+    names = _names(interface)
+    session = filled(f"{interface.kind}.c", **names)
+    return filled("common.c", **names, libraries=interface.libraries, session=session)
 
 
 def _names(interface: Interface) -> dict[str, object]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
 
-from stepwell.runtime.bundle import Fields, digest_of_fields, manifest_fields
+from stepwell.runtime.bundles.bundle import Fields, digest_of_fields, manifest_fields
 from stepwell.runtime.origin import Origin
 from stepwell.runtime.program import Manifest, TensorSpec
 
@@ -26,6 +26,8 @@ class Status(enum.IntEnum):
 class Interface:
     kind: str
     """cpu or cuda, which begins the names of its templates."""
+    libraries: str
+    """What a program links beside the bundle."""
     origin: Origin
     target: str
     triple: str

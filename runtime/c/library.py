@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from stepwell.runtime import archive
-from stepwell.runtime.bundle import EXAMPLE
+from stepwell.runtime.bundles.bundle import EXAMPLE
 from stepwell.runtime.c.header import example, header
 from stepwell.runtime.c.interface import Interface, array_constant, filled, row, string_constant
-from stepwell.runtime.cpu.codegen import Effort, machine_code
+from stepwell.runtime.llvm import archive
+from stepwell.runtime.llvm.codegen import Effort, machine_code
 from stepwell.runtime.program import RANDOM_KEY, TensorSpec
 
 _STATUS_TEXTS = {

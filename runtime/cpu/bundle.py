@@ -5,17 +5,29 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from stepwell.runtime import archive
-from stepwell.runtime.bundle import Bundle, Fields, manifest_fields, manifest_from, write_bundle
-from stepwell.runtime.c.cpu import cpu_interface
+from stepwell.runtime.bundles.bundle import (
+    Bundle,
+    Fields,
+    manifest_fields,
+    manifest_from,
+    write_bundle,
+)
+from stepwell.runtime.bundles.weights_file import (
+    WeightTable,
+    read_raw_weights,
+    require_suitable,
+    sealed,
+)
 from stepwell.runtime.c.library import library_files
+from stepwell.runtime.cpu.c_interface import cpu_interface
 from stepwell.runtime.cpu.executable import PreparedWeights
-from stepwell.runtime.cpu.processor import Cpu
+from stepwell.runtime.cpu.program import Program
 from stepwell.runtime.errors import UsageError
+from stepwell.runtime.llvm import archive
+from stepwell.runtime.llvm.processor import Cpu
 from stepwell.runtime.memory import Array
 from stepwell.runtime.origin import Origin
-from stepwell.runtime.program import Program, Weights
-from stepwell.runtime.weights_file import WeightTable, read_raw_weights, require_suitable, sealed
+from stepwell.runtime.program import Weights
 
 _OWN_FIELDS = ("pool_layout", "is_parallel", "threads", "plain_kernels")
 
@@ -40,7 +52,13 @@ def write_cpu_bundle(
         **interface.seed_fields,
     }
     files = library_files(interface, [*program.objects, program.pool_object])
-    write_bundle(folder, origin, fields, files, sealed(arrays, interface.seed))
+    write_bundle(folder, origin, fields, files, sealed(arrays, interface.seed), quick_checksum=True)
+
+
+def refit_cpu_bundle(bundle: Bundle, weights: PreparedWeights, folder: Path) -> None:
+    listed, arrays = prepared_form(weights)
+    fields, file = bundle.fields | listed, sealed(arrays, bundle.fields["weights_seed"])
+    write_bundle(folder, bundle.origin, fields, bundle.files, file, quick_checksum=True)
 
 
 def prepared_form(weights: PreparedWeights) -> tuple[Fields, list[Array]]:

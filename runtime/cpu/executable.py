@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from stepwell.runtime.bundles.weights_file import WeightTable
 from stepwell.runtime.cpu.linker import LinkedCode
 from stepwell.runtime.cpu.pool import shared_pool
+from stepwell.runtime.cpu.program import PREPARE_SYMBOL, RUN_SYMBOL, Program
 from stepwell.runtime.memory import Array, address_of, allocate
-from stepwell.runtime.program import PREPARE_SYMBOL, RUN_SYMBOL, Program, Weights
-from stepwell.runtime.stacks import with_ample_stack
-from stepwell.runtime.weights_file import WeightTable
+from stepwell.runtime.process.stacks import with_ample_stack
+from stepwell.runtime.program import Weights
 
 _EntryPoint = ctypes.CFUNCTYPE(c_int32, c_void_p, c_void_p, c_void_p, c_void_p, c_void_p)
 

@@ -5,25 +5,31 @@ import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from stepwell.runtime.cpu.bundle import write_cpu_bundle
+from stepwell.runtime.bundles.bundle import Bundle
+from stepwell.runtime.cpu.bundle import read_cpu_program, read_cpu_weights, write_cpu_bundle
 from stepwell.runtime.cpu.executable import Executable, PreparedWeights
-from stepwell.runtime.cpu.interrupts import interruptibly
-from stepwell.runtime.entries import enters_compiler
+from stepwell.runtime.cpu.program import Program
 from stepwell.runtime.errors import InputError
 from stepwell.runtime.feeds import apart_from, input_arrays, output_arrays
-from stepwell.runtime.forks import forks_deferred
 from stepwell.runtime.memory import Array, address_of, allocate, allocate_array
 from stepwell.runtime.model import Model
-from stepwell.runtime.program import Program, Weights
+from stepwell.runtime.process.cores import available_threads, require_thread_count
+from stepwell.runtime.process.entries import enters_compiler
+from stepwell.runtime.process.forks import forks_deferred
+from stepwell.runtime.process.interrupts import interruptibly
+from stepwell.runtime.program import Weights
 
 _SLOW_SECONDS = 1.0  # a quicker run is over before anyone minds that Ctrl-C waits for it
 
 
 class CpuModel(Model):
-    def __init__(self, program: Program, weights: Weights | PreparedWeights, threads: int) -> None:
+    def __init__(
+        self, program: Program, weights: Weights | PreparedWeights, threads: int | None = None
+    ) -> None:
         """Raw weights are prepared by the program itself, which must then run here."""
+        threads = (threads or program.threads) if program.is_parallel else 1
         super().__init__(program.manifest, threads)
         self.program = program
         self._executable = None if program.cpu.obstacle else Executable(program, threads)
@@ -33,6 +39,23 @@ class CpuModel(Model):
         self._weights_address = address_of(self._weights.blob)
         self._idle_scratch: list[Array] = []
         self._may_be_slow = True
+
+    @classmethod
+    def load(
+        cls,
+        bundle: Bundle,
+        weights: Mapping[str, Any],
+        device: int = 0,
+        threads: int | None = None,
+        program: Program | None = None,
+    ) -> Self:
+        """`program` takes the place of the bundle's own."""
+        program = program or read_cpu_program(bundle)
+        if program.cpu.obstacle:
+            raise program.cpu.refusal()
+        usual = min(program.threads, available_threads())
+        count = usual if threads is None else require_thread_count(threads)
+        return cls(program, read_cpu_weights(bundle, weights), count)
 
     def run(
         self, feeds: Mapping[str, Any], out: Mapping[str, Array] | None = None

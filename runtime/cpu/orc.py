@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from ctypes import byref, c_uint64, c_void_p
 
-from stepwell.runtime.cpu.libllvm import check, libllvm, memory_buffer
-from stepwell.runtime.lifetimes import release_with
+from stepwell.runtime.llvm.libllvm import check, libllvm, memory_buffer
+from stepwell.runtime.process.lifetimes import release_with
 
 
 class OrcImage:

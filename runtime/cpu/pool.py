@@ -7,14 +7,11 @@ import weakref
 from collections.abc import Callable
 from ctypes import c_int64, c_void_p
 
-from stepwell.runtime.cpu.cores import usable_cores
 from stepwell.runtime.cpu.linker import LinkedCode
+from stepwell.runtime.cpu.program import POOL_START_SYMBOL, POOL_STOP_SYMBOL
 from stepwell.runtime.errors import UsageError
-from stepwell.runtime.forks import brief_lock
-from stepwell.runtime.lifetimes import release_with
-from stepwell.runtime.program import POOL_START_SYMBOL, POOL_STOP_SYMBOL
-
-MAX_THREADS = 1024
+from stepwell.runtime.process.forks import brief_lock
+from stepwell.runtime.process.lifetimes import release_with
 
 # A worker takes only the signals that it causes, so that the others reach the program's threads.
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP}
@@ -56,19 +53,6 @@ class Pool:
 
 
 _pools: weakref.WeakValueDictionary[tuple[int, str], Pool] = weakref.WeakValueDictionary()
-
-
-def available_threads() -> int:
-    """The default number of threads."""
-    return min(usable_cores(), MAX_THREADS)
-
-
-def require_thread_count(threads: int) -> int:
-    if not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS:
-        raise UsageError(
-            f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}."
-        )
-    return int(threads)
 
 
 def shared_pool(

@@ -9,8 +9,8 @@ from ctypes import c_int, c_size_t, c_ssize_t, c_void_p
 
 from stepwell.runtime.cpu.elf import UNDEFINED, ObjectFile, Relocation
 from stepwell.runtime.errors import CompilerError, UsageError
-from stepwell.runtime.lifetimes import release_with
 from stepwell.runtime.memory import round_up
+from stepwell.runtime.process.lifetimes import release_with
 
 _R_64, _R_PC32, _R_PLT32 = 1, 2, 4
 _R_GOT_KINDS = (9, 41, 42)  # R_X86_64_GOTPCREL, and its two relaxable forms

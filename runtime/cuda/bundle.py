@@ -4,15 +4,15 @@ import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 
-from stepwell.runtime import bundle
-from stepwell.runtime.bundle import Bundle, Fields
-from stepwell.runtime.c.cuda import cuda_interface
+from stepwell.runtime.bundles import bundle
+from stepwell.runtime.bundles.bundle import Bundle, Fields
+from stepwell.runtime.bundles.weights_file import WeightTable, sealed
 from stepwell.runtime.c.library import library_files
+from stepwell.runtime.cuda.c_interface import cuda_interface
 from stepwell.runtime.cuda.program import CudaProgram, Kernel, Launch
 from stepwell.runtime.memory import Array
 from stepwell.runtime.origin import Origin
 from stepwell.runtime.program import Weights
-from stepwell.runtime.weights_file import WeightTable, sealed
 
 
 def write_cuda_bundle(
@@ -29,6 +29,12 @@ def write_cuda_bundle(
     files = {f"{name}.ptx": kernel.ptx.encode() for name, kernel in program.kernels.items()}
     files |= library_files(interface, [])
     bundle.write_bundle(folder, origin, fields, files, sealed(arrays, interface.seed))
+
+
+def refit_cuda_bundle(saved: Bundle, weights: Weights, folder: Path) -> None:
+    listed, arrays = raw_form(weights)
+    file = sealed(arrays, saved.fields["weights_seed"])
+    bundle.write_bundle(folder, saved.origin, saved.fields | listed, saved.files, file)
 
 
 def raw_form(weights: Weights, with_weights: bool = True) -> tuple[Fields, list[Array]]:

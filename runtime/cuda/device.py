@@ -8,8 +8,8 @@ from typing import Any
 
 from stepwell.runtime.cuda.driver import bindings, call
 from stepwell.runtime.errors import DeviceError, UsageError
-from stepwell.runtime.lifetimes import release_with
-from stepwell.runtime.stacks import with_ample_stack
+from stepwell.runtime.process.lifetimes import release_with
+from stepwell.runtime.process.stacks import with_ample_stack
 
 _OLDEST_DRIVER = 12030  # the first that captures overlapping launches in a graph
 

@@ -7,23 +7,25 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from stepwell.runtime.cuda.bundle import write_cuda_bundle
+from stepwell.runtime.bundles.bundle import Bundle
+from stepwell.runtime.bundles.weights_file import read_raw_weights
+from stepwell.runtime.cuda.bundle import read_cuda_program, write_cuda_bundle
 from stepwell.runtime.cuda.device import Device, Memory, open_device, require_ordinal
 from stepwell.runtime.cuda.dlpack import Borrowed, DeviceArray, borrow
 from stepwell.runtime.cuda.driver import call
 from stepwell.runtime.cuda.program import BUFFER_ALIGNMENT, CudaProgram
 from stepwell.runtime.cuda.resident import Resident, download, upload
 from stepwell.runtime.cuda.streams import Event, Stream, stream_handle
-from stepwell.runtime.entries import enters_compiler
 from stepwell.runtime.errors import InputError
 from stepwell.runtime.feeds import check_names, input_array, is_on_a_device, output_arrays
-from stepwell.runtime.forks import forks_deferred
 from stepwell.runtime.memory import Array, allocate_array
 from stepwell.runtime.model import Model
+from stepwell.runtime.process.entries import enters_compiler
+from stepwell.runtime.process.forks import forks_deferred
+from stepwell.runtime.process.stacks import with_ample_stack
 from stepwell.runtime.program import RANDOM_KEY, TensorSpec, Weights
-from stepwell.runtime.stacks import with_ample_stack
 
 Operand = Array | Borrowed
 
@@ -39,6 +41,12 @@ class CudaModel(Model):
         self._resident: Resident | None = None
         self._in_flight: deque[tuple[Event, list[Operand]]] = deque()
         self._bound: Mapping[str, Memory] = {}
+
+    @classmethod
+    def load(
+        cls, bundle: Bundle, weights: Mapping[str, Any], device: int = 0, threads: int | None = None
+    ) -> Self:
+        return cls(read_cuda_program(bundle), read_raw_weights(bundle, weights), device)
 
     @property
     def processor(self) -> str:

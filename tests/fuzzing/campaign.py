@@ -22,7 +22,7 @@ from dataclasses import dataclass, field
 
 from tqdm import tqdm
 
-from stepwell.tools.blaming.isolation import Breakdown, isolated
+from stepwell.pipelines.common.isolation import Breakdown, isolated
 
 _LARGEST_BATCH = 100  # seeds to a fork, which is too dear for each
 _inherited = {}  # what workers get by the fork, since a trial need not pickle
@@ -70,8 +70,8 @@ def run(trial, seeds, limits=Limits()):
         result = isolated(work, timeout=limits.seconds * (len(remaining) + 1))
         if isinstance(result, Breakdown):
             done = result.place or Tally()
-            hung = f"it ran for over {limits.seconds} s" if "SIGALRM" in result.what else None
-            done.add(Tally(1, failures={remaining[done.trials]: hung or result.what}))
+            hung = f"it ran for over {limits.seconds} s" if result.status == "hung" else None
+            done.add(Tally(1, failures={remaining[done.trials]: hung or result.detail}))
             result = done
         tally.add(result)
     return tally

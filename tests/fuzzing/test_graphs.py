@@ -33,7 +33,7 @@ EXPOSING_SEEDS = {
 }
 
 
-def test_generated_graphs_agree_with_the_referee_and_make_everything_fire():
+def test_generated_graphs_agree_with_the_reference_and_make_everything_fire():
     tally = campaign.run(functools.partial(trial, family="cpu"), CPU_SEEDS)
     tally.add(campaign.run(functools.partial(trial, family="cuda"), GPU_SEEDS))
     assert tally.failures == {}

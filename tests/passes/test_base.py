@@ -4,7 +4,7 @@ import pytest
 
 import stepwell
 from stepwell.passes.base import Pass, Upstream
-from stepwell.passes.cpu.emit_kernels import EmitKernels
+from stepwell.passes.cpu.emit.emit_kernels import EmitKernels
 from stepwell.passes.graph.rewriting import main_function
 from stepwell.passes.graph.winograd import Winograd
 from support.models import graph

@@ -207,7 +207,7 @@ def test_the_commands_take_a_seed(command):
     command("profile seeded --seconds 0.01")
 
 
-def test_the_referee_is_one_that_draws_the_same_numbers(command):
+def test_the_reference_is_one_that_draws_the_same_numbers(command):
     silent = graph("float[64] x", "n = RandomNormalLike (x)  z = Sub (n, n)  y = Add (x, z)")
     onnx.save(NOISE.model, "m.onnx")
     onnx.save(silent.model, "silent.onnx")

@@ -13,9 +13,9 @@ from mlir import ir
 from simulator.c_interface import connect
 from simulator.decoding import decode
 from simulator.driver import FakeDriver
-from stepwell.dialects import func
+from stepwell.dialects.ir import func
 from stepwell.passes.base import Pass
-from stepwell.pipelines import compilation, cuda_levels
+from stepwell.pipelines.backends.cuda import backend, levels
 from stepwell.runtime.cuda.device import open_device
 
 
@@ -44,11 +44,11 @@ def simulated_gpu(
     driver = FakeDriver(architecture, multiprocessors, kernels={})
 
     def recording_pipeline(level):
-        pipeline = change_pipeline(cuda_levels.cuda_pipeline(level))
+        pipeline = change_pipeline(levels.cuda_pipeline(level))
         return replace(pipeline, schedule=(*pipeline.schedule, Record(driver.kernels, edit)))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compilation, "cuda_pipeline", recording_pipeline)
+        patch.setattr(backend, "cuda_pipeline", recording_pipeline)
         driver.connection = connect(driver) if through_c else None
         for name, function in () if through_c else driver.functions().items():
             patch.setattr(cuda, name, function)

@@ -16,14 +16,16 @@ import pytest
 
 import stepwell
 from simulator.installing import simulated_gpu
-from stepwell.dialects import func
 from stepwell.dialects.builtin import get_attribute
+from stepwell.dialects.ir import func
 from stepwell.passes.space import point_of
-from stepwell.pipelines import peaks, refitting
-from stepwell.pipelines.compilation import Settings, opened
+from stepwell.pipelines.bundles import refitting
+from stepwell.pipelines.driver.compilation import opened
+from stepwell.pipelines.driver.settings import Settings
+from stepwell.pipelines.profiling import peaks
 from support.bundles import build_example, contents, execute, run_example
 from support.models import Case
-from support.referee import assert_agree, expected_outputs
+from support.reference import assert_agree, expected_outputs
 
 STORED = Path(__file__).with_name("0.1.0")
 LOG = STORED / "tuning.jsonl"
@@ -169,3 +171,10 @@ def test_a_calibration_profile_gives_its_ranges():
     values = {t.name: onnx.numpy_helper.to_array(t) for t in model.graph.initializer}
     assert (values["x_scale"], values["x_zero_point"]) == (np.float32(0.03045219), 130)
     assert (values["y_scale"], values["y_zero_point"]) == (np.float32(0.56930065), 0)
+
+
+@on_x86
+def test_compile_carries_the_records_of_a_float16_model_over():
+    path, log = STORED / "halves.onnx", STORED / "halves.jsonl"
+    tuned, usual = (stepwell.compile(path, CPU, threads=1, records=each) for each in (log, None))
+    assert tuned.program.objects != usual.program.objects

@@ -1,1 +1,1 @@
-"""What the tests share: models, referees, and ways to look at IR."""
+"""What the tests share: models, references, and ways to look at IR."""

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import stepwell
-from stepwell.runtime.bundle import manifest_from, read_bundle
+from stepwell.runtime.bundles.bundle import manifest_from, read_bundle
 from support.models import graph
 
 STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]

@@ -14,7 +14,7 @@ class Layers:
         self.random = np.random.default_rng(0)
         self.feeds, self.weights, self.expected, self.lines = {}, {}, {}, []
 
-    def codes(self, shape, dtype):
+    def integers(self, shape, dtype):
         """Two thirds are the type's extremes, whose products overflow 16 bits in pairs."""
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
         anywhere = self.random.integers(low, high + 1, shape)
@@ -56,25 +56,25 @@ def single_layers():
     """The case, and its outputs as int64 arithmetic gives them."""
     layers = Layers()
 
-    def add(op, shapes, types, referee, zeros="constant", varying=False, **options):
-        x, w = map(layers.codes, shapes, types.split())
+    def add(op, shapes, types, reference, zeros="constant", varying=False, **options):
+        x, w = map(layers.integers, shapes, types.split())
         features = w.shape[0 if op == "ConvInteger" else -1]
-        a, b = layers.codes((), x.dtype), layers.codes([features], w.dtype)
+        a, b = layers.integers((), x.dtype), layers.integers([features], w.dtype)
         b = np.zeros_like(b) if zeros == "symmetric" else b
         operands = layers.add(x, True), layers.add(w, varying), layers.add(a, zeros == "dynamic")
         name = layers.node(op, *operands, layers.add(b), **options)
         offsets = b.reshape(-1, *[1] * (w.ndim - 1)) if op == "ConvInteger" else b
-        exact = referee(x.astype(np.int64) - a, w.astype(np.int64) - offsets)
+        exact = reference(x.astype(np.int64) - a, w.astype(np.int64) - offsets)
         layers.expected[name] = exact.astype(np.int32)
 
     def conv(image, filters, types, zeros="constant", group=1, stride=1, pad=1):
         rank = len(image) - 2
         options = {"group": group, "strides": [stride] * rank, "pads": [pad] * 2 * rank}
 
-        def referee(x, w):
+        def reference(x, w):
             return convolved(x, w, group, stride, pad)
 
-        add("ConvInteger", (image, filters), types, referee, zeros, **options)
+        add("ConvInteger", (image, filters), types, reference, zeros, **options)
 
     conv((1, 3, 13, 12), (21, 3, 5, 5), "uint8 int8", "symmetric", stride=2)
     conv((2, 10, 9), (34, 5, 3), "int8 uint8", "dynamic", group=2)
@@ -100,8 +100,8 @@ def quantized_network():
     def weights(*shape):
         scales = 2.0 ** layers.random.integers(-10, -7, shape[0])
         both = parameters(scales, np.zeros(shape[0], np.int8))
-        codes = layers.add(layers.codes(shape, "int8"))
-        return layers.node("DequantizeLinear", codes, *both, axis=0)
+        integers = layers.add(layers.integers(shape, "int8"))
+        return layers.node("DequantizeLinear", integers, *both, axis=0)
 
     def conv(image, *shape):
         bias = layers.add(np.float32(layers.random.integers(-9, 9, shape[0]) / 4))
@@ -110,13 +110,13 @@ def quantized_network():
     def pooled(image):
         return layers.node("MaxPool", image, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
 
-    codes = layers.add(layers.codes((1, 3, 12, 12), "uint8"), True)
-    image = layers.node("DequantizeLinear", codes, *parameters(1 / 64, np.uint8(114)))
+    integers = layers.add(layers.integers((1, 3, 12, 12), "uint8"), True)
+    image = layers.node("DequantizeLinear", integers, *parameters(1 / 64, np.uint8(114)))
     first = rounded(layers.node("Relu", conv(image, 16, 3, 3, 3)), 1 / 32, np.uint8(0))
     skip = rounded(pooled(first), 1 / 32, np.uint8(0))
     branch = rounded(conv(skip, 16, 16, 3, 3), 1 / 8, np.int8(-7))
     block = rounded(layers.node("Add", branch, skip), 1 / 8, np.uint8(99))
     joined = rounded(layers.node("Concat", block, skip, axis=1), 1 / 4, np.uint8(60))
     scores = layers.node("Gemm", layers.node("Flatten", joined), weights(10, 1152), transB=1)
-    mirrored = pooled(layers.node("DequantizeLinear", codes, *parameters(-0.5, np.uint8(3))))
+    mirrored = pooled(layers.node("DequantizeLinear", integers, *parameters(-0.5, np.uint8(3))))
     return layers.case([scores, mirrored])

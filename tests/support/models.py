@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from stepwell.dialects.formats import working_dtype
+from stepwell.dialects.ir.formats import working_dtype
 
 CASES = Path(__file__).parents[1] / "cases"
 CASE_PATHS = sorted(CASES.glob("*/*.onnxtxt"))

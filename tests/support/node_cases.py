@@ -16,7 +16,7 @@ from onnx.backend.test.runner import Runner
 import stepwell
 from stepwell import backend
 
-_FOLDER = Path(__file__).parents[1] / "importer"
+_FOLDER = Path(__file__).parents[1] / "dialects/onnx/operators"
 REFUSALS_PATH = _FOLDER / "node_case_refusals.txt"
 _DISAGREEMENTS = tomllib.loads((_FOLDER / "node_case_disagreements.toml").read_text())
 DISAGREEMENTS = {name: each["reason"] for each in _DISAGREEMENTS.values() for name in each["cases"]}

@@ -6,7 +6,7 @@ import onnx
 import stepwell
 from simulator.installing import simulated_gpu
 from support.models import Case
-from support.referee import check, expected_outputs
+from support.reference import check, expected_outputs
 
 
 class Nodes:

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 from mlir import ir
 
-from stepwell.dialects import func
 from stepwell.dialects.builtin import new_context
+from stepwell.dialects.ir import func
 from stepwell.passes.base import Pass, run_passes
-from stepwell.pipelines.compilation import Compilation, import_for
-from stepwell.pipelines.levels import cpu_pipeline
-from stepwell.pipelines.targets import machine_for
-from support.referee import assert_agree, expected_outputs
+from stepwell.pipelines.backends.cpu.levels import cpu_pipeline
+from stepwell.pipelines.backends.cpu.targets import machine_for
+from stepwell.pipelines.driver.compilation import Compilation, import_for
+from support.reference import assert_agree, expected_outputs
 
 PLAIN = cpu_pipeline(0)
 STANDARD = cpu_pipeline(3)
@@ -59,7 +59,7 @@ def outputs_after(case, *passes, rest=PLAIN, threads=1):
 
 
 def checked_ir(case, *passes, rest=PLAIN, **options):
-    """The IR after `passes`, once it has been seen to compute the referee's values."""
+    """The IR after `passes`, once it has been seen to compute the reference's values."""
     assert_agree(outputs_after(case, *passes, rest=rest), expected_outputs(case))
     return ir_after(case, *passes, **options)
 

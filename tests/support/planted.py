@@ -7,10 +7,11 @@ from pathlib import Path
 from mlir import ir
 
 from simulator.installing import Record, simulated_gpu
-from stepwell.dialects import func
 from stepwell.dialects.builtin import create, get_attribute, set_attribute
+from stepwell.dialects.ir import func
 from stepwell.passes.base import Pass
-from stepwell.pipelines.tuning import rigs, trials
+from stepwell.pipelines.backends.cuda import runner
+from stepwell.pipelines.tuning import trials
 
 FAULTS = ("wrong", "hung", "crashed")
 _ENDLESS = """
@@ -88,7 +89,7 @@ SIMULATING_SITE = "import support.planted as planted; planted.workers_gpu()"
 
 @functools.cache
 def workers_gpu():
-    rigs._GPU_REPEATS = trials._TURNS = 1  # simulating is slow, and its times mean nothing
+    runner._REPEATS = trials._TURNS = 1  # simulating is slow, and its times mean nothing
     simulation = simulated_gpu(80)
     return simulation, simulation.__enter__()
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from stepwell.pipelines.targets import TARGETS, runs_here
+from stepwell.pipelines.backends.cpu.targets import TARGETS, runs_here
 
 RUNNABLE_TARGETS = [target for target in TARGETS if runs_here(target)]
 

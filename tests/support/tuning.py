@@ -4,8 +4,9 @@ import random
 from dataclasses import replace
 
 from stepwell.passes.graph.choose_algorithms import ChooseAlgorithms
-from stepwell.passes.preset_schedules import PresetSchedules, schedule_space
-from stepwell.pipelines.tuning.applying import first_algorithm_pass
+from stepwell.passes.preset_schedules import PresetSchedules
+from stepwell.pipelines.backends.registry import backend_of
+from stepwell.pipelines.records.applying import first_algorithm_pass
 
 
 def at_random(seed):
@@ -18,7 +19,7 @@ def at_random(seed):
         return choice
 
     def schedule(kernel, module):
-        space = schedule_space(kernel, module)
+        space = backend_of(module).schedule_space(kernel)
         return space and drawn(space)
 
     def edit(pipeline):

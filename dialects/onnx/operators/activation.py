@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable
 
-from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.ir.tensor import Tensor
+from stepwell.dialects.onnx.conversion.node import Node, converts
 from stepwell.dialects.onnx.operators.elementwise import absolute, real
 from stepwell.dialects.scalar import Expr, apply, at_least, at_most, select
-from stepwell.dialects.tensor import Tensor
 
 
 def _exp(x: Expr) -> Expr:

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from stepwell.dialects.onnx.node import Node, converts
-from stepwell.dialects.scalar import Expr, cast, select
-from stepwell.dialects.tensor import Tensor
+from stepwell.dialects.ir.casts import cast
+from stepwell.dialects.ir.tensor import Tensor
+from stepwell.dialects.onnx.conversion.node import Node, converts
+from stepwell.dialects.scalar import Expr, select
 
 
 @converts("BitShift")

@@ -1,14 +1,14 @@
 """Cast, CastLike and BitCast."""
 
 from stepwell.dialects.builtin import BOOL, INT8, DType
-from stepwell.dialects.formats import INTEGER_FORMATS, bit_width, is_narrow
+from stepwell.dialects.ir.casts import cast, narrow
+from stepwell.dialects.ir.formats import INTEGER_FORMATS, bit_width, is_narrow
+from stepwell.dialects.ir.tensor import Tensor
 from stepwell.dialects.linalg import Point, compute
-from stepwell.dialects.narrow import narrow
-from stepwell.dialects.onnx.node import Node, converts
-from stepwell.dialects.onnx.types import to_dtype
-from stepwell.dialects.onnx.widening import Rounded, as_type
-from stepwell.dialects.scalar import Expr, bitcast, cast
-from stepwell.dialects.tensor import Tensor
+from stepwell.dialects.onnx.conversion.node import Node, converts
+from stepwell.dialects.onnx.conversion.widening import Rounded, as_type
+from stepwell.dialects.onnx.loading.types import to_dtype
+from stepwell.dialects.scalar import Expr, bitcast
 
 
 def cast_as_told(node: Node, value: Expr, dtype: DType) -> Expr:

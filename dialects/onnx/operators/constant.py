@@ -5,12 +5,13 @@ import math
 import numpy as np
 
 from stepwell.dialects.builtin import BOOL, FLOAT32
+from stepwell.dialects.ir.casts import cast
+from stepwell.dialects.ir.tensor import Tensor, reshape
 from stepwell.dialects.linalg import compute
-from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.onnx.conversion.node import Node, converts
+from stepwell.dialects.onnx.loading.types import to_array
 from stepwell.dialects.onnx.operators.random import uniform
-from stepwell.dialects.onnx.types import to_array
-from stepwell.dialects.scalar import Const, Index, cast
-from stepwell.dialects.tensor import Tensor, reshape
+from stepwell.dialects.scalar import Const, Index
 
 _NUMBER_ATTRIBUTES = {
     "value_float": np.float32,

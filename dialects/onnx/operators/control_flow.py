@@ -11,14 +11,14 @@ from functools import partial
 import onnx
 
 from stepwell.dialects.builtin import BOOL, INT64, DType
-from stepwell.dialects.onnx.conversion import inline
-from stepwell.dialects.onnx.cuts import RegionValueError, value_and_results, value_of
+from stepwell.dialects.ir.tensor import Tensor, empty, filled, reshape
+from stepwell.dialects.onnx.conversion.cuts import RegionValueError, value_and_results, value_of
+from stepwell.dialects.onnx.conversion.graph import inline
+from stepwell.dialects.onnx.conversion.node import Node, converts
 from stepwell.dialects.onnx.iteration import Rows, stacks_of, unrolled_trips
-from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.onnx.loading.types import to_dtype
 from stepwell.dialects.onnx.regions import LoopBuilder, Walk, are_alike, choose, iteration_number
-from stepwell.dialects.onnx.types import to_dtype
 from stepwell.dialects.scalar import Const
-from stepwell.dialects.tensor import Tensor, empty, filled, reshape
 from stepwell.runtime.errors import ModelError
 
 # A body may be wrong for these shapes and constants, and harmless because it never runs.

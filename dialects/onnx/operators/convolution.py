@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from stepwell.dialects.affine import Affine
+from stepwell.dialects.ir.affine import Affine
+from stepwell.dialects.ir.tensor import Spread, Tensor
 from stepwell.dialects.linalg import Point, compute, reduce
-from stepwell.dialects.onnx import windows
-from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.onnx.conversion.node import Node, converts
+from stepwell.dialects.onnx.operators.common import windows
 from stepwell.dialects.scalar import Const, Expr
-from stepwell.dialects.tensor import Spread, Tensor
-from stepwell.dialects.window import WindowAxis
+from stepwell.dialects.views.window import WindowAxis
 
 
 @converts("Conv")

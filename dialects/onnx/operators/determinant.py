@@ -3,12 +3,13 @@
 import math
 
 from stepwell.dialects.builtin import FLOAT64
+from stepwell.dialects.ir.casts import cast
+from stepwell.dialects.ir.tensor import Tensor, filled, reshape
 from stepwell.dialects.linalg import Point, compute
-from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.onnx.conversion.node import Node, converts
 from stepwell.dialects.onnx.operators.elementwise import absolute
 from stepwell.dialects.onnx.operators.reduction import Axes, position_of_extreme
-from stepwell.dialects.scalar import Const, Expr, Index, at_most, cast, compare, select
-from stepwell.dialects.tensor import Tensor, filled, reshape
+from stepwell.dialects.scalar import Const, Expr, Index, at_most, compare, select
 
 
 @converts("Det")

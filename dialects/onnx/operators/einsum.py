@@ -8,11 +8,11 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+from stepwell.dialects.ir.tensor import Tensor, reshape
 from stepwell.dialects.linalg import Point, compute, reduce, transpose
-from stepwell.dialects.onnx.delegation import convert_as
-from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.onnx.conversion.node import Node, converts
+from stepwell.dialects.onnx.operators.common.delegation import convert_as
 from stepwell.dialects.scalar import Expr
-from stepwell.dialects.tensor import Tensor, reshape
 
 _TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
 _EQUATION = re.compile(rf"{_TERM}(,{_TERM})*(->{_TERM})?")

@@ -7,19 +7,19 @@ from collections.abc import Callable
 import numpy as np
 
 from stepwell.dialects.builtin import BOOL, FLOAT64
-from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.ir.casts import cast
+from stepwell.dialects.ir.tensor import Tensor
+from stepwell.dialects.onnx.conversion.node import Node, converts
 from stepwell.dialects.scalar import (
     Const,
     Expr,
     apply,
     arithmetic,
-    cast,
     compare,
     maximum,
     minimum,
     select,
 )
-from stepwell.dialects.tensor import Tensor
 
 
 def absolute(x: Expr) -> Expr:

@@ -5,22 +5,16 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from stepwell.dialects.affine import Affine, delinearize
+from stepwell.dialects.algorithms.scatter import Scatter
 from stepwell.dialects.builtin import BOOL, INT64
-from stepwell.dialects.layout import row_major_strides
+from stepwell.dialects.ir.affine import Affine, delinearize
+from stepwell.dialects.ir.casts import cast
+from stepwell.dialects.ir.layout import row_major_strides
+from stepwell.dialects.ir.subscripts import clamped, floor_mod
+from stepwell.dialects.ir.tensor import Slice, Tensor, as_index, reshape
 from stepwell.dialects.linalg import Point, compute
-from stepwell.dialects.onnx.node import Node, converts
-from stepwell.dialects.scalar import (
-    Const,
-    Expr,
-    Index,
-    arithmetic_op,
-    cast,
-    select,
-)
-from stepwell.dialects.scatter import Scatter
-from stepwell.dialects.subscripts import clamped, floor_mod
-from stepwell.dialects.tensor import Slice, Tensor, as_index, reshape
+from stepwell.dialects.onnx.conversion.node import Node, converts
+from stepwell.dialects.scalar import Const, Expr, Index, arithmetic_op, select
 
 
 @converts("Gather")

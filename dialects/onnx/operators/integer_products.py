@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from stepwell.dialects.builtin import FLOAT32, INT32, UINT8
-from stepwell.dialects.formats import is_narrow
-from stepwell.dialects.narrow import narrow
-from stepwell.dialects.onnx.delegation import convert_as
-from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.ir.casts import cast, narrow
+from stepwell.dialects.ir.formats import is_narrow
+from stepwell.dialects.ir.tensor import Tensor, reshape
+from stepwell.dialects.onnx.conversion.node import Node, converts
+from stepwell.dialects.onnx.conversion.widening import widened
+from stepwell.dialects.onnx.operators.common.delegation import convert_as
 from stepwell.dialects.onnx.operators.quantization import is_symmetric
-from stepwell.dialects.onnx.widening import widened
-from stepwell.dialects.quantized import Rounding
-from stepwell.dialects.scalar import Expr, cast
-from stepwell.dialects.tensor import Tensor, reshape
+from stepwell.dialects.scalar import Expr
+from stepwell.dialects.views.quantized import Rounding
 
 
 @converts("ConvInteger")
@@ -69,11 +69,11 @@ def _multiplied(node: Node, positions: Sequence[int]) -> Tensor:
     return convert_as(node, "MatMul", *operands)
 
 
-def _centred(node: Node, codes: Tensor, zero: Tensor | None) -> Tensor:
-    working = FLOAT32 if is_narrow(codes.dtype) else INT32
+def _centred(node: Node, integers: Tensor, zero: Tensor | None) -> Tensor:
+    working = FLOAT32 if is_narrow(integers.dtype) else INT32
     if zero is None:
-        return node.map(lambda x: cast(x, working), codes)
-    return node.map(lambda x, offset: cast(x, working) - cast(offset, working), codes, zero)
+        return node.map(lambda x: cast(x, working), integers)
+    return node.map(lambda x, offset: cast(x, working) - cast(offset, working), integers, zero)
 
 
 def _requantized(node: Node, sums: Tensor, left_scale: Tensor, right_scale: Tensor) -> Tensor:
@@ -85,7 +85,7 @@ def _requantized(node: Node, sums: Tensor, left_scale: Tensor, right_scale: Tens
         scaled = cast(total, FLOAT32) * factor
         if is_narrow(zero.dtype):
             return narrow(scaled + cast(offset, FLOAT32), zero.dtype, saturate=True)
-        return Rounding(scaled, cast(offset, INT32), zero.dtype == UINT8).code
+        return Rounding(scaled, cast(offset, INT32), zero.dtype == UINT8).integer
 
     return node.map(element, sums, factors, zero)
 

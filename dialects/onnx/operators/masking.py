@@ -3,11 +3,12 @@
 import math
 
 from stepwell.dialects.builtin import FLOAT32, INT64
+from stepwell.dialects.ir.casts import cast
+from stepwell.dialects.ir.tensor import Tensor
 from stepwell.dialects.linalg import Point, compute
-from stepwell.dialects.onnx.declared_types import declared_dtype
-from stepwell.dialects.onnx.node import Node, converts
-from stepwell.dialects.scalar import Expr, Index, cast, compare, select
-from stepwell.dialects.tensor import Tensor
+from stepwell.dialects.onnx.conversion.node import Node, converts
+from stepwell.dialects.onnx.operators.common.declared_types import declared_dtype
+from stepwell.dialects.scalar import Expr, Index, compare, select
 
 
 @converts("Trilu")

@@ -1,10 +1,11 @@
 """MatMul and Gemm."""
 
 from stepwell.dialects.builtin import FLOAT64
+from stepwell.dialects.ir.casts import cast
+from stepwell.dialects.ir.tensor import Tensor, reshape
 from stepwell.dialects.linalg import Point, reduce, transpose
-from stepwell.dialects.onnx.node import Node, converts
-from stepwell.dialects.scalar import Expr, cast
-from stepwell.dialects.tensor import Tensor, reshape
+from stepwell.dialects.onnx.conversion.node import Node, converts
+from stepwell.dialects.scalar import Expr
 
 
 @converts("MatMul")

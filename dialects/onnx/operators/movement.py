@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from stepwell.dialects.ir.affine import ceil_div
+from stepwell.dialects.ir.subscripts import clamped
+from stepwell.dialects.ir.tensor import Concat, Pad, Slice, Subscript, Tensor
 from stepwell.dialects.linalg import Point, compute
-from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.onnx.conversion.node import Node, converts
 from stepwell.dialects.scalar import Const, Expr, Index, select
-from stepwell.dialects.subscripts import clamped
-from stepwell.dialects.tensor import Concat, Pad, Slice, Subscript, Tensor
-from stepwell.dialects.window import ceil_div
 
 _OPEN_ENDS = (2**31 - 1, 2**63 - 1)  # ONNX Runtime goes to the axis's end, in either direction
 

@@ -6,9 +6,9 @@ Kahan's correction: the rounding error of the value near 1 cancels in a ratio wi
 
 import math
 
-from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.ir.tensor import Tensor
+from stepwell.dialects.onnx.conversion.node import Node, converts
 from stepwell.dialects.scalar import Expr, apply, compare, select
-from stepwell.dialects.tensor import Tensor
 
 
 @converts("Log1p")

@@ -4,13 +4,14 @@ import itertools
 
 import numpy as np
 
+from stepwell.dialects.algorithms.scatter import Scatter
 from stepwell.dialects.builtin import FLOAT32, INT64
+from stepwell.dialects.ir.casts import cast
+from stepwell.dialects.ir.subscripts import clamped, last_where
+from stepwell.dialects.ir.tensor import Slice, Tensor, filled, reshape
 from stepwell.dialects.linalg import Point, compute
-from stepwell.dialects.onnx.node import Node, converts
-from stepwell.dialects.scalar import Const, Expr, Index, arithmetic_op, cast, compare, select
-from stepwell.dialects.scatter import Scatter
-from stepwell.dialects.subscripts import clamped, last_where
-from stepwell.dialects.tensor import Slice, Tensor, filled, reshape
+from stepwell.dialects.onnx.conversion.node import Node, converts
+from stepwell.dialects.scalar import Const, Expr, Index, arithmetic_op, compare, select
 from stepwell.runtime.memory import Array
 
 

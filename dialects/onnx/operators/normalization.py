@@ -3,14 +3,15 @@
 import math
 from collections.abc import Callable
 
+from stepwell.dialects.ir.casts import cast
+from stepwell.dialects.ir.tensor import Pad, Tensor, reshape
 from stepwell.dialects.linalg import Point, compute, reduce
-from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.onnx.conversion.node import Node, converts
+from stepwell.dialects.onnx.conversion.widening import as_type
+from stepwell.dialects.onnx.loading.types import to_dtype
 from stepwell.dialects.onnx.operators.elementwise import absolute, power
 from stepwell.dialects.onnx.operators.reduction import Axes, position_of_extreme
-from stepwell.dialects.onnx.types import to_dtype
-from stepwell.dialects.onnx.widening import as_type
-from stepwell.dialects.scalar import Const, Expr, Index, apply, cast, compare, decay, select
-from stepwell.dialects.tensor import Pad, Tensor, reshape
+from stepwell.dialects.scalar import Const, Expr, Index, apply, compare, decay, select
 
 
 @converts("BatchNormalization")

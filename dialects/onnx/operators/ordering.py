@@ -1,11 +1,11 @@
 """Operators that follow the order along an axis: TopK, CumSum and CumProd."""
 
+from stepwell.dialects.algorithms.prefix import running_total
+from stepwell.dialects.algorithms.sorting import LONGEST_ROW, sorted_positions
+from stepwell.dialects.ir.tensor import Tensor
 from stepwell.dialects.linalg import compute, transpose
-from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.onnx.conversion.node import Node, converts
 from stepwell.dialects.onnx.operators.movement import take
-from stepwell.dialects.prefix import running_total
-from stepwell.dialects.sorting import LONGEST_ROW, sorted_positions
-from stepwell.dialects.tensor import Tensor
 
 
 @converts("TopK")

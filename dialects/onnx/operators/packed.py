@@ -7,14 +7,15 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from stepwell.dialects.affine import Affine
 from stepwell.dialects.builtin import FLOAT16, FLOAT32, INT8, INT32, DType, integer_like
-from stepwell.dialects.formats import POWER_OF_TWO
+from stepwell.dialects.ir.affine import Affine
+from stepwell.dialects.ir.casts import cast
+from stepwell.dialects.ir.formats import POWER_OF_TWO
+from stepwell.dialects.ir.tensor import Tensor, reshape
 from stepwell.dialects.linalg import Point, compute
-from stepwell.dialects.onnx.node import Node, converts
-from stepwell.dialects.onnx.types import to_dtype
-from stepwell.dialects.scalar import Expr, Index, bitcast, cast, select
-from stepwell.dialects.tensor import Tensor, reshape
+from stepwell.dialects.onnx.conversion.node import Node, converts
+from stepwell.dialects.onnx.loading.types import to_dtype
+from stepwell.dialects.scalar import Expr, Index, bitcast, select
 
 _FLOAT4 = np.dtype(ml_dtypes.float4_e2m1fn)
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)

@@ -5,13 +5,14 @@ import math
 import numpy as np
 
 from stepwell.dialects.builtin import BOOL
-from stepwell.dialects.layout import row_major_strides
+from stepwell.dialects.ir.affine import ceil_div
+from stepwell.dialects.ir.layout import row_major_strides
+from stepwell.dialects.ir.tensor import Tensor, empty, reshape
 from stepwell.dialects.linalg import Point, reduce
-from stepwell.dialects.onnx import windows
-from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.onnx.conversion.node import Node, converts
+from stepwell.dialects.onnx.operators.common import windows
 from stepwell.dialects.scalar import Expr, at_least, select
-from stepwell.dialects.tensor import Tensor, empty, reshape
-from stepwell.dialects.window import WindowAxis, ceil_div
+from stepwell.dialects.views.window import WindowAxis
 from stepwell.runtime.memory import Array
 
 

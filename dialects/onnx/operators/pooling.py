@@ -6,18 +6,18 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from stepwell.dialects.affine import linearize
+from stepwell.dialects.algorithms.scatter import Scatter
 from stepwell.dialects.builtin import INT64
-from stepwell.dialects.layout import row_major_strides
+from stepwell.dialects.ir.affine import linearize
+from stepwell.dialects.ir.layout import row_major_strides
+from stepwell.dialects.ir.tensor import Tensor, filled, reshape
 from stepwell.dialects.linalg import Point, Reduction, reduce
-from stepwell.dialects.onnx import windows
-from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.onnx.conversion.node import Node, converts
+from stepwell.dialects.onnx.operators.common import windows
 from stepwell.dialects.onnx.operators.indexing import checked_indices
 from stepwell.dialects.onnx.operators.reduction import is_extreme, lp_norm
 from stepwell.dialects.scalar import Const, Expr, Index, select
-from stepwell.dialects.scatter import Scatter
-from stepwell.dialects.tensor import Tensor, filled, reshape
-from stepwell.dialects.window import WindowAxis
+from stepwell.dialects.views.window import WindowAxis
 from stepwell.runtime.memory import Array
 
 

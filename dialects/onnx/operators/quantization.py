@@ -3,15 +3,16 @@
 import numpy as np
 
 from stepwell.dialects.builtin import FLOAT32, INT8, INT32, UINT8, DType
-from stepwell.dialects.formats import FLOAT_FORMATS, integer_range, working_dtype
+from stepwell.dialects.ir.affine import ceil_div
+from stepwell.dialects.ir.casts import cast
+from stepwell.dialects.ir.formats import FLOAT_FORMATS, integer_range, working_dtype
+from stepwell.dialects.ir.tensor import Tensor
 from stepwell.dialects.linalg import Point, compute
-from stepwell.dialects.onnx.declared_types import declared_dtype
-from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.onnx.conversion.node import Node, converts
 from stepwell.dialects.onnx.operators.casting import cast_as_told
-from stepwell.dialects.quantized import Rounding
-from stepwell.dialects.scalar import Expr, apply, at_least, at_most, cast
-from stepwell.dialects.tensor import Tensor
-from stepwell.dialects.window import ceil_div
+from stepwell.dialects.onnx.operators.common.declared_types import declared_dtype
+from stepwell.dialects.scalar import Expr, apply, at_least, at_most
+from stepwell.dialects.views.quantized import Rounding
 
 
 @converts("QuantizeLinear")
@@ -28,7 +29,7 @@ def quantize(node: Node) -> Tensor:
         if dtype in (INT8, UINT8) and ratio.dtype == FLOAT32:
             offset = cast(_parameter(node, zero, at), INT32) if zero else None
             symmetric = zero and is_symmetric(node, zero)
-            return Rounding(ratio, None if symmetric else offset, dtype == UINT8).code
+            return Rounding(ratio, None if symmetric else offset, dtype == UINT8).integer
         is_whole = working_dtype(dtype).kind != "f"
         value = apply("math.roundeven", ratio) if is_whole else ratio
         if zero:

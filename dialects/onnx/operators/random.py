@@ -5,19 +5,20 @@ import math
 
 import numpy as np
 
-from stepwell.dialects.affine import Affine, linearize
+from stepwell.dialects.algorithms.prefix import running_total
 from stepwell.dialects.builtin import FLOAT32, FLOAT64, INT32, INT64, DType, Shape
-from stepwell.dialects.formats import working_dtype
-from stepwell.dialects.layout import row_major_strides
+from stepwell.dialects.ir.affine import Affine, linearize
+from stepwell.dialects.ir.casts import cast
+from stepwell.dialects.ir.formats import working_dtype
+from stepwell.dialects.ir.layout import row_major_strides
+from stepwell.dialects.ir.subscripts import last_where
+from stepwell.dialects.ir.tensor import Tensor
 from stepwell.dialects.linalg import Point, compute
-from stepwell.dialects.onnx.conversion import expand
-from stepwell.dialects.onnx.declared_types import declared_dtype
-from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.onnx.conversion.graph import expand
+from stepwell.dialects.onnx.conversion.node import Node, converts
+from stepwell.dialects.onnx.operators.common.declared_types import declared_dtype
 from stepwell.dialects.onnx.operators.reduction import Axes
-from stepwell.dialects.prefix import running_total
-from stepwell.dialects.scalar import Const, Expr, Index, apply, cast
-from stepwell.dialects.subscripts import last_where
-from stepwell.dialects.tensor import Tensor
+from stepwell.dialects.scalar import Const, Expr, Index, apply
 
 _UINT64 = np.dtype(np.uint64)
 

@@ -7,13 +7,13 @@ from typing import TypeAlias
 import onnx
 
 from stepwell.dialects.builtin import Shape
+from stepwell.dialects.ir.tensor import Slice, Tensor, filled, reshape
 from stepwell.dialects.linalg import compute, reduce
-from stepwell.dialects.onnx.delegation import convert_as
+from stepwell.dialects.onnx.conversion.node import Node, converts
 from stepwell.dialects.onnx.iteration import Rows, checked_lengths, scan
-from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.onnx.operators.common.delegation import convert_as
 from stepwell.dialects.onnx.regions import Walk
 from stepwell.dialects.scalar import Const, Expr, Index, apply, at_least, at_most, select
-from stepwell.dialects.tensor import Slice, Tensor, filled, reshape
 
 Activation: TypeAlias = Callable[[Tensor], Tensor]
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from stepwell.dialects.builtin import Shape
+from stepwell.dialects.ir.tensor import Tensor
 from stepwell.dialects.linalg import Point, compute, reduce
-from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.onnx.conversion.node import Node, converts
 from stepwell.dialects.onnx.operators.elementwise import absolute, power, real
 from stepwell.dialects.scalar import Const, Expr, Index, apply, compare, select
-from stepwell.dialects.tensor import Tensor
 
 
 @dataclass(frozen=True)

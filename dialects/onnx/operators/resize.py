@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from stepwell.dialects.builtin import FLOAT64
+from stepwell.dialects.ir.casts import cast
+from stepwell.dialects.ir.tensor import Subscript, Tensor, empty
 from stepwell.dialects.linalg import Point, compute, reduce
-from stepwell.dialects.onnx.node import Node, converts
-from stepwell.dialects.onnx.sampling import NEAREST_MODES, TRANSFORMS, ResizedAxis
-from stepwell.dialects.scalar import Const, Expr, apply, at_least, at_most, cast, select
-from stepwell.dialects.tensor import Subscript, Tensor, empty
+from stepwell.dialects.onnx.conversion.node import Node, converts
+from stepwell.dialects.onnx.operators.common.sampling import NEAREST_MODES, TRANSFORMS, ResizedAxis
+from stepwell.dialects.scalar import Const, Expr, apply, at_least, at_most, select
 from stepwell.runtime.memory import Array
 
 

@@ -8,24 +8,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from stepwell.dialects.affine import Affine
 from stepwell.dialects.builtin import INT64
+from stepwell.dialects.ir.affine import Affine
+from stepwell.dialects.ir.casts import cast
+from stepwell.dialects.ir.subscripts import clamped
+from stepwell.dialects.ir.tensor import Tensor, empty
 from stepwell.dialects.linalg import Point, Reduction, compute, reduce
-from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.onnx.conversion.node import Node, converts
 from stepwell.dialects.onnx.operators.indexing import checked_indices
 from stepwell.dialects.onnx.regions import choose
-from stepwell.dialects.scalar import (
-    Const,
-    Expr,
-    Index,
-    apply,
-    at_least,
-    at_most,
-    cast,
-    select,
-)
-from stepwell.dialects.subscripts import clamped
-from stepwell.dialects.tensor import Tensor, empty
+from stepwell.dialects.scalar import Const, Expr, Index, apply, at_least, at_most, select
 
 _LEAST_WINDOW = 4  # taps along each axis
 _ABSENT, _OUTSIDE = -2, -1  # a tap past the bin's last, and one that reads as zero

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from functools import partial
 
+from stepwell.dialects.ir.tensor import Tensor, filled
 from stepwell.dialects.linalg import Point, compute
-from stepwell.dialects.onnx.conversion import inline
+from stepwell.dialects.onnx.conversion.graph import inline
+from stepwell.dialects.onnx.conversion.node import Node, converts
 from stepwell.dialects.onnx.iteration import Rows, checked_lengths, scan
-from stepwell.dialects.onnx.node import Node, converts
 from stepwell.dialects.onnx.regions import Walk, choose
 from stepwell.dialects.scalar import Const, Expr, Index, at_least
-from stepwell.dialects.tensor import Tensor, filled
 
 
 @converts("Scan")

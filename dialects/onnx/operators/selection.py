@@ -2,15 +2,16 @@
 
 import math
 
+from stepwell.dialects.algorithms.sorting import sorted_positions
 from stepwell.dialects.builtin import BOOL, INT64
+from stepwell.dialects.ir.affine import ceil_div
+from stepwell.dialects.ir.casts import cast
+from stepwell.dialects.ir.subscripts import last_where
+from stepwell.dialects.ir.tensor import Slice, Tensor, empty, filled, reshape
 from stepwell.dialects.linalg import Point, compute, transpose
-from stepwell.dialects.onnx.compaction import compact, coordinates
-from stepwell.dialects.onnx.node import Node, converts
-from stepwell.dialects.scalar import Const, Expr, Index, at_most, cast, compare
-from stepwell.dialects.sorting import sorted_positions
-from stepwell.dialects.subscripts import last_where
-from stepwell.dialects.tensor import Slice, Tensor, empty, filled, reshape
-from stepwell.dialects.window import ceil_div
+from stepwell.dialects.onnx.conversion.node import Node, converts
+from stepwell.dialects.onnx.operators.common.compaction import compact, coordinates
+from stepwell.dialects.scalar import Const, Expr, Index, at_most, compare
 
 
 @converts("NonZero")

@@ -5,14 +5,14 @@ import itertools
 import numpy as np
 
 from stepwell.dialects.builtin import FLOAT32
-from stepwell.dialects.onnx.conversion import inline
-from stepwell.dialects.onnx.declared_types import declared_dtype
-from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.ir.tensor import Tensor, reshape
+from stepwell.dialects.onnx.conversion.graph import inline
+from stepwell.dialects.onnx.conversion.node import Node, converts
+from stepwell.dialects.onnx.conversion.sequence import TensorSequence, has_sequence
+from stepwell.dialects.onnx.loading.types import to_dtype
+from stepwell.dialects.onnx.operators.common.declared_types import declared_dtype
 from stepwell.dialects.onnx.operators.movement import joined, parts_of
 from stepwell.dialects.onnx.regions import iteration_number
-from stepwell.dialects.onnx.sequence import TensorSequence, has_sequence
-from stepwell.dialects.onnx.types import to_dtype
-from stepwell.dialects.tensor import Tensor, reshape
 
 
 @converts("SequenceEmpty")

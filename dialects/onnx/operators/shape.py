@@ -2,9 +2,9 @@
 
 import math
 
+from stepwell.dialects.ir.tensor import Tensor, reshape
 from stepwell.dialects.linalg import transpose
-from stepwell.dialects.onnx.node import Node, converts
-from stepwell.dialects.tensor import Tensor, reshape
+from stepwell.dialects.onnx.conversion.node import Node, converts
 
 
 @converts("Identity")

@@ -4,14 +4,15 @@ import math
 
 import numpy as np
 
+from stepwell.dialects.algorithms.fourier import Fourier, resized
 from stepwell.dialects.builtin import FLOAT32, FLOAT64
-from stepwell.dialects.fourier import Fourier, resized
+from stepwell.dialects.ir.casts import cast
+from stepwell.dialects.ir.tensor import Tensor, reshape
 from stepwell.dialects.linalg import Point, compute, transpose
-from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.onnx.conversion.node import Node, converts
+from stepwell.dialects.onnx.loading.types import to_dtype
 from stepwell.dialects.onnx.operators.movement import take
-from stepwell.dialects.onnx.types import to_dtype
-from stepwell.dialects.scalar import Expr, Index, cast, compare, select
-from stepwell.dialects.tensor import Tensor, reshape
+from stepwell.dialects.scalar import Expr, Index, compare, select
 
 _LONGEST_TRANSFORM = 1 << 24  # its tables have several entries for each point
 

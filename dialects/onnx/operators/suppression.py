@@ -3,15 +3,16 @@
 import math
 from dataclasses import dataclass
 
+from stepwell.dialects.algorithms.sorting import sorted_positions
 from stepwell.dialects.builtin import BOOL, INT32, INT64
+from stepwell.dialects.ir.casts import cast
+from stepwell.dialects.ir.tensor import Subscript, Tensor, empty, filled
 from stepwell.dialects.linalg import Point, compute, reduce, transpose
-from stepwell.dialects.onnx.compaction import compact, coordinates
-from stepwell.dialects.onnx.cuts import value_of
-from stepwell.dialects.onnx.node import Node, converts
+from stepwell.dialects.onnx.conversion.cuts import value_of
+from stepwell.dialects.onnx.conversion.node import Node, converts
+from stepwell.dialects.onnx.operators.common.compaction import compact, coordinates
 from stepwell.dialects.onnx.regions import LoopBuilder
-from stepwell.dialects.scalar import Const, Expr, Index, at_least, at_most, cast, compare, select
-from stepwell.dialects.sorting import sorted_positions
-from stepwell.dialects.tensor import Subscript, Tensor, empty, filled
+from stepwell.dialects.scalar import Const, Expr, Index, at_least, at_most, compare, select
 
 _DROPPED, _UNDECIDED, _KEPT = range(3)
 _FEWEST_CANDIDATES = 64

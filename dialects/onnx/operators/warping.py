@@ -3,16 +3,17 @@
 import math
 from collections.abc import Sequence
 
-from stepwell.dialects.affine import delinearize
 from stepwell.dialects.builtin import FLOAT64
+from stepwell.dialects.ir.affine import delinearize
+from stepwell.dialects.ir.casts import cast
+from stepwell.dialects.ir.tensor import Tensor, reshape
 from stepwell.dialects.linalg import Point, compute
-from stepwell.dialects.onnx import windows
-from stepwell.dialects.onnx.delegation import convert_as
-from stepwell.dialects.onnx.interpolation import Sampler
-from stepwell.dialects.onnx.node import Node, converts
-from stepwell.dialects.scalar import Expr, Index, cast
-from stepwell.dialects.tensor import Tensor, reshape
-from stepwell.dialects.window import WindowAxis
+from stepwell.dialects.onnx.conversion.node import Node, converts
+from stepwell.dialects.onnx.operators.common import windows
+from stepwell.dialects.onnx.operators.common.delegation import convert_as
+from stepwell.dialects.onnx.operators.common.interpolation import Sampler
+from stepwell.dialects.scalar import Expr, Index
+from stepwell.dialects.views.window import WindowAxis
 
 
 @converts("GridSample")

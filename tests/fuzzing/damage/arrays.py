@@ -7,7 +7,7 @@ import onnx
 
 import stepwell
 from fuzzing.damage import mutations, protos
-from stepwell.tools.feeds import read_feeds
+from stepwell.tools.common.feeds import read_feeds
 from support.models import graph
 
 

@@ -9,17 +9,17 @@ from onnx.reference import ReferenceEvaluator
 
 import stepwell
 from fuzzing.damage.protos import messages
-from stepwell.dialects.formats import working_dtype
-from stepwell.dialects.onnx.types import to_array
-from stepwell.pipelines.comparison import compare
-from stepwell.tools.blaming.isolation import Breakdown, isolated
-from stepwell.tools.referee import expected_outputs
+from stepwell.dialects.ir.formats import working_dtype
+from stepwell.dialects.onnx.loading.types import to_array
+from stepwell.pipelines.common.comparison import compare
+from stepwell.pipelines.common.isolation import Breakdown, isolated
+from stepwell.tools.common.reference import expected_outputs
 
 _PATIENCE = 5  # seconds
 
 
 def judge(model, feeds, outputs):
-    """ONNX Runtime is the referee, and only ONNX's reference can overrule it.
+    """ONNX Runtime is the reference, and only ONNX's reference can overrule it.
 
     Where it gives no answer and the reference does not agree either, -O0 must.
     """
@@ -53,11 +53,11 @@ def _is_cast_of_a_nan(answer):
     return any(each.size for each in arrays) and all(is_least)
 
 
-def _ask(referee, model, feeds):
-    """In a fork, since a referee may crash or hang on an odd model. None if it gives no answer."""
+def _ask(reference, model, feeds):
+    """In a fork, since a reference may crash or hang on an odd model. None without an answer."""
     multiprocessing.current_process().daemon = False  # a daemon may have no children
     with contextlib.suppress(stepwell.UsageError):
-        answer = isolated(lambda _: referee(model, feeds), _PATIENCE)
+        answer = isolated(lambda _: reference(model, feeds), _PATIENCE)
         return None if isinstance(answer, Breakdown) else answer
 
 

@@ -1,4 +1,4 @@
-"""Damaged models. One that still compiles is compared with a referee."""
+"""Damaged models. One that still compiles is compared with a reference."""
 
 import copy
 import math
@@ -11,8 +11,8 @@ from onnx import numpy_helper
 import stepwell
 from fuzzing.damage import mutations, protos
 from fuzzing.damage.judging import judge
-from stepwell.dialects.onnx.loading import load_model
-from stepwell.tools.files import write_arrays
+from stepwell.dialects.onnx.loading.models import load_model
+from stepwell.tools.common.files import write_arrays
 from stepwell.tools.main import main
 from support import node_cases
 from support.models import CASE_PATHS, Case, graph, load_case, parse

@@ -10,13 +10,14 @@ import pytest
 import stepwell
 from fuzzing.damage import mutations
 from stepwell.dialects.builtin import new_context
-from stepwell.pipelines.compilation import import_for
-from stepwell.pipelines.levels import cpu_pipeline
-from stepwell.pipelines.targets import machine_for
-from stepwell.pipelines.tuning.records import LogWriter, Record, Scope
+from stepwell.pipelines.backends.cpu.backend import CpuBackend
+from stepwell.pipelines.backends.cpu.levels import cpu_pipeline
+from stepwell.pipelines.backends.cpu.targets import machine_for
+from stepwell.pipelines.driver.compilation import import_for
+from stepwell.pipelines.records.log import LogWriter, Record, Scope
 from stepwell.pipelines.tuning.tasks import kernel_tasks, layer_tasks
 from support.models import graph
-from support.referee import assert_agree, expected_outputs
+from support.reference import assert_agree, expected_outputs
 
 
 def _layer(channels, size):
@@ -80,7 +81,7 @@ class Logs:
     def __init__(self, home):
         self._case, path = _layer(8, 4), home / "log.jsonl"
         machine, pipeline = machine_for("cpu", 1), cpu_pipeline(3)
-        log = LogWriter(path, Scope.of(machine))
+        log = LogWriter(path, Scope.of(CpuBackend(machine)))
         for tasks_of in layer_tasks, kernel_tasks:
             with new_context():
                 for task in tasks_of(import_for(machine, self._case.model)[0], pipeline):

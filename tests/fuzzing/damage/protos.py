@@ -7,7 +7,7 @@ from onnx import AttributeProto, NodeProto, TensorProto, helper, numpy_helper
 
 from fuzzing.damage import mutations
 
-RANDOM_OPERATORS = ("Random", "Bernoulli", "Multinomial", "Dropout")  # which no referee can judge
+RANDOM_OPERATORS = ("Random", "Bernoulli", "Multinomial", "Dropout")  # which no reference can judge
 _OPERATORS = sorted(
     {
         each.name

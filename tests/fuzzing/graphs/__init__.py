@@ -1,1 +1,1 @@
-"""Valid random ONNX graphs, each run in some way and compared with the referee."""
+"""Valid random ONNX graphs, each run in some way and compared with the reference."""

@@ -17,7 +17,7 @@ _LIMITS = campaign.Limits(seconds=180)
 
 
 def main():
-    parser = campaign.parser("Compare generated graphs with the referee.", count=20_000)
+    parser = campaign.parser("Compare generated graphs with the reference.", count=20_000)
     ways = parser.add_mutually_exclusive_group()
     ways.add_argument("--every-way", action="store_true", help="not one drawn way for each graph")
     ways.add_argument("--defaults", action="store_true", help="only the default level and options")
@@ -43,7 +43,7 @@ def _fixed_way(arguments):
 
 
 def _examine(arguments, seed):
-    """The generator runs in a fork too, in case it was the referee that crashed."""
+    """The generator runs in a fork too, in case it was the reference that crashed."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         shrinking = pool.submit(_write_shrunk, arguments, seed)
         error = shrinking.exception()

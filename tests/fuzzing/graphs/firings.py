@@ -9,16 +9,16 @@ import re
 from unittest import mock
 
 from stepwell.passes.base import REGISTRY, Upstream
-from stepwell.passes.cpu import emit_kernels as cpu
-from stepwell.passes.cuda import emit_kernels as cuda
-from stepwell.passes.cuda import engines
+from stepwell.passes.cpu.emit import emit_kernels as cpu
+from stepwell.passes.cuda.emit import emit_kernels as cuda
+from stepwell.passes.cuda.emit import engines
 
 _EMITTERS = {
     "tiles": (cpu.NestEmitter, "emit"),
     "Winograd": (cpu.WinogradEmitter, "emit"),
     "chain": (cpu, "emit_chain"),
     "GPU thread": (cuda.ThreadEmitter, "emit"),
-    "GPU team": (cuda.TeamEmitter, "emit"),
+    "GPU block reduction": (cuda.BlockReductionEmitter, "emit"),
     "GPU chain": (cuda.ChainEmitter, "emit"),
     "GPU scatter": (cuda.ScatterEmitter, "emit"),
     "GPU Winograd transform": (cuda.TransformEmitter, "emit"),

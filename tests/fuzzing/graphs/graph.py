@@ -1,4 +1,4 @@
-"""A finished graph, with the referee's value for each of its tensors."""
+"""A finished graph, with the reference's value for each of its tensors."""
 
 import functools
 import hashlib
@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import onnx
 
-from fuzzing.graphs.refereeing import model_of
+from fuzzing.graphs.references import model_of
 
 
 @dataclass(frozen=True)

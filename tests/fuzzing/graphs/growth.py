@@ -1,4 +1,4 @@
-"""A graph that grows node by node. Each node is checked and refereed as it is added."""
+"""A graph that grows node by node. Each node is checked and checked as it is added."""
 
 import contextlib
 import functools
@@ -10,7 +10,7 @@ import onnx
 from hypothesis import strategies
 
 from fuzzing.graphs import data
-from fuzzing.graphs.refereeing import JUMPS, Evaluation, node_referee
+from fuzzing.graphs.references import JUMPS, Evaluation, node_reference
 from fuzzing.graphs.special_values import require_defined, with_special_values
 from fuzzing.graphs.terms import RULES
 from fuzzing.graphs.values import UnfitError, Value, require
@@ -138,10 +138,10 @@ class Growth:
 
     # Nodes
 
-    def node(self, op, *operands, results=1, exact=False, terms=None, referee=None, **settings):
+    def node(self, op, *operands, results=1, exact=False, terms=None, reference=None, **settings):
         """A setting becomes an attribute or a constant operand, as the opset has it.
 
-        `exact` says that the arithmetic cannot round. `referee` takes the place of ONNX Runtime,
+        `exact` says that the arithmetic cannot round. `reference` takes the place of ONNX Runtime,
         and `terms` that of the operator's rule for the size of its terms.
         """
         require(onnx.defs.has(op, self.opset))
@@ -153,18 +153,18 @@ class Growth:
         operands = [each for each in operands if each]
         inferred, dtypes = _inferred_types(schema, node, operands, self.opset)
         require(all(math.prod(shape) <= _MOST_ELEMENTS for shape in inferred if shape))
-        has_open_end = op == "Slice" and referee is not None
-        referee = referee or node_referee(node, operands, self.opset)
+        has_open_end = op == "Slice" and reference is not None
+        reference = reference or node_reference(node, operands, self.opset)
         rounds, terms = not (exact or op in _MOVES), terms or RULES.get(op)
-        referee = with_special_values(node, referee)
-        evaluation = Evaluation(node, dtypes, referee, rounds, terms, self._noise)
+        reference = with_special_values(node, reference)
+        evaluation = Evaluation(node, dtypes, reference, rounds, terms, self._noise)
 
         def evaluate(values):
             require_defined(node, values)
             return evaluation(values)
 
         made = self.add(node, operands, evaluate)
-        # Where the referee's shape is not the specification's, its values cannot be trusted.
+        # Where the reference's shape is not the specification's, its values cannot be trusted.
         agree = (shape in (None, v.shape) for shape, v in zip(inferred, made, strict=True))
         require(all(agree) or has_open_end)
         if op in JUMPS or any(each.kind != "f" for each in dtypes):

@@ -11,16 +11,16 @@ from unittest import mock
 from fuzzing import campaign
 from fuzzing.graphs.search import example, failure_of, shrunk
 from fuzzing.graphs.trial import warm_up
-from stepwell.dialects import winograd_guard
+from stepwell.dialects.algorithms import winograd_guard
 from stepwell.dialects.linalg import compute
+from stepwell.dialects.onnx.conversion.widening import Rounded, as_stored
 from stepwell.dialects.onnx.operators import convolution
-from stepwell.dialects.onnx.widening import Rounded, as_stored
 from stepwell.dialects.scalar import Const
-from stepwell.dialects.window import WindowAxis
-from stepwell.passes.arena import Allocation
-from stepwell.passes.cpu.emit_tiles import NestEmitter
-from stepwell.passes.cuda.tiles import BlockTile
+from stepwell.dialects.views.window import WindowAxis
+from stepwell.passes.cpu.emit.tiles import NestEmitter
+from stepwell.passes.cuda.emit.tiles import BlockTile
 from stepwell.passes.graph import fold_scales
+from stepwell.passes.memory.arena import Allocation
 from stepwell.passes.nests import approximations
 
 

@@ -1,4 +1,4 @@
-"""Referees for NaN and infinities, where ONNX Runtime's kernels do not follow the formula."""
+"""References for NaN and infinities, where ONNX Runtime's kernels do not follow the formula."""
 
 import numpy as np
 
@@ -28,16 +28,18 @@ def require_defined(node, operands):
         require(operands[0].is_finite)
 
 
-def with_special_values(node, referee):
+def with_special_values(node, reference):
     if node.op_type not in _EXTREMA or len(node.output) > 1:
-        return referee
+        return reference
 
     def marked(arrays, mark):
-        return referee(*(mark(a).astype(a.dtype) if a.dtype.kind == "f" else a for a in arrays))[0]
+        return reference(*(mark(a).astype(a.dtype) if a.dtype.kind == "f" else a for a in arrays))[
+            0
+        ]
 
     def run(*arrays):
         if all(np.isfinite(each).all() for each in arrays):
-            return referee(*arrays)
+            return reference(*arrays)
         winner = _EXTREMA[node.op_type]
         result = marked(arrays, lambda a: np.where(np.isnan(a), 0, a))
         if node.op_type.endswith("Pool"):  # which starts from the least finite number

@@ -1,4 +1,4 @@
-"""A tensor as the referee has it, and how far from that each of its elements may be.
+"""A tensor as the reference has it, and how far from that each of its elements may be.
 
 Each value has *shadows*: copies that were computed with noise wherever an engine may round. An
 element's tolerance follows from how far its own shadows stray, so from nothing but the terms that

@@ -1,4 +1,4 @@
-"""The ways to compile and run a graph, each of which must give the referee's answer."""
+"""The ways to compile and run a graph, each of which must give the reference's answer."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ import stepwell
 from simulator import driver
 from simulator.assembler import assemble
 from simulator.installing import simulated_gpu
-from stepwell.pipelines.comparison import compare
+from stepwell.pipelines.common.comparison import compare
 from support.checked_mode import GUARDS, checked_mode
 from support.sweeps import RUNNABLE_TARGETS
 from support.tuning import at_random

@@ -4,7 +4,7 @@ import itertools
 
 from support.control_flow import body, branches, loop, number
 from support.models import constant, graph
-from support.referee import expected_outputs
+from support.reference import expected_outputs
 from support.sweeps import pick
 
 _CONSTANTS = {"one": [1], "two": [2], "four": [4], "six": [6], "start": [0], "whole": [4, 4]}

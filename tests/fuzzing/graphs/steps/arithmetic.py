@@ -152,8 +152,8 @@ def cast(g):
     is_lossless = x.dtype.kind != "f" or to.itemsize >= x.dtype.itemsize
     code = onnx.helper.np_dtype_to_tensor_dtype(to)
     # ONNX Runtime rounds float64 twice on its way to float16.
-    referee = (lambda array: [array.astype(to)]) if to == np.float16 else None
-    return g.node("Cast", x, to=code, exact=is_lossless and to != np.float16, referee=referee)
+    reference = (lambda array: [array.astype(to)]) if to == np.float16 else None
+    return g.node("Cast", x, to=code, exact=is_lossless and to != np.float16, reference=reference)
 
 
 def integers(g):
@@ -186,8 +186,8 @@ def reduction(g, x=None):
         total = np.logaddexp.reduce(array.astype(float), tuple(axes) or None, keepdims=bool(keeps))
         return [np.asarray(total, array.dtype)]
 
-    referee = log_sum_exp if kind == "LogSumExp" else None
-    return g.node(f"Reduce{kind}", x, axes=axes or None, keepdims=keeps, referee=referee)
+    reference = log_sum_exp if kind == "LogSumExp" else None
+    return g.node(f"Reduce{kind}", x, axes=axes or None, keepdims=keeps, reference=reference)
 
 
 def running_sum(g):

@@ -56,7 +56,7 @@ def slice_(g, x=None):
         for axis, start, step in zip(axes, starts, steps, strict=True):
             taken[axis] = slice(start, None, step)
         settings = {"starts": starts, "ends": ends, "axes": axes, "steps": steps}
-        return g.node("Slice", x, referee=lambda array, *_: [array[*taken]], **settings)
+        return g.node("Slice", x, reference=lambda array, *_: [array[*taken]], **settings)
     return g.node("Slice", x, starts=starts, ends=ends, axes=axes, steps=steps)
 
 

@@ -75,15 +75,15 @@ class Norm:
     epsilon: float
 
     def node(self, g, op, *operands, **settings):
-        settings |= {"referee": self._referee, "terms": self._terms, "epsilon": self.epsilon}
+        settings |= {"reference": self._reference, "terms": self._terms, "epsilon": self.epsilon}
         return g.node(op, *operands, **settings)
 
-    def _referee(self, x, scale, shift):
+    def _reference(self, x, scale, shift):
         rows = x.astype(float).reshape(self.rows)
         standard = (rows - rows.mean(-1, keepdims=True)) / self._spread(rows)
         return [self._affine(standard.reshape(x.shape), scale, shift).astype(x.dtype)]
 
-    def _terms(self, attributes, referee, x, scale, shift):
+    def _terms(self, attributes, reference, x, scale, shift):
         """A row whose squares overflow is open."""
         rows = finite_part(x).astype(float).reshape(self.rows)
         sizes = (abs(rows) + abs(rows).mean(-1, keepdims=True)) / self._spread(rows)

@@ -98,7 +98,7 @@ def _layer(g, op, x, shape, features, in_numpy, **settings):
     operands = [x, g.parameter(shape, x.dtype, terms**-0.5)]
     operands += [g.parameter([features], x.dtype, 0.5)] if g.one_in(2) else []
 
-    def referee(image, filters, *bias):
+    def reference(image, filters, *bias):
         wide = in_numpy(image.astype(float), filters.astype(float))
         return [(wide + sum(b.reshape(-1, *[1] * (x.rank - 2)) for b in bias)).astype(image.dtype)]
 
@@ -106,7 +106,7 @@ def _layer(g, op, x, shape, features, in_numpy, **settings):
     may_be_winograd = max(shape[2:]) > 1 and settings["group"] == 1 and x.array.dtype == FLOAT
     settings["terms"] = of_a_winograd_layer if may_be_winograd else None
     require(x.shape[0] or is_plain)
-    return g.node(op, *operands, referee=None if is_plain else referee, **settings)
+    return g.node(op, *operands, reference=None if is_plain else reference, **settings)
 
 
 def _convolve(g, x, geometry, groups, features):
@@ -213,7 +213,7 @@ def pool(g, x=None):
     require((geometry.pads < np.tile(geometry.kernel, 2)).all() and x.shape[0])
     rounds_up = geometry.auto_pad == "NOTSET" and g.opset >= 10 and g.one_in(4)
 
-    def referee(image):
+    def reference(image):
         return [windows.pool(kind, image, geometry.kernel, *geometry.steps, rounds_up, counts_pads)]
 
     is_plain = geometry.auto_pad == "NOTSET" and not rounds_up and geometry.dilations.max() == 1
@@ -224,8 +224,8 @@ def pool(g, x=None):
         "ceil_mode": int(rounds_up) or None,
         "count_include_pad": counts_pads,
     }
-    own = None if is_plain and x.dtype == FLOAT else referee
-    return g.node(f"{kind.title()}Pool", x, referee=own, **settings)
+    own = None if is_plain and x.dtype == FLOAT else reference
+    return g.node(f"{kind.title()}Pool", x, reference=own, **settings)
 
 
 def batch_norm(g, x=None):
@@ -233,7 +233,7 @@ def batch_norm(g, x=None):
     require(x.dtype == FLOAT and x.array.size)
     scale, shift, mean = (g.parameter(x.shape[1:2], scale=each) for each in (1, 0.5, 0.5))
     variance = g.constant(np.abs(g.data(x.shape[1:2], FLOAT)) + 0.5, FLOAT)
-    return g.node("BatchNormalization", x, scale, shift, mean, variance, referee=_normalized)
+    return g.node("BatchNormalization", x, scale, shift, mean, variance, reference=_normalized)
 
 
 def _normalized(x, *parameters):

@@ -1,0 +1,1 @@
+"""Algorithms as generics: Winograd, Fourier, sorting, prefix sums and scatters."""

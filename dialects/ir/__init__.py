@@ -1,0 +1,1 @@
+"""Typed builders and readers of upstream MLIR's ops."""

@@ -1,0 +1,174 @@
+"""Functions, and the attributes that say what a model's arguments and results are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mlir import ir
+
+from stepwell.dialects.builtin import (
+    body,
+    create,
+    get_attribute,
+    is_used,
+    operations,
+    set_attribute,
+)
+from stepwell.dialects.ir import control
+from stepwell.runtime.errors import UsageError
+
+MAIN, PREPARE = "main", "prepare"
+
+# Roles of the arguments and results of @main and @prepare.
+INPUT = "stepwell.input"  # the ONNX name
+OUTPUT = "stepwell.output"  # the ONNX name
+DTYPE = "stepwell.dtype"  # NumPy's name for an input's or output's type; MLIR's has no sign
+WEIGHT = "stepwell.weight"  # the name of a raw weight
+PREPARED = "stepwell.prepared"  # which result of @prepare this is
+FAULTS = "stepwell.faults"  # on the status result: what each status from 1 on means
+SHAPE = "stepwell.shape"  # of an input or output, once it is an array of bytes
+COPIED = (
+    "stepwell.copied"  # on the weights blob: the name, offset and size of each raw weight in it
+)
+
+NODES = "stepwell.nodes"  # on a call: the ONNX nodes that it computes
+ALLOCATION = "stepwell.allocation"  # on a view: a number that parts of one tensor share
+SCHEDULE = "stepwell.schedule"  # on a kernel: every choice that its emitter needs
+DECLINED = "stepwell.declined"  # on an op, call or kernel: optimisations not made, and why
+
+Roles = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Function:
+    """A func.func of one block."""
+
+    op: ir.Operation
+
+    @staticmethod
+    def create(module: ir.Module, name: str, arguments: Sequence[ir.Type] = ()) -> Function:
+        """An empty function at the end of `module`. Fill it, then call `finish`."""
+        signature = ir.TypeAttr.get(ir.FunctionType.get(list(arguments), []))
+        with ir.InsertionPoint(module.body), ir.Location.unknown():
+            symbol = ir.StringAttr.get(name)
+            op = create("func.func", regions=1, sym_name=symbol, function_type=signature)
+            op.regions[0].blocks.append(*arguments)
+        return Function(op)
+
+    @property
+    def name(self) -> str:
+        return str(self.op.attributes["sym_name"].value)
+
+    @property
+    def block(self) -> ir.Block:
+        return body(self.op)
+
+    @property
+    def arguments(self) -> list[ir.Value]:
+        return list(self.block.arguments)
+
+    @property
+    def operations(self) -> list[ir.Operation]:
+        """Every op but the return."""
+        return operations(self.block)[:-1]
+
+    @property
+    def graph_operations(self) -> list[ir.Operation]:
+        """Like `operations`, with the bodies of control flow."""
+        return control.graph_operations(self.block)
+
+    @property
+    def calls(self) -> list[ir.Operation]:
+        """Those inside control flow too."""
+        return [op for op in self.graph_operations if op.name == "func.call"]
+
+    @property
+    def is_emitted(self) -> bool:
+        """Whether a kernel on buffers has no linalg or tensors left."""
+        return not any(op.name.startswith(("linalg.", "bufferization.")) for op in self.operations)
+
+    @property
+    def terminator(self) -> ir.Operation:
+        return control.terminator(self.block)
+
+    @property
+    def results(self) -> list[ir.Value]:
+        return list(self.terminator.operands)
+
+    @property
+    def argument_roles(self) -> list[Roles]:
+        return list(get_attribute(self.op, "arg_attrs", [{}] * len(self.block.arguments)))
+
+    @property
+    def result_roles(self) -> list[Roles]:
+        return list(get_attribute(self.op, "res_attrs", [{}] * len(self.results)))
+
+    def rename(self, name: str) -> None:
+        set_attribute(self.op, "sym_name", name)
+
+    def add_argument(self, argument_type: ir.Type) -> ir.Value:
+        """A new last argument. Call `update_signature` or `finish` once all are added."""
+        return self.block.add_argument(argument_type, ir.Location.unknown())
+
+    def finish(
+        self,
+        results: Sequence[ir.Value] = (),
+        argument_roles: Sequence[Roles] | None = None,
+        result_roles: Sequence[Roles] | None = None,
+    ) -> None:
+        with ir.InsertionPoint(self.block), ir.Location.unknown():
+            create("func.return", results)
+        if result_roles:
+            set_attribute(self.op, "res_attrs", result_roles)
+        self.update_signature(argument_roles)
+
+    def update_signature(self, argument_roles: Sequence[Roles] | None = None) -> None:
+        types = [[value.type for value in values] for values in (self.arguments, self.results)]
+        self.op.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*types))
+        if argument_roles is not None:
+            set_attribute(self.op, "arg_attrs", argument_roles)
+
+    def erase_unused_arguments(self, erasable: Callable[[Roles], bool]) -> None:
+        roles = self.argument_roles
+        for position, argument in reversed(list(enumerate(self.arguments))):
+            if erasable(roles[position]) and not is_used(argument):
+                self.block.erase_argument(position)
+                del roles[position]
+        self.update_signature(roles)
+
+
+def functions(module: ir.Module) -> dict[str, Function]:
+    """The functions that have a body, by name."""
+    defined = (op for op in operations(module.body) if op.name == "func.func")
+    listed = [Function(op) for op in defined if len(op.regions[0].blocks)]
+    return {function.name: function for function in listed}
+
+
+def entry_points(module: ir.Module) -> list[Function]:
+    """@prepare, if there is one, and @main."""
+    by_name = functions(module)
+    return [by_name[name] for name in (PREPARE, MAIN) if name in by_name]
+
+
+def kernels(module: ir.Module) -> list[Function]:
+    return [f for name, f in functions(module).items() if name not in (PREPARE, MAIN)]
+
+
+def is_planned(module: ir.Module) -> bool:
+    """Whether @main takes arrays of bytes, and no longer tensors."""
+    return any(COPIED in role for role in functions(module)[MAIN].argument_roles[:1])
+
+
+def require_planned(module: ir.Module) -> None:
+    if not is_planned(module):
+        raise UsageError("the model's memory was not planned. Keep the pass plan-memory.")
+
+
+def call(name: str, operands: Sequence[ir.Value], results: Sequence[ir.Type] = ()) -> ir.Operation:
+    return create("func.call", operands, results, callee=ir.FlatSymbolRefAttr.get(name))
+
+
+def callee(op: ir.Operation) -> str:
+    return str(op.attributes["callee"].value)

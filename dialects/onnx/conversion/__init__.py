@@ -1,0 +1,1 @@
+"""Checks a graph, and converts it node by node."""

@@ -1,0 +1,60 @@
+"""Which tensor each name of a graph stands for."""
+
+from __future__ import annotations
+
+import onnx
+
+from stepwell.dialects.ir.tensor import Tensor
+from stepwell.dialects.onnx.conversion.builder import MainBuilder
+from stepwell.dialects.onnx.loading.library import Library
+from stepwell.dialects.onnx.loading.types import to_array
+from stepwell.runtime.errors import ModelError, UnsupportedError
+
+
+class Scope:
+    """The tensor behind each name. An initializer is read when it is first used.
+
+    A subgraph also sees the names of its `parent`. The scope of a function's body has no parent,
+    and knows the `callers` that led to it, outermost first.
+    """
+
+    def __init__(
+        self,
+        graph: onnx.GraphProto,
+        main: MainBuilder,
+        library: Library | None = None,
+        parent: Scope | None = None,
+        callers: tuple[str, ...] = (),
+    ) -> None:
+        self.library = library or Library()
+        self.callers = callers
+        self._main = main
+        self._parent = parent
+        self._initializers = {tensor.name: tensor for tensor in graph.initializer}
+        self._tensors: dict[str, Tensor] = {}
+        if graph.sparse_initializer:
+            raise UnsupportedError("the model has sparse initializers. Export it with dense ones.")
+
+    def nested(self, graph: onnx.GraphProto) -> Scope:
+        """The scope of a graph that is an attribute of one of this scope's nodes."""
+        return Scope(graph, self._main, self.library, self, self.callers)
+
+    def define(self, name: str, tensor: Tensor) -> None:
+        if name in self._tensors or name in self._initializers:
+            raise ModelError(f"the graph defines {name!r} twice. Give each tensor its own name.")
+        self._tensors[name] = tensor
+
+    def get(self, name: str, user: str) -> Tensor:
+        if name not in self._tensors:
+            if name not in self._initializers:
+                if self._parent:
+                    return self._parent.get(name, user)
+                raise ModelError(
+                    f"{user} needs {name!r}, which no input, initializer or earlier node defines. "
+                    "Check that the graph is complete and its nodes are in order."
+                )
+            array = to_array(self._initializers[name], f"initializer {name!r}")
+            # Subgraphs may each use one name for different values.
+            add = self._main.add_table if self._parent else self._main.add_initializer
+            self._tensors[name] = add(name, array)
+        return self._tensors[name]

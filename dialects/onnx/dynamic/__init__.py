@@ -1,0 +1,1 @@
+"""Imports a graph with open shapes, a segment at a time."""

@@ -1,0 +1,1 @@
+"""Reads ONNX files, and what a model declares."""

@@ -1,0 +1,200 @@
+"""A graph's inputs and outputs: what it declares, and the shapes that are bound to them."""
+
+import itertools
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+
+from stepwell.dialects.builtin import DType, Shape
+from stepwell.dialects.onnx.loading.types import to_dtype
+from stepwell.runtime.errors import InputError, UnsupportedError, UsageError
+from stepwell.runtime.feeds import check_names, input_array, is_on_a_device
+from stepwell.runtime.memory import Array
+from stepwell.runtime.program import TensorSpec
+
+Shapes: TypeAlias = Mapping[str, Sequence[int]]
+OpenShape: TypeAlias = tuple[int | str | None, ...]
+
+
+class OpenShapeError(UsageError):
+    """The graph was to be one static program, but an input has an open dimension."""
+
+
+@dataclass(frozen=True)
+class OpenSpec:
+    """An input or output as a graph declares it. An open dimension is its name, or None."""
+
+    name: str
+    dtype: DType | None
+    """None where the graph declares none, as it may for an output."""
+    shape: OpenShape | None
+    """None where even the rank is open."""
+
+    @staticmethod
+    def of(value: onnx.ValueInfoProto) -> "OpenSpec":
+        """Any value. `required` checks an input that must be fed."""
+        declared = value.type.tensor_type
+        shape = tuple(
+            d.dim_value if _is_fixed(d) else d.dim_param or None for d in declared.shape.dim
+        )
+        is_typed = declared.elem_type in onnx.helper.get_all_tensor_dtypes()
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type) if is_typed else None
+        return OpenSpec(value.name, dtype, shape if declared.HasField("shape") else None)
+
+    @staticmethod
+    def required(value: onnx.ValueInfoProto) -> "OpenSpec":
+        label = f"input {value.name!r}"
+        if not value.type.HasField("tensor_type"):
+            raise UnsupportedError(f"{label} is not a tensor. Stepwell takes tensors only.")
+        return replace(OpenSpec.of(value), dtype=to_dtype(value.type.tensor_type.elem_type, label))
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{'' if self.shape is None else _spelled(self.shape)}"
+
+    def bound(self) -> TensorSpec:
+        extents = self.shape or ()
+        known = tuple(extent for extent in extents if isinstance(extent, int))
+        if known == self.shape:
+            return TensorSpec(self.name, np.dtype(self.dtype), known)
+        example = tuple(e if isinstance(e, int) else 1 for e in extents) or (1, 3, 224, 224)
+        described = f"the open shape {_spelled(extents)}" if extents else "no shape"
+        raise OpenShapeError(
+            f"input {self.name!r} has {described}. Bind it, for example with "
+            f"shapes={{{self.name!r}: {example}}} or "
+            f"--shape {self.name}={'x'.join(map(str, example))}."
+        )
+
+    def bound_to(self, feed: Any) -> TensorSpec:
+        """With the open dimensions that `feed` has."""
+        try:
+            shape = tuple(map(int, feed.shape if is_on_a_device(feed) else np.shape(feed)))
+        except (TypeError, ValueError, AttributeError) as error:
+            raise InputError(
+                f"input {self.name!r} is not an array ({error}). Pass {self}."
+            ) from None
+        if self.shape is not None and not _fits(shape, self.shape):
+            raise InputError(
+                f"input {self.name!r} has shape {list(shape)}, but the model takes "
+                f"{_spelled(self.shape)}. Reshape it, or compile for its shape with shapes=."
+            )
+        return TensorSpec(self.name, np.dtype(self.dtype), shape)
+
+
+class Signature:
+    """What a graph takes and gives, once `shapes` is applied.
+
+    A named dimension that is bound on one input is bound on the others too.
+    """
+
+    def __init__(self, graph: onnx.GraphProto, shapes: Shapes) -> None:
+        declared = {value.name: OpenSpec.required(value) for value in fed_inputs(graph)}
+        given = _checked_shapes(declared, shapes)
+        self._symbols = {
+            symbol: extent
+            for name, shape in given.items()
+            for symbol, extent in zip(declared[name].shape or (), shape, strict=False)
+            if isinstance(symbol, str)
+        }
+        self.inputs = tuple(
+            replace(spec, shape=given[name]) if name in given else self._with_symbols(spec)
+            for name, spec in declared.items()
+        )
+        self.defaults = {
+            value.name: OpenSpec.of(value)
+            for value in graph.input
+            if value.name not in declared and value.type.tensor_type.elem_type
+        }
+        """The inputs that have an initializer, and so need no feed."""
+        outputs = {value.name: OpenSpec.of(value) for value in graph.output}
+        self.outputs = tuple(map(self._with_symbols, outputs.values()))
+
+    def read(self, feeds: Mapping[str, Any]) -> tuple[list[TensorSpec], dict[str, Any]]:
+        """The type and shape of each feed, and the feeds, as arrays that a program can take."""
+        fed = feeds if isinstance(feeds, Mapping) else {}
+        declared: list[Any] = [*self.inputs, *(s for n, s in self.defaults.items() if n in fed)]
+        check_names("input", declared, feeds)
+        specs, arrays = [each.bound_to(feeds[each.name]) for each in declared], {}
+        for spec in specs:
+            feed = feeds[spec.name]
+            arrays[spec.name] = feed if is_on_a_device(feed) else input_array(spec, feed)
+        return specs, arrays
+
+    def _with_symbols(self, spec: OpenSpec) -> OpenSpec:
+        if spec.shape is None:
+            return spec
+        shape = tuple(self._symbols.get(e, e) if isinstance(e, str) else e for e in spec.shape)
+        return replace(spec, shape=shape)
+
+
+def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    """The inputs that a caller must supply. One that has an initializer has a default."""
+    constants = {tensor.name for tensor in graph.initializer}
+    return [value for value in graph.input if value.name not in constants]
+
+
+def bind_inputs(graph: onnx.GraphProto, shapes: Shapes) -> list[TensorSpec]:
+    """The inputs of one static program, for which `shapes` must leave no dimension open."""
+    return [spec.bound() for spec in Signature(graph, shapes).inputs]
+
+
+def shapes_from_arrays(graph: onnx.GraphProto, arrays: Mapping[str, Array]) -> dict[str, Shape]:
+    """The shapes of those inputs: declared extents stay, and open ones are the array's."""
+    shapes = {}
+    for value in fed_inputs(graph):
+        array, declared = arrays.get(value.name), value.type.tensor_type
+        if array is not None and declared.HasField("shape"):
+            pairs = zip(
+                declared.shape.dim, itertools.chain(array.shape, itertools.repeat(1)), strict=False
+            )
+            shapes[value.name] = tuple(d.dim_value if _is_fixed(d) else n for d, n in pairs)
+        elif array is not None:
+            shapes[value.name] = array.shape
+    return shapes
+
+
+def _is_fixed(dimension: onnx.TensorShapeProto.Dimension) -> bool:
+    return bool(dimension.HasField("dim_value") and dimension.dim_value >= 0)
+
+
+def _fits(shape: Shape, declared: OpenShape) -> bool:
+    return len(shape) == len(declared) and all(
+        extent == wanted or not isinstance(wanted, int)
+        for extent, wanted in zip(shape, declared, strict=True)
+    )
+
+
+def _spelled(shape: OpenShape) -> str:
+    return f"[{', '.join('?' if extent is None else str(extent) for extent in shape)}]"
+
+
+def _checked_shapes(inputs: Mapping[str, OpenSpec], shapes: Shapes) -> dict[str, Shape]:
+    if not isinstance(shapes, Mapping):
+        raise UsageError("shapes must be a dict from input names to shapes.")
+    if unknown := [name for name in shapes if name not in inputs]:
+        raise UsageError(
+            f"a shape was given for {', '.join(map(repr, unknown))}, but the model's inputs are: "
+            f"{', '.join(map(repr, inputs)) or 'none'}."
+        )
+    return {name: _checked_shape(inputs[name], shape) for name, shape in shapes.items()}
+
+
+def _checked_shape(declared: OpenSpec, shape: Sequence[int]) -> Shape:
+    try:
+        extents = tuple(operator.index(extent) for extent in shape)
+    except TypeError:
+        extents = (-1,)
+    if any(extent < 0 for extent in extents):
+        raise UsageError(
+            f"the shape of {declared.name!r} must be whole numbers from 0 up, such as "
+            f"(1, 3, 224, 224), not {shape!r}."
+        )
+    if declared.shape is not None and len(declared.shape) != len(extents):
+        raise UsageError(
+            f"input {declared.name!r} has {len(declared.shape)} dimensions, but the shape given "
+            f"for it, {list(extents)}, has {len(extents)}."
+        )
+    return extents

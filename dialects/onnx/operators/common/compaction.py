@@ -1,0 +1,83 @@
+"""Packs the chosen elements of a tensor together. Their number is a shape, so it cuts the graph."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stepwell.dialects.algorithms.prefix import running_total
+from stepwell.dialects.algorithms.scatter import Scatter
+from stepwell.dialects.algorithms.sorting import LONGEST_ROW
+from stepwell.dialects.builtin import INT32, INT64, Shape
+from stepwell.dialects.ir.casts import cast
+from stepwell.dialects.ir.layout import row_major_strides
+from stepwell.dialects.ir.subscripts import last_where
+from stepwell.dialects.ir.tensor import Concat, Slice, Tensor, empty, filled, reshape
+from stepwell.dialects.linalg import compute, reduce
+from stepwell.dialects.onnx.conversion.cuts import value_and_results
+from stepwell.dialects.onnx.conversion.node import Node
+from stepwell.dialects.scalar import Const, Index, arithmetic, select
+
+_LONGEST_SEARCHED = 1 << 12
+
+
+@dataclass(frozen=True)
+class Compaction:
+    flags: Tensor
+    """Flat, and boolean."""
+    count: int
+    before: Tensor
+    """For each element, how many of those before it are chosen: its place, if it is too."""
+
+    def positions(self) -> Tensor:
+        """Of the chosen elements, in order, as int64."""
+        size = self.flags.size
+        if not self.count:
+            return empty((0,), INT64)
+        # A search is parallel, and folds where the flags are constant, but it gathers many times.
+        if size <= _LONGEST_SEARCHED or self.count * size.bit_length() <= size:
+            return self._searched()
+        return self._scattered()
+
+    def _searched(self) -> Tensor:
+        last, before = self.flags.size - 1, self.before
+        return compute(
+            [self.count],
+            lambda at: last_where(
+                lambda n: cast(before[n], INT64) <= Index(at[0]), Const(0, INT64), last, last
+            ),
+        )
+
+    def _scattered(self) -> Tensor:
+        """What is not chosen goes to a spare place at the end."""
+        flags, count = self.flags, self.count
+        places = compute(
+            flags.shape, lambda at: select(flags[at], cast(self.before[at], INT64), count)
+        )
+        numbers = compute(flags.shape, lambda at: Index(at[0]))
+        packed = Scatter(filled([count + 1], Const(0, INT64)), places, numbers, None).build()
+        return Slice(packed, (0,), (count,), (1,)).build()
+
+
+def compact(
+    node: Node, flags: Tensor, needed: Sequence[Tensor] = ()
+) -> tuple[Compaction, list[Tensor]]:
+    """Also gives stand-ins for the node's own tensors that are `needed` after the cut."""
+    if flags.size > LONGEST_ROW:
+        node.unsupported(f"a choice among {flags.size} elements", "Split the tensor")
+    flags = reshape(flags, [flags.size])
+    count = reduce("add", (), flags.shape, lambda _, at: cast(flags[at], INT32))
+    known, (flags, *kept) = value_and_results(node.main.folder, count, [flags, *needed], node.label)
+    ones = compute(flags.shape, lambda at: cast(flags[at], INT32))
+    return Compaction(flags, int(known), running_total("add", ones, 0, exclusive=True)), kept
+
+
+def coordinates(positions: Tensor, shape: Shape) -> Tensor:
+    """Of flat positions in a tensor of `shape`, with a row for each axis."""
+    if not shape or not positions.size:
+        return empty((len(shape), positions.size), INT64)
+
+    def row(stride: int, extent: int) -> Tensor:
+        return compute(
+            (1, positions.size), lambda at: arithmetic("rem", positions[at[1]] / stride, extent)
+        )
+
+    return Concat(tuple(map(row, row_major_strides(shape), shape)), 0).build()

@@ -1,0 +1,1 @@
+"""Descriptions of the processors that a module can be compiled for."""

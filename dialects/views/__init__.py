@@ -1,0 +1,1 @@
+"""What a generic computes: a contraction, a window, a quantisation."""

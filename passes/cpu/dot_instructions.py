@@ -1,0 +1,19 @@
+"""Each CPU's instruction for sums of products of narrow integers."""
+
+from stepwell.dialects.builtin import INT8, INT16, INT32
+from stepwell.dialects.targets.machine import Machine
+from stepwell.passes.nests.dot import Dot
+
+_PAIRS = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
+_VNNI_FEATURES = {32: "+avxvnni", 64: "+avx512vnni"}
+
+
+def dot_instruction(machine: Machine) -> Dot | None:
+    """None for plain NEON, whose widening multiply-add LLVM finds by itself."""
+    features, size = machine.features.split(","), machine.vector_bytes
+    lanes = machine.lanes(INT32)
+    if not machine.is_x86:
+        return Dot("llvm.aarch64.neon.sdot", lanes, INT8) if "+dotprod" in features else None
+    if _VNNI_FEATURES.get(size) in features:
+        return Dot(f"llvm.x86.avx512.vpdpbusd.{8 * size}", lanes, INT8, unsigned=True)
+    return Dot(f"llvm.x86.{_PAIRS[size]}", lanes, INT16)

@@ -1,0 +1,1 @@
+"""Builds a CPU kernel's loops and vectors under its schedule."""

@@ -1,0 +1,51 @@
+"""Replaces the linalg of each scheduled kernel by loops and vectors."""
+
+from dataclasses import dataclass
+
+from mlir import ir
+
+from stepwell.dialects.ir import func
+from stepwell.dialects.ir.func import Function
+from stepwell.dialects.ir.vector import Builder
+from stepwell.dialects.targets.machine import Machine
+from stepwell.passes.base import Pass
+from stepwell.passes.cpu.dot_instructions import dot_instruction
+from stepwell.passes.cpu.emit.chain import emit_chain
+from stepwell.passes.cpu.emit.tiles import NestEmitter
+from stepwell.passes.cpu.emit.winograd import WinogradEmitter
+from stepwell.passes.cpu.kernel import read_kernel
+from stepwell.passes.cpu.schedules import ChainSchedule, Schedule, WinogradSchedule, read_schedule
+from stepwell.passes.nests.chain import Chain
+from stepwell.passes.nests.evaluator import Evaluator
+from stepwell.passes.nests.winograd_reader import WinogradKernel
+
+
+@dataclass(frozen=True)
+class EmitKernels(Pass):
+    """With `fast_math`, values are taken to be finite and approximations are cheaper."""
+
+    name = "emit-kernels"
+    fast_math: bool = False
+
+    def apply(self, module: ir.Module) -> None:
+        for function in func.kernels(module):
+            if not function.is_emitted and (schedule := read_schedule(function)) is not None:
+                self._emit(function, schedule, Machine.of(module))
+
+    def _emit(self, function: Function, schedule: Schedule, machine: Machine) -> None:
+        kernel, old = read_kernel(function), function.operations
+        function.terminator.erase()
+        evaluator = Evaluator(Builder(function), self.fast_math, dot_instruction(machine))
+        with ir.InsertionPoint(function.block):
+            if isinstance(kernel, WinogradKernel) and isinstance(schedule, WinogradSchedule):
+                WinogradEmitter(evaluator, kernel, schedule, machine).emit()
+            elif isinstance(kernel, Chain) and isinstance(schedule, ChainSchedule):
+                emit_chain(evaluator, kernel, schedule)
+            elif isinstance(kernel, tuple) and isinstance(schedule, tuple):
+                for nest, nest_schedule in zip(kernel, schedule, strict=True):
+                    NestEmitter(evaluator, nest, nest_schedule).emit()
+            else:
+                raise ValueError(f"the schedule of @{function.name} is not for such a kernel")
+        function.finish()
+        for op in reversed(old):
+            op.erase()

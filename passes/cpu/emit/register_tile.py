@@ -1,0 +1,139 @@
+"""One register tile: its reduction, then the fused formula and the stores."""
+
+from collections.abc import Mapping, Sequence
+
+from mlir import ir
+
+from stepwell.dialects.ir.affine import Affine
+from stepwell.dialects.ir.vector import Values
+from stepwell.dialects.scalar import Expr
+from stepwell.passes.cpu.schedules import RegisterTile, TileSchedule
+from stepwell.passes.nests.accumulate import Accumulator, Prefetch
+from stepwell.passes.nests.evaluator import Evaluator, Lanes
+from stepwell.passes.nests.loop_space import Guard
+from stepwell.passes.nests.nest import Access, Nest, Reduced
+
+Given = Mapping[Expr, ir.Value]
+
+
+def is_transposed(access: Access, tile: RegisterTile) -> bool:
+    """Whether a square tile reads `access` as whole vectors along its rows, and transposes them."""
+    square = tile.rows == tile.columns == tile.width > 1 and len(tile.row_loops) == 1
+    across = access.stride(tile.vector_loop) not in (0, 1, None) and access.gathered is None
+    return square and across and access.stride(tile.row_loops[0]) == 1
+
+
+class TileEmitter:
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        nest: Nest,
+        schedule: TileSchedule,
+        columns: int,
+        guards: Sequence[Guard],
+    ) -> None:
+        self._evaluator, self._builder = evaluator, evaluator.builder
+        self._nest, self._schedule, self._tile = nest, schedule, schedule.tile
+        self._columns, self._guards = columns, guards
+        self._lanes_reduce = self._tile.vector_loop in nest.reduced
+
+    def emit(self, rows: Sequence[Lanes], prefetch: Prefetch | None) -> None:
+        grid = [self._slots(row) for row in rows]
+        slots = [slot for row in grid for slot in row]
+        givens = iter(self._totals(slots, prefetch) if self._nest.term else self._transposed(slots))
+        for row in grid:
+            self._finish_row([(slot, next(givens)) for slot in row])
+
+    def _slots(self, row: Lanes) -> list[Lanes]:
+        """Where a row's results go: a vector each, or a scalar each if the lanes are reduced."""
+        loop, step = self._tile.column_loop, 1 if self._lanes_reduce else self._tile.width
+        return [
+            Lanes(row.advanced(loop, start).point, loop, min(step, self._columns - start))
+            for start in range(0, self._columns, step)
+        ]
+
+    def _totals(self, slots: Sequence[Lanes], prefetch: Prefetch | None) -> list[Given]:
+        assert self._nest.term is not None
+        running = [Lanes(s.point, self._tile.vector_loop, self._running_width(s)) for s in slots]
+        totals = Accumulator(
+            self._evaluator, self._nest, running, self._schedule.unroll, prefetch
+        ).run()
+        leaf, trim = Reduced(self._nest.term.dtype), self._builder.leading_lanes
+        return [{leaf: trim(total, slot.width)} for slot, total in zip(slots, totals, strict=True)]
+
+    def _running_width(self, slot: Lanes) -> int:
+        """A short vector is widened to a whole register where the extra lanes read valid memory."""
+        width, extents = self._tile.width, list(self._nest.extents)
+        if self._lanes_reduce:
+            return width
+        whole = 1 << (width - 1).bit_length()
+        extents[slot.loop] += max(0, self._columns + whole - slot.width - self._tile.columns)
+        safe = self._nest.product and all(a.stays_inside(extents) for a in self._nest.term_accesses)
+        return whole if safe else slot.width
+
+    def _transposed(self, slots: Sequence[Lanes]) -> list[Given]:
+        givens: list[dict[Expr, ir.Value]] = [{} for _ in slots]
+        # The tuner may pick any square, but only a power of two transposes by halves.
+        is_whole = self._columns == self._tile.columns and self._columns.bit_count() == 1
+        for access in self._nest.result_accesses:
+            if is_transposed(access, self._tile) and is_whole:
+                first, width = slots[0], self._tile.width
+                down = Lanes(first.point, self._tile.row_loops[0], width)
+                vectors = [
+                    self._evaluator.evaluate(access, down.advanced(first.loop, n))
+                    for n in range(width)
+                ]
+                for given, vector in zip(givens, self._transpose(vectors), strict=True):
+                    given[access] = vector
+        return list(givens)
+
+    def _transpose(self, vectors: Values) -> Values:
+        """Interleaving the two halves of the list, log2(n) times, transposes n vectors of n."""
+        size, half = len(vectors), len(vectors) // 2
+        masks = [
+            [lane // 2 + start + lane % 2 * size for lane in range(size)] for start in (0, half)
+        ]
+        for _ in range(size.bit_length() - 1):
+            pairs = zip(vectors[:half], vectors[half:], strict=True)
+            vectors = [self._builder.shuffle(a, b, mask) for a, b in pairs for mask in masks]
+        return vectors
+
+    def _finish_row(self, row: Sequence[tuple[Lanes, Given]]) -> None:
+        def whole_row() -> None:
+            for slot, given in row:
+                self._store(slot, given)
+
+        loop, first = self._tile.column_loop, row[0][0]
+        across = [guard for guard in self._guards if loop in guard.index.loops]
+        ends = self._holds(self._guards, first)
+        ends += self._holds(across, first.advanced(loop, self._columns - 1))
+        self._builder.if_(
+            ends, whole_row, (lambda: self._finish_by_element(row)) if across else None
+        )
+
+    def _finish_by_element(self, row: Sequence[tuple[Lanes, Given]]) -> None:
+        """For the few rows that are only partly real."""
+        first, spilled = row[0][0], self._spill(row)
+
+        def element(column: Affine) -> None:
+            lanes = first.advanced(first.loop, column).narrowed(1)
+            given = {leaf: self._builder.load(memory, column) for leaf, memory in spilled.items()}
+            self._builder.if_(self._holds(self._guards, lanes), lambda: self._store(lanes, given))
+
+        self._builder.for_(self._columns, element)
+
+    def _spill(self, row: Sequence[tuple[Lanes, Given]]) -> Given:
+        spilled = {leaf: self._builder.allocate(self._columns, leaf.dtype) for leaf in row[0][1]}
+        position = 0
+        for slot, given in row:
+            for leaf, value in given.items():
+                self._builder.store(value, spilled[leaf], Affine.of(position))
+            position += slot.width
+        return spilled
+
+    def _holds(self, guards: Sequence[Guard], lanes: Lanes) -> list[ir.Value | bool]:
+        return [self._builder.within(g.index.substitute(lanes.point), g.extent) for g in guards]
+
+    def _store(self, lanes: Lanes, given: Given) -> None:
+        value = self._evaluator.evaluate(self._nest.result, lanes, given)
+        self._evaluator.store(value, self._nest.output, lanes)

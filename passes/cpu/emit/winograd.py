@@ -1,0 +1,290 @@
+"""The emitter for a Winograd layer: all three stages on one cache-sized block at a time."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+from mlir import ir
+
+from stepwell.dialects.builtin import FLOAT32, INT32
+from stepwell.dialects.ir import affine
+from stepwell.dialects.ir.affine import Affine, ceil_div, delinearize
+from stepwell.dialects.ir.layout import Strided
+from stepwell.dialects.ir.vector import Values
+from stepwell.dialects.linalg import Point, Reduction
+from stepwell.dialects.scalar import Const
+from stepwell.dialects.targets.machine import CACHE_LINE, Machine, odd_lines
+from stepwell.passes.cpu.emit.guard import GuardEmitter
+from stepwell.passes.cpu.schedules import WinogradSchedule
+from stepwell.passes.nests.accumulate import Accumulator, Prefetch
+from stepwell.passes.nests.evaluator import Evaluator, Lanes
+from stepwell.passes.nests.nest import Access, Buffer, Nest, Reduced
+from stepwell.passes.nests.winograd_reader import WinogradKernel
+from stepwell.passes.nests.winograd_transforms import AxisTransforms
+
+_LINE = CACHE_LINE // FLOAT32.itemsize
+
+
+class WinogradEmitter:
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        kernel: WinogradKernel,
+        schedule: WinogradSchedule,
+        machine: Machine,
+    ) -> None:
+        self._evaluator, self._builder = evaluator, evaluator.builder
+        self._kernel, self._layer, self._schedule = kernel, kernel.layer, schedule
+        self._lanes = machine.lanes(FLOAT32)
+        layer = self._layer
+        self._down, self._across = layer.axes
+        self._half_done = self._builder.allocate(layer.points * self._lanes, FLOAT32)
+        self._transformed = self._planes(layer.channels)
+        self._products = self._planes(layer.chunk)
+        self._guard = GuardEmitter(evaluator, kernel, schedule.block, machine)
+
+    def emit(self) -> None:
+        schedule, tiles = self._schedule, math.prod(self._layer.grid)
+        counts = ceil_div(tiles, schedule.block), schedule.parts
+        chunks = self._layer.filter_shape[0] // schedule.parts
+
+        def item(number: Affine) -> None:
+            block, part = delinearize(number, counts)
+            first = self._builder.at_most(block * schedule.block, tiles - schedule.block)
+            safe = self._transform_inputs(first)
+            self._builder.for_(chunks, lambda n: self._chunk(first, part * chunks + n, safe))
+
+        self._builder.for_(math.prod(counts), item, schedule.parallel)
+
+    def _planes(self, columns: int) -> Buffer:
+        """A matrix of tiles x `columns` for each point of a tile.
+
+        An odd number of cache lines between rows, and between planes, spreads them over the sets.
+        """
+        (down, across), block = self._layer.spans, self._schedule.block
+        pitch = odd_lines(columns, FLOAT32) if columns > 4 * _LINE else columns
+        plane = odd_lines(block * pitch, FLOAT32)
+        layout = Strided((down, across, block, columns), (across * plane, plane, pitch, 1))
+        return Buffer(self._builder.allocate(layout.span, FLOAT32), layout, FLOAT32)
+
+    def _input_corner(self, tile: Affine) -> tuple[Affine, Affine, Affine]:
+        image, down, across = delinearize(tile, self._layer.grid)
+        return image, down * self._down.step, across * self._across.step
+
+    def _output_corner(self, tile: Affine) -> tuple[Affine, Affine, Affine]:
+        image, down, across = delinearize(tile, self._layer.grid)
+        return image, down * self._down.tile, across * self._across.tile
+
+    def _in_two_passes(
+        self,
+        transform: Callable[[AxisTransforms, Values], Iterable[ir.Value]],
+        read: Callable[[int, Affine], ir.Value],
+        rows: Affine | int,
+        write: Callable[[Affine, int, ir.Value], None],
+        width: int,
+        totals: Sequence[ir.Value] = (),
+        add: Callable[[ir.Value, Values], ir.Value] = lambda total, _: total,
+    ) -> Values:
+        """Down each column, then along each row: far less code than the whole 2-D transform.
+
+        What is read is also added, by `add`, to each of `totals`.
+        """
+        builder, lanes, (height, span) = self._builder, self._lanes, self._layer.spans
+        down, across = (AxisTransforms(builder, axis) for axis in self._layer.axes)
+
+        def column(j: Affine, totals: Values) -> Values:
+            values = [read(i, j) for i in range(height)]
+            totals = [add(total, values) for total in totals]
+            for i, value in enumerate(transform(down, values)):
+                builder.store(value, self._half_done, (j + i * span) * lanes)
+            return totals
+
+        def half_done(i: Affine) -> Values:
+            return [
+                builder.load(self._half_done, (i * span + j) * lanes, width) for j in range(span)
+            ]
+
+        def row(i: Affine, values: Values) -> None:
+            for j, value in enumerate(transform(across, values)):
+                write(i, j, value)
+
+        if height == 1:
+            row(Affine(), values := [read(0, Affine.of(j)) for j in range(span)])
+            return [add(total, values) for total in totals]
+        totals = builder.fold(span, totals, column)
+        builder.for_(rows, lambda i: row(i, half_done(i)))
+        return totals
+
+    def _store(self, value: ir.Value, buffer: Buffer, indices: Sequence[Affine | int]) -> None:
+        self._builder.store(value, buffer.memory, buffer.at(*map(Affine.of, indices)).offset)
+
+    def _transform_inputs(self, first: Affine) -> Affine:
+        """Those of a whole block. The result is how many of its tiles are safe."""
+        builder = self._builder
+
+        def tile(number: Affine, count: Values) -> Values:
+            return [builder.op("arith.addi", *count, self._transform_input(first, number))]
+
+        none = builder.constant(Const(0, INT32))
+        return builder.from_int64(*builder.fold(self._schedule.block, [none], tile))
+
+    def _transform_input(self, first: Affine, tile: Affine) -> ir.Value:
+        corner = image, top, left = self._input_corner(first + tile)
+        guard, load = self._guard, self._evaluator.load
+
+        def channels(start: Affine, width: int, energy: Values) -> Values:
+            return self._in_two_passes(
+                AxisTransforms.input,
+                lambda i, j: load(self._kernel.image, (image, top + i, left + j, start), width),
+                self._down.span,
+                lambda i, j, value: self._store(value, self._transformed, (i, j, tile, start)),
+                width,
+                energy,
+                lambda total, pixels: guard.add_energy(total, pixels, start),
+            )
+
+        extent, none = self._layer.channels, [guard.no_energy()]
+        (energy,) = self._builder.fold_vectors(extent, self._lanes, none, channels)
+        return guard.judge(tile, corner, energy)
+
+    def _chunk(self, first: Affine, chunk: Affine, safe: Affine) -> None:
+        """`safe` counts the safe tiles. The others' direct sums take their products' place."""
+        layer, builder, block = self._layer, self._builder, self._schedule.block
+
+        def point(number: Affine) -> None:
+            a, b = delinearize(number, layer.spans)
+            if self._schedule.prefetch_images:
+                self._prefetch_images(first, chunk, a, b)
+            builder.for_(layer.chunk // layer.panel, lambda n: self._multiply((chunk, a, b, n)))
+
+        def finish(tile: Affine) -> None:
+            builder.if_(
+                [builder.within(self._guard.safety(tile), 1)],
+                lambda: self._finish_direct(first, tile, chunk),
+                lambda: self._transform_output(first, tile, chunk),
+            )
+
+        builder.if_([builder.within(safe - 1, block)], lambda: builder.for_(layer.points, point))
+        builder.if_(
+            [builder.within(safe, block)],
+            lambda: self._guard.convolve_unsafe(first, chunk, self._products),
+        )
+        builder.for_(block, finish)
+
+    def _prefetch_images(self, first: Affine, chunk: Affine, row: Affine, share: Affine) -> None:
+        """While the products keep the core busy, fetch what the transforms around them will touch.
+
+        That is this block's output, and the next block's input. Each point of a tile takes one
+        row of a few tiles.
+        """
+        layer, builder, epilogue = self._layer, self._builder, self._kernel.epilogue
+        block, count = self._schedule.block, ceil_div(self._schedule.block, self._across.span)
+        image = self._kernel.image.at(*affine.loops(4))
+
+        def fetch(access: Access, corner: Point, columns: int, start: Affine, length: int) -> None:
+            number, top, left = corner
+
+            def cache_line(n: Affine) -> None:
+                for column in range(columns):
+                    point = number, top + row, left + column, start + n * _LINE
+                    builder.prefetch(access.buffer.memory, access.offset.substitute(point))
+
+            builder.for_(ceil_div(length, _LINE), cache_line)
+
+        def one_tile(number: Affine) -> None:
+            tile = first + share * count + number
+
+            def results() -> None:
+                features = chunk * layer.chunk, min(layer.chunk, layer.features)
+                for access in epilogue.streamed_accesses:
+                    fetch(access, self._output_corner(tile), self._across.tile, *features)
+
+            ahead = self._input_corner(tile + block)
+            fetch(image, ahead, self._across.step, Affine(), layer.channels)
+            builder.if_([builder.within(row, self._down.tile)], results)
+
+        builder.for_(count, one_tile)
+
+    def _product_nest(self) -> tuple[Nest, Access]:
+        layer = self._layer
+        chunk, a, b, panel, tile, lane, channel = affine.loops(7)
+        weights = self._kernel.filters.at(chunk, a, b, panel, channel, lane)
+        nest = Nest(
+            extents=(*layer.filter_shape[:4], self._schedule.block, layer.panel, layer.channels, 1),
+            parallel=tuple(range(6)),
+            reduced=(6,),
+            output=self._products.at(a, b, tile, panel * layer.panel + lane),
+            result=Reduced(FLOAT32),
+            term=self._transformed.at(a, b, tile, channel) * weights,
+            reduction=Reduction.of("add", FLOAT32),
+        )
+        return nest, weights
+
+    def _multiply(self, panel: tuple[Affine, ...]) -> None:
+        """One panel of filters times the whole block, in register tiles of two heights at most."""
+        (nest, weights), block = self._product_nest(), self._schedule.block
+        turns = ceil_div(block, self._schedule.rows)
+        rows, taller = divmod(block, turns)
+
+        def register_tile(turn: Affine, top: Affine, height: int) -> None:
+            slots = [
+                Lanes((*panel, top + row, Affine.of(lane), Affine(), Affine()), 5, self._lanes)
+                for row in range(height)
+                for lane in range(0, self._layer.panel, self._lanes)
+            ]
+            prefetch = Prefetch(weights, turn, turns) if self._schedule.prefetch_weights else None
+            totals = Accumulator(
+                self._evaluator, nest, slots, [self._schedule.unroll], prefetch
+            ).run()
+            for slot, total in zip(slots, totals, strict=True):
+                self._evaluator.store(total, nest.output, slot)
+
+        self._builder.for_(taller, lambda n: register_tile(n, n * (rows + 1), rows + 1))
+        self._builder.for_(
+            turns - taller,
+            lambda n: register_tile(n + taller, n * rows + taller * (rows + 1), rows),
+        )
+
+    def _transform_output(self, first: Affine, tile: Affine, chunk: Affine) -> None:
+        layer, builder = self._layer, self._builder
+        image, top, left = self._output_corner(first + tile)
+        rows = self._real(top, self._down.tile, layer.height)
+
+        def features(start: Affine, width: int, _: Values) -> Values:
+            def write(i: Affine, j: int, value: ir.Value) -> None:
+                point = image, top + i, left + j, chunk * layer.chunk + start
+                always = j <= (layer.width - 1) % self._across.tile
+                is_real = always or builder.within(left + j, layer.width)
+                builder.if_([is_real], lambda: self._finish(value, Lanes(point, 3, width)))
+
+            def read(i: int, j: Affine) -> ir.Value:
+                return self._evaluator.load(self._products, (i, j, tile, start), width)
+
+            return self._in_two_passes(AxisTransforms.output, read, rows, write, width)
+
+        builder.fold_vectors(min(layer.chunk, layer.features), self._lanes, [], features)
+
+    def _finish_direct(self, first: Affine, tile: Affine, chunk: Affine) -> None:
+        layer, builder = self._layer, self._builder
+        image, top, left = self._output_corner(first + tile)
+
+        def pixel(i: Affine, j: Affine) -> None:
+            def features(start: Affine, width: int, _: Values) -> Values:
+                point = image, top + i, left + j, chunk * layer.chunk + start
+                total = self._evaluator.load(self._products, (i, j, tile, start), width)
+                self._finish(total, Lanes(point, 3, width))
+                return []
+
+            builder.fold_vectors(min(layer.chunk, layer.features), self._lanes, [], features)
+
+        rows = self._real(top, self._down.tile, layer.height)
+        columns = self._real(left, self._across.tile, layer.width)
+        builder.for_(rows, lambda i: builder.for_(columns, lambda j: pixel(i, j)))
+
+    def _real(self, start: Affine, tile: int, extent: int) -> Affine | int:
+        """How many outputs of a tile lie within the image, along one axis."""
+        return self._builder.at_most(extent - start, tile) if extent % tile else tile
+
+    def _finish(self, total: ir.Value, lanes: Lanes) -> None:
+        epilogue = self._kernel.epilogue
+        result = self._evaluator.evaluate(epilogue.result, lanes, {Reduced(FLOAT32): total})
+        self._evaluator.store(result, epilogue.output, lanes)

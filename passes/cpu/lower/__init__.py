@@ -1,0 +1,1 @@
+"""Gives a CPU's kernels and entry points their calling conventions."""

@@ -1,0 +1,1 @@
+"""Chooses algorithms, panels and schedules for a CPU, and lists the legal ones."""

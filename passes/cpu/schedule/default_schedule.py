@@ -1,0 +1,221 @@
+"""The default schedule of each kernel, from its shapes and the machine's caches and threads."""
+
+import math
+
+from stepwell.dialects.algorithms.winograd import WinogradLayer
+from stepwell.dialects.builtin import FLOAT32
+from stepwell.dialects.ir.affine import ceil_div
+from stepwell.dialects.targets.machine import Machine
+from stepwell.passes.cpu.kernel import Kernel
+from stepwell.passes.cpu.schedule.choose_tile import choose_tile, is_small_window
+from stepwell.passes.cpu.schedules import (
+    ChainSchedule,
+    RegisterTile,
+    Schedule,
+    TileSchedule,
+    WinogradSchedule,
+)
+from stepwell.passes.nests.chain import Chain
+from stepwell.passes.nests.nest import Access, Nest
+from stepwell.passes.nests.winograd_reader import WinogradKernel
+from stepwell.passes.space import even_shares
+from stepwell.runtime.memory import round_up
+
+_LEAST_SHARED_WORK = 1 << 15  # scalar steps; below this, waking threads costs more than it saves
+_ITEMS_PER_THREAD = 16
+_MOST_WINOGRAD_ROWS = 14
+_PRODUCT_BLOCK = 72  # rows; more would save nothing on reading the other operand again
+_LEAST_PRODUCT_BLOCK = 48  # even past the cache, or reading that operand again would dominate
+_ROW_BLOCK = 8  # enough sums side by side to hide the latency of an addition
+_FAR_L2S = 4  # activations that would fill so many L2 caches are worth prefetching
+_UNROLLED_STEPS = 48  # vector steps in the body of an innermost loop
+_UNROLLED_INTEGER_STEPS = 2  # LLVM reassociates a longer run of integer sums, and then spills
+
+
+def default_schedule(kernel: Kernel, machine: Machine) -> Schedule:
+    if isinstance(kernel, WinogradKernel):
+        return winograd_schedule(kernel.layer, machine)
+    if isinstance(kernel, Chain):
+        return _chain_schedule(kernel, machine)
+    alone = len(kernel) == 1
+    return tuple(schedule_around(n, choose_tile(n, machine), machine, alone) for n in kernel)
+
+
+def schedule_around(
+    nest: Nest, tile: RegisterTile, machine: Machine, alone: bool = True
+) -> TileSchedule:
+    """Only a nest that is `alone` in its kernel can be shared among threads."""
+    outer, sweep, inner = _loop_order(nest, tile)
+    shared = alone and machine.threads > 1 and math.prod(nest.extents) >= _LEAST_SHARED_WORK
+    block = _row_block(nest, tile, sweep, inner, machine)
+    # With one tile of rows, a panel is read once, and fetching ahead only doubles the traffic.
+    is_reused = bool(block) and nest.count((*sweep, *tile.row_loops)) > tile.rows
+    return TileSchedule(
+        tile=tile,
+        outer_loops=outer,
+        sweep_loops=sweep,
+        row_block=block or 1,
+        inner_loops=inner,
+        unroll=_unroll(nest, tile, machine),
+        prefetch_weights=is_reused and can_prefetch_weights(nest, tile),
+        prefetch_results=is_reused or (block is None and _streams_far(nest, tile, machine)),
+        items=machine.threads * _ITEMS_PER_THREAD if shared else 1,
+    )
+
+
+def _loop_order(nest: Nest, tile: RegisterTile) -> tuple[tuple[int, ...], ...]:
+    """The outer, sweep and inner loops. Each group keeps the order of the output."""
+    rest = [loop for loop in nest.parallel if loop not in (*tile.row_loops, tile.column_loop)]
+    weights = _streamed_weights(nest, tile)
+    last_row = nest.parallel.index(tile.row_loops[-1]) if tile.row_loops else len(nest.parallel)
+    if weights is None:
+        inner = [loop for loop in rest if nest.parallel.index(loop) > last_row]
+        return (), tuple(loop for loop in rest if loop not in inner), tuple(inner)
+    sweep = [loop for loop in rest if loop not in weights.loops]
+    first_row = min(map(nest.parallel.index, [*sweep, *tile.row_loops]), default=0)
+    outer = [loop for loop in rest if nest.parallel.index(loop) < first_row]
+    return tuple(outer), tuple(sweep), tuple(n for n in rest if n not in outer and n not in sweep)
+
+
+def _streamed_weights(nest: Nest, tile: RegisterTile) -> Access | None:
+    """In a matrix product, the operand that has the columns and is the same for every row."""
+    with_columns = [access for access in nest.term_accesses if tile.column_loop in access.loops]
+    if not nest.product or len(with_columns) != 1 or len(nest.term_accesses) != 2:
+        return None
+    return None if with_columns[0].loops.intersection(tile.row_loops) else with_columns[0]
+
+
+def _streams_far(nest: Nest, tile: RegisterTile, machine: Machine) -> bool:
+    """Whether a product's activations are too large to be near at hand."""
+    if (weights := _streamed_weights(nest, tile)) is None:
+        return False
+    moved = [each for each in (*nest.term_accesses, *nest.streamed_accesses) if each != weights]
+    size = sum(each.buffer.layout.span * each.dtype.itemsize for each in moved)
+    return size > _FAR_L2S * machine.l2_bytes
+
+
+def can_prefetch_weights(nest: Nest, tile: RegisterTile) -> bool:
+    """Whether a tile reads one unbroken run of the weights."""
+    if (weights := _streamed_weights(nest, tile)) is None:
+        return False
+    group, loops = nest.depth_group(tile.vector_loop), nest.stepped_loops(tile.vector_loop)
+    stride = tile.columns * group
+    for loop in reversed(loops):
+        if weights.stride(loop) != stride:
+            return False
+        stride *= nest.extents[loop]
+    return bool(loops) and weights.stride(tile.vector_loop) == group
+
+
+def _row_block(
+    nest: Nest, tile: RegisterTile, sweep: tuple[int, ...], inner: tuple[int, ...], machine: Machine
+) -> int | None:
+    """None where all the weights stay in L2 while rows go by. Else the rows that stay there."""
+    if (weights := _streamed_weights(nest, tile)) is None:
+        return None
+    panels = nest.count(inner) * ceil_div(nest.extents[tile.column_loop], tile.columns)
+    panel_bytes = nest.count(nest.reduced) * tile.columns * weights.dtype.itemsize
+    if panels * panel_bytes <= machine.l2_bytes // 4:
+        return None
+    tiles = nest.count(sweep) * ceil_div(nest.count(tile.row_loops), tile.rows)
+    data = next(access for access in nest.term_accesses if access != weights)
+    data_bytes = min(data.buffer.layout.span, tiles * tile.rows * nest.count(nest.reduced))
+    blocks = ceil_div(data_bytes * data.dtype.itemsize, machine.l2_bytes // 2)
+    # Threads that have too few panels to share are given different rows.
+    blocks = max(
+        blocks,
+        machine.threads // math.gcd(panels, machine.threads) if panels < 4 * machine.threads else 1,
+    )
+    return ceil_div(tiles, min(tiles, blocks))
+
+
+def _unroll(nest: Nest, tile: RegisterTile, machine: Machine) -> tuple[int, ...]:
+    if not (loops := nest.stepped_loops(tile.vector_loop)):
+        return (1,) * len(nest.reduced)
+    if (
+        is_small_window(nest)
+        and not tile.is_dot_product
+        and tile.slots < machine.vector_registers // 2
+    ):
+        return tuple(nest.extents_of(nest.reduced))
+    lanes_reduce, slots, last = tile.is_dot_product, tile.slots, loops[-1]
+    steps = nest.extents[last] // (tile.width if lanes_reduce else 1)
+    most = max(1, min(_UNROLLED_STEPS // slots, 8 if nest.product else 4))
+    if nest.integer_operands:
+        most = min(most, _UNROLLED_INTEGER_STEPS if machine.vector_bytes > 16 else 1)
+    if _streamed_weights(nest, tile) is None and not lanes_reduce and steps <= 7:
+        # A short window: neighbouring rows then share their loads, if those fit in registers.
+        most = steps if 2 * slots + steps < machine.vector_registers else 1
+    factor = max(n for n in range(1, most + 1) if steps % n == 0 or (n > 1 and steps > 8 * n))
+    return tuple(factor if loop == last else 1 for loop in nest.reduced)
+
+
+def _chain_schedule(chain: Chain, machine: Machine) -> ChainSchedule:
+    block = chain_block(chain, machine)
+    nests = (nest.merged() for nest in chain.block_nests(block))
+    stages = tuple(schedule_around(n, choose_tile(n, machine), machine, alone=False) for n in nests)
+    return ChainSchedule(block, stages, is_chain_shared(chain, machine))
+
+
+def chain_block(chain: Chain, machine: Machine) -> int:
+    """Threads play no part, since the block decides the tiles and so the order of sums."""
+    rows, last = chain.run_length, chain.stages[-1].nest
+    result_bytes = last.count(last.parallel) // math.prod(chain.rows) * last.output.dtype.itemsize
+    row_bytes = sum(chain.inner_bytes(1)) + 2 * result_bytes  # an input is about as large
+    in_l2 = machine.l2_bytes // 2 // row_bytes
+    if chain.has_products:
+        most, tile_rows = max(_LEAST_PRODUCT_BLOCK, min(_PRODUCT_BLOCK, in_l2)), 6
+    else:
+        most, tile_rows = max(1, min(_ROW_BLOCK, in_l2), machine.l1_bytes // 2 // row_bytes), 4
+    fitting = [size for size in even_shares(rows) if size <= most]
+    large = [size for size in reversed(fitting) if 2 * size > fitting[-1]]
+    return min(large, key=lambda size: ceil_div(rows, size) * round_up(size, tile_rows))
+
+
+def is_chain_shared(chain: Chain, machine: Machine) -> bool:
+    work = sum(math.prod(stage.nest.extents) for stage in chain.stages)
+    return machine.threads > 1 and work >= _LEAST_SHARED_WORK
+
+
+def winograd_schedule(layer: WinogradLayer, machine: Machine) -> WinogradSchedule:
+    tiles, points, size = math.prod(layer.grid), layer.points, FLOAT32.itemsize
+    vectors = layer.panel // machine.lanes(FLOAT32)
+    # Three quarters of the registers hold totals. More would spill.
+    rows = min(_MOST_WINOGRAD_ROWS, machine.vector_registers * 3 // 4 // vectors)
+    weight_bytes = math.prod(layer.filter_shape) * size
+    tile_bytes = points * (layer.channels + layer.chunk) * size
+    resident = weight_bytes <= machine.l2_bytes // 2
+    # Weights that stay in L2 allow small blocks. Others are read again for every block.
+    most = (
+        max(rows, machine.l2_bytes // 16 // tile_bytes)
+        if resident
+        else max(4 * rows, machine.l2_bytes // tile_bytes)
+    )
+    blocks = ceil_div(tiles, _least_wasteful_block(tiles, most // rows * rows, rows))
+    chunks = layer.filter_shape[0]
+    parts = (
+        math.gcd(chunks, machine.threads)
+        if blocks < 4 * machine.threads and blocks % machine.threads
+        else 1
+    )
+    shares = machine.threads // parts
+    blocks = min(tiles, ceil_div(blocks, shares) * shares)
+    down, across = layer.axes
+    read, written = down.step * across.step, down.tile * across.tile
+    image_bytes = tiles * (read * layer.channels + written * layer.features) * size
+    return WinogradSchedule(
+        block=ceil_div(tiles, blocks),
+        rows=rows,
+        parts=parts,
+        unroll=max(1, _UNROLLED_STEPS // (rows * vectors)),
+        prefetch_weights=True,
+        prefetch_images=image_bytes > machine.l2_bytes,
+        parallel=machine.threads > 1,
+    )
+
+
+def _least_wasteful_block(tiles: int, most: int, rows: int) -> int:
+    """A last block overlaps its neighbour, and each register tile has a cost of its own."""
+    fitting = [size for size in even_shares(tiles) if size <= most]
+    large = [size for size in reversed(fitting) if size >= 0.7 * fitting[-1]]
+    return min(large, key=lambda size: ceil_div(tiles, size) * (size + ceil_div(size, rows) / 2))

@@ -1,0 +1,141 @@
+"""Stores the constant operand of each contraction in the order in which its kernel reads it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from mlir import ir
+
+from stepwell.dialects.algorithms import winograd
+from stepwell.dialects.builtin import before, erase_unused
+from stepwell.dialects.ir.tensor import Load
+from stepwell.dialects.linalg import Generic
+from stepwell.dialects.scalar import Expr, loops_of
+from stepwell.dialects.targets.machine import Machine
+from stepwell.dialects.views.contraction import Contraction
+from stepwell.passes.algorithm import Algorithm, layer_key, without_algorithm
+from stepwell.passes.base import Pass
+from stepwell.passes.cpu.dot_instructions import dot_instruction
+from stepwell.passes.cpu.schedule.choose_tile import choose_tile
+from stepwell.passes.cpu.schedule.depth_groups import with_depth_groups
+from stepwell.passes.graph.rewriting import (
+    constant_values,
+    main_function,
+    reductions,
+    replace_result,
+)
+from stepwell.passes.nests.repacking import contiguous_buffer, loops_among, planned_nest, repacked
+
+_LEAST_ROWS = 48
+
+
+@dataclass(frozen=True)
+class PackWeights(Pass):
+    """Cut weights into panels as wide as a register tile: `w[k floordiv 64, ..., k mod 64]`.
+
+    Only the operand's indexing map changes. The copy that packs it is left for hoisting. A
+    large computed matrix, such as attention's keys, is packed too.
+    """
+
+    name = "pack-weights"
+
+    def apply(self, module: ir.Module) -> None:
+        main, panels = main_function(module), _Panels(Machine.of(module))
+        constants = constant_values(main)
+        for op, generic in reductions(main):
+            contraction = Contraction.of(generic)
+            if contraction is None or winograd.ATTRIBUTE in generic.attributes:
+                continue
+            with before(op):
+                replace_result(op, _with_packed_weights(contraction, constants, panels).build())
+        erase_unused(main.block)
+
+
+@dataclass(frozen=True)
+class Panel:
+    """`width` of the `extent` steps of `loop`."""
+
+    loop: int
+    extent: int
+    width: int
+
+
+class _Panels:
+    """Chooses each panel once, since the layers of a deep model repeat."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine, self._chosen = machine, dict[object, Panel | None]()
+
+    def of(self, contraction: Contraction, weights: Load) -> Panel | None:
+        key = layer_key(contraction.generic, {weights.tensor.value}), contraction.limits
+        if key not in self._chosen:
+            self._chosen[key] = default_panel(contraction.generic, weights, self.machine)
+        return self._chosen[key]
+
+
+def constant_operand(contraction: Contraction, constants: set[ir.Value]) -> Load | None:
+    fixed = [load for load in contraction.operands if load.tensor.value in constants]
+    return fixed[0] if len(fixed) == 1 else None
+
+
+def default_panel(generic: Generic, weights: Load, machine: Machine) -> Panel | None:
+    """None where vectors will not run across the weights' features."""
+    space, nest = planned_nest(generic)
+    tile = choose_tile(nest, machine, repackable=[contiguous_buffer(weights.tensor)])
+    if tile.vector_loop not in loops_among(weights, space, nest.parallel):
+        return None
+    width = _rounded(tile.vectors * tile.width, machine.lanes(weights.dtype))
+    return Panel(tile.vector_loop, nest.extents[tile.vector_loop], width)
+
+
+def _with_packed_weights(
+    contraction: Contraction, constants: set[ir.Value], panels: _Panels
+) -> Generic:
+    if contraction.is_integer and (generic := _packed_for_dots(contraction, panels)):
+        return without_algorithm(generic)
+    operands: Sequence[Expr] = contraction.operands
+    fixed = constant_operand(contraction, constants)
+    if weights := fixed or _large_matrix(contraction, panels.machine):
+        panel = panels.of(contraction, weights)
+        packed = _packed(contraction.generic, weights, panel) if panel or fixed else weights
+        operands = [packed if load == weights else load for load in operands]
+    return without_algorithm(contraction.with_operands(*operands))
+
+
+def _large_matrix(contraction: Contraction, machine: Machine) -> Load | None:
+    """A right-hand matrix that repays packing in every run: many rows read it, from beyond L1."""
+    generic, matrix = contraction.generic, contraction.weights
+    if len(generic.window) != 1 or contraction.feature_loop != generic.rank - 1:
+        return None
+    size = generic.window[0] * generic.shape[-1] * matrix.dtype.itemsize
+    rows = math.prod(n for loop, n in enumerate(generic.shape) if loop not in loops_of(matrix))
+    return matrix if size > machine.l2_bytes // 4 and rows >= _LEAST_ROWS else None
+
+
+def _packed_for_dots(contraction: Contraction, panels: _Panels) -> Generic | None:
+    """A dot instruction is worth packing the second operand for, even in every run."""
+    panel, dot = panels.of(contraction, contraction.weights), dot_instruction(panels.machine)
+    if not (panel and dot and (grouped := with_depth_groups(contraction, dot))):
+        return None
+    if panel.loop >= len(contraction.generic.extents):  # a split loop: those follow the new one
+        panel = replace(panel, loop=panel.loop + 1)
+    packed = _packed(grouped.generic, grouped.weights, panel, inside_panel=1)
+    return grouped.with_operands(grouped.data, packed)
+
+
+def _packed(generic: Generic, weights: Load, panel: Panel | None, inside_panel: int = 0) -> Expr:
+    """The last `inside_panel` loops of the window run faster than a panel's columns."""
+    space, nest = planned_nest(generic)
+    order = loops_among(weights, space, (*nest.parallel, *space.reduced))
+    if panel:
+        chosen = Algorithm.of(generic) or Algorithm()
+        space = space.split(
+            panel.loop, chosen.panel if chosen.panel and not chosen.tile else panel.width
+        )
+        order.insert(len(order) - inside_panel, len(space.extents) - 1)
+    return repacked(weights, generic, space, order)
+
+
+def _rounded(panel: int, lanes: int) -> int:
+    """A panel of less than a register is widened to a power of two, which loads in one piece."""
+    return panel if panel >= lanes else 1 << (panel - 1).bit_length()

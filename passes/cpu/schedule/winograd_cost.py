@@ -1,0 +1,68 @@
+"""The default choice between the direct algorithm and each Winograd tile, by estimated cycles."""
+
+import math
+
+from stepwell.dialects.algorithms.toom_cook import Conv1d
+from stepwell.dialects.algorithms.winograd import ConvolutionShape, WinogradLayer
+from stepwell.dialects.builtin import FLOAT32
+from stepwell.dialects.ir.affine import ceil_div
+from stepwell.dialects.targets.machine import Machine
+
+_FMAS_PER_CYCLE = 2
+# For one vector at one point of a tile, along one axis: to move it, and for each point it meets.
+_MOVING_CYCLES, _MIXING_CYCLES = 1.4, 0.1
+_MEMORY_BYTES_PER_CYCLE = 6  # a model's weights are evicted between runs
+_COPIED_BYTES_PER_CYCLE = 4
+_LARGEST_CHUNK = 128
+_REQUIRED_GAIN = 1.1  # Winograd rounds more, so a tie goes to the direct algorithm
+
+
+def choose_algorithm(
+    shape: ConvolutionShape, machine: Machine, is_copied: bool = False
+) -> WinogradLayer | None:
+    """The best Winograd layer, or None for the direct algorithm. Threads play no part."""
+    if not (layers := [layer_with_tile(shape, tile, machine) for tile in shape.tiles]):
+        return None
+    best = min(layers, key=lambda layer: _winograd_cycles(layer, machine))
+    image_bytes = shape.batch * shape.height * shape.width * shape.channels * FLOAT32.itemsize
+    copying = is_copied * image_bytes / _COPIED_BYTES_PER_CYCLE
+    wins = (_winograd_cycles(best, machine) + copying) * _REQUIRED_GAIN < _direct_cycles(
+        shape, machine
+    )
+    return best if wins else None
+
+
+def layer_with_tile(shape: ConvolutionShape, tile: int, machine: Machine) -> WinogradLayer:
+    """The widest panel that wastes no vector, and chunks that are all of one size."""
+    lanes = machine.lanes(FLOAT32)
+    vectors = ceil_div(shape.features, lanes)
+    panel = lanes * max(n for n in range(1, machine.vector_registers // 8 + 1) if vectors % n == 0)
+    even = [n for n in range(panel, _LARGEST_CHUNK + 1, panel) if shape.features % n == 0]
+    return WinogradLayer(tile, **vars(shape), chunk=max(even, default=vectors * lanes), panel=panel)
+
+
+def _direct_cycles(shape: ConvolutionShape, machine: Machine) -> float:
+    pixels = shape.batch * shape.height * shape.width
+    return _product_cycles(pixels, math.prod(shape.kernel), shape, machine)
+
+
+def _winograd_cycles(layer: WinogradLayer, machine: Machine) -> float:
+    tiles, points, lanes = math.prod(layer.grid), layer.points, machine.lanes(FLOAT32)
+    vectors = ceil_div(layer.channels, lanes) + ceil_div(layer.features, lanes)
+    transforming = tiles * points * vectors * sum(map(_axis_cycles, layer.axes))
+    return transforming + _product_cycles(tiles, points, layer, machine)
+
+
+def _axis_cycles(axis: Conv1d) -> float:
+    mixed = sum(phase.span**2 for phase in axis.phases if phase.taps > 1)
+    return _MOVING_CYCLES + _MIXING_CYCLES * mixed / axis.span
+
+
+def _product_cycles(
+    rows: int, matrices: int, shape: ConvolutionShape | WinogradLayer, machine: Machine
+) -> float:
+    """`matrices` products of `rows` x channels x features. Prefetch hides most of one cost."""
+    steps = matrices * shape.channels * ceil_div(shape.features, machine.lanes(FLOAT32))
+    computing = rows * steps / _FMAS_PER_CYCLE
+    fetching = steps * machine.vector_bytes / _MEMORY_BYTES_PER_CYCLE
+    return max(computing, fetching) + 0.25 * min(computing, fetching)

@@ -1,0 +1,1 @@
+"""Builds the code of one thread of a GPU kernel, under its schedule."""

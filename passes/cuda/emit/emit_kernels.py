@@ -1,0 +1,89 @@
+"""Replaces the linalg of each kernel by the code of one of its threads."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from mlir import ir
+
+from stepwell.dialects.ir import func
+from stepwell.dialects.ir.func import Function
+from stepwell.dialects.ir.gpu import DeviceBuilder, Grid
+from stepwell.dialects.targets.device import Gpu
+from stepwell.passes.base import Pass
+from stepwell.passes.cuda.emit.block_reduction import BlockReductionEmitter
+from stepwell.passes.cuda.emit.chain import ChainEmitter
+from stepwell.passes.cuda.emit.gemm import GemmEmitter
+from stepwell.passes.cuda.emit.results import result_width
+from stepwell.passes.cuda.emit.scatter import ScatterEmitter
+from stepwell.passes.cuda.emit.threads import ThreadEmitter, vector_loop
+from stepwell.passes.cuda.emit.winograd import TransformEmitter
+from stepwell.passes.cuda.gemm import Gemm
+from stepwell.passes.cuda.kernel import Kernel, read_kernel
+from stepwell.passes.cuda.schedules import (
+    BlockReductionSchedule,
+    ChainSchedule,
+    GemmSchedule,
+    Schedule,
+    ThreadSchedule,
+    read_schedule,
+)
+from stepwell.passes.nests.chain import Chain
+from stepwell.passes.nests.evaluator import Evaluator
+from stepwell.passes.nests.nest import Nest
+from stepwell.passes.nests.reader import ScatterLoop
+from stepwell.passes.nests.winograd_reader import WinogradTransform
+
+
+class _Emitter(Protocol):
+    grid: Grid
+
+    def emit(self, builder: DeviceBuilder, evaluator: Evaluator) -> None: ...
+
+
+@dataclass(frozen=True)
+class EmitGpuKernels(Pass):
+    """A kernel with no schedule gets one thread for each element of its result."""
+
+    name = "emit-gpu-kernels"
+    fast_math: bool = False
+
+    def apply(self, module: ir.Module) -> None:
+        for function in func.kernels(module):
+            if not function.is_emitted:
+                self._emit(function, Gpu.of(module))
+
+    def _emit(self, function: Function, gpu: Gpu) -> None:
+        kernel, old = read_kernel(function), function.operations
+        emitter = emitter_for(kernel, read_schedule(function) or ThreadSchedule())
+        function.terminator.erase()
+        with ir.InsertionPoint(function.block):
+            builder = DeviceBuilder(function, emitter.grid, kernel.needs_wide_indices)
+            evaluator = Evaluator(builder, self.fast_math)
+            if gpu.overlaps_launches:
+                builder.await_previous_kernel()
+            emitter.emit(builder, evaluator)
+            for fill in kernel.fills:
+                schedule = ThreadSchedule(width=result_width(fill, vector_loop(fill)))
+                ThreadEmitter(fill, schedule).emit(builder, evaluator)
+        function.finish()
+        for op in reversed(old):
+            op.erase()
+
+
+def emitter_for(kernel: Kernel, schedule: Schedule) -> _Emitter:
+    match kernel.main, schedule:
+        case Nest() as nest, ThreadSchedule() as threads:
+            return ThreadEmitter(nest, threads)
+        case Nest() as nest, BlockReductionSchedule() as groups if nest.reduced:
+            return BlockReductionEmitter(nest, groups)
+        case Nest() as nest, GemmSchedule() as tiles if gemm := Gemm.of(nest):
+            return GemmEmitter(gemm, tiles)
+        case Chain() as chain, ChainSchedule() as blocks:
+            return ChainEmitter(chain, blocks)
+        case Chain() as chain, ThreadSchedule() as threads:
+            return ChainEmitter(chain, ChainSchedule(1, threads.threads, "fma"))
+        case WinogradTransform() as transform, ThreadSchedule() as threads:
+            return TransformEmitter(transform, threads)
+        case ScatterLoop() as scatter, ThreadSchedule() as threads:
+            return ScatterEmitter(scatter, threads)
+    raise ValueError(f"{schedule} is not a schedule for such a kernel")

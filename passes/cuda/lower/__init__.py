@@ -1,0 +1,1 @@
+"""What a GPU's kernels need around upstream's lowering to NVVM."""

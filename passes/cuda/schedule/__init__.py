@@ -1,0 +1,1 @@
+"""Chooses algorithms, operands and schedules for a GPU, and lists the legal ones."""

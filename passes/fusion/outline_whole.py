@@ -1,0 +1,41 @@
+"""The one graph pass of -O0."""
+
+import itertools
+from dataclasses import dataclass
+
+from mlir import ir
+
+from stepwell.dialects.builtin import erase_unused, operations, users
+from stepwell.dialects.ir import control, func
+from stepwell.passes.base import Pass
+from stepwell.passes.graph.outlining import KernelTable, is_repeatable, is_stored_constant
+
+
+@dataclass(frozen=True)
+class OutlineWhole(Pass):
+    """Make the whole of each entry point one kernel, so that upstream MLIR alone lowers it.
+
+    It takes the IR of any stage up to `kernels`, which makes it the reference for the other passes.
+    Where there is control flow, each run of ops between its parts is one kernel.
+    """
+
+    name = "outline-whole"
+
+    def apply(self, module: ir.Module) -> None:
+        kernels = KernelTable(module)
+        for function in func.entry_points(module):
+            _outline_runs(function.block, kernels)
+            erase_unused(function.block)
+        kernels.erase_uncalled()
+
+
+def _outline_runs(block: ir.Block, kernels: KernelTable) -> None:
+    for is_control, group in itertools.groupby(operations(block)[:-1], control.is_marked):
+        if is_control:
+            for body in [body for op in group for body in control.bodies(op)]:
+                _outline_runs(body, kernels)
+            continue
+        ops = [op for op in group if not is_repeatable(op) or is_stored_constant(op)]
+        inside = set(ops)
+        if leaving := [r for op in ops for r in op.results if not inside.issuperset(users(r))]:
+            kernels.outline(ops, leaving, "graph")

@@ -1,0 +1,1 @@
+"""Gives every tensor its place in memory."""

@@ -1,0 +1,176 @@
+"""Decides where each tensor of a function lives, and which copies and fills that leaves.
+
+Reshapes and slices are views. A kernel whose result is padded, concatenated or returned writes
+it straight to its final place, so those ops usually move nothing either. The same goes for what
+a branch or an iteration yields.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from mlir import ir
+
+from stepwell.dialects.builtin import Shape, operations
+from stepwell.dialects.ir import control
+from stepwell.dialects.ir.control import Row
+from stepwell.dialects.ir.func import Function
+from stepwell.dialects.ir.layout import Strided
+from stepwell.dialects.ir.tensor import Concat, Pad, Reshape, Slice, Tensor, read_movement
+from stepwell.passes.graph.outlining import is_repeatable
+from stepwell.passes.memory.plan import Control, Instruction, Instructions, Place
+from stepwell.runtime.memory import ALIGNMENT, round_up
+
+
+def place_function(
+    function: Function, arguments: Sequence[Place], results: Sequence[Place]
+) -> Instructions:
+    places = dict(zip(function.arguments, arguments, strict=True))
+    return _Placement(function.block, places, results).instructions
+
+
+class _Placement:
+    """Of one block, which leaves what it returns or yields in `results`."""
+
+    def __init__(
+        self, block: ir.Block, places: dict[ir.Value, Place], results: Sequence[Place]
+    ) -> None:
+        self.instructions: list[Instruction | Control] = []
+        self._block, self._places = block, places
+        *ops, terminator = operations(block)
+        returned = list(zip(map(Tensor.of, terminator.operands), results, strict=True))
+        for tensor, place in returned:
+            self._claim(tensor, place)
+        for op in reversed(ops):
+            for source, place in self._parts(op):
+                self._claim(source, place)
+        for op in ops:
+            self._visit(op)
+        for tensor, place in returned:
+            self._deliver(terminator, tensor, place)
+
+    def _place(self, value: ir.Value) -> Place:
+        if value not in self._places:
+            self._places[value] = Place.fresh(Tensor.of(value))
+        return self._places[value]
+
+    def _parts(self, op: ir.Operation) -> Iterator[tuple[Tensor, Place]]:
+        """Where a pad, a concat or the write of a row wants each of its sources."""
+        if row := Row.written_by(op):
+            yield Tensor.of(op.operands[0]), self._place(row.sequence.value).row(row)
+        elif pad := Pad.of(op):
+            yield pad.source, self._place(op.result).part(pad.low, pad.source.shape)
+        elif concat := Concat.of(op):
+            starts = [0] * len(concat.shape)
+            for source in concat.sources:
+                yield source, self._place(op.result).part(starts, source.shape)
+                starts[concat.axis] += source.shape[concat.axis]
+
+    def _claim(self, tensor: Tensor, place: Place) -> None:
+        """Have `tensor` written to `place`, if it is written at all and has no place yet."""
+        op = tensor.producer
+        if op is None or op.block != self._block or _has_its_own_place(tensor.value):
+            return
+        movement = read_movement(op)
+        if isinstance(movement, Reshape):
+            if unshaped := place.reshaped(movement.source.shape):
+                self._claim(movement.source, unshaped)
+        elif not isinstance(movement, Slice):
+            self._places.setdefault(tensor.value, place)
+
+    def _visit(self, op: ir.Operation) -> None:
+        match read_movement(op):
+            case Slice(source, starts, shape, steps):
+                self._places[op.result] = self._place(source.value).part(starts, shape, steps)
+            case Reshape(source, shape):
+                self._places[op.result] = self._reshape(op, source, shape)
+            case Pad() | Concat():
+                for source, place in self._parts(op):
+                    self._deliver(op, source, place)
+                if pad := Pad.of(op):
+                    self.instructions.append(
+                        Instruction(op, (), (), ((pad, self._place(op.result)),))
+                    )
+            case None if op.name == "func.call":
+                reads, writes = (tuple(map(self._place, vs)) for vs in (op.operands, op.results))
+                self.instructions.append(Instruction(op, reads, writes))
+            case None if control.is_marked(op):
+                self._visit_control_flow(op)
+            case None if not is_repeatable(op):
+                raise ValueError(f"{op.name} is outside every kernel: outline it first")
+
+    def _reshape(self, op: ir.Operation, source: Tensor, shape: Shape) -> Place:
+        if view := self._place(source.value).reshaped(shape):
+            return view
+        packed = Place.fresh(source)
+        self._deliver(op, source, packed)
+        return replace(packed, layout=Strided.contiguous(shape))
+
+    def _deliver(self, op: ir.Operation, tensor: Tensor, place: Place) -> None:
+        current = self._place(tensor.value)
+        if current != place and tensor.size:
+            self.instructions.append(Instruction(op, (current,), (place,)))
+
+    # Control flow
+
+    def _visit_control_flow(self, op: ir.Operation) -> None:
+        if row := Row.read_by(op):
+            self._places[op.result] = self._place(row.sequence.value).row(row)
+        elif row := Row.written_by(op):
+            self._places[op.result] = self._place(row.sequence.value)
+            self._deliver(op, *next(self._parts(op)))
+        elif op.name == control.IF:
+            results = list(map(self._place, op.results))
+            branches = (
+                _Placement(b, self._places, results).instructions for b in control.bodies(op)
+            )
+            self.instructions.append(Control(op, self._place(control.flag_of(op)), tuple(branches)))
+        elif op.name == control.FOR:
+            self._visit_for(op)
+        elif op.name == control.WHILE:
+            self._visit_while(op)
+
+    def _visit_for(self, op: ir.Operation) -> None:
+        """A state has two slots. Iterations read one and write the other, by turns."""
+        (body,), yielded = control.bodies(op), []
+        index, *states = body.arguments
+        turn = control.read_index(index)
+        for initial, state, result in zip(list(op.operands)[3:], states, op.results, strict=True):
+            if not _has_its_own_place(result):
+                yielded.append(self._places.setdefault(state, self._place(result)))
+                continue
+            first = Place.fresh(Tensor.of(state))
+            slot = round_up(first.allocation.size, ALIGNMENT) // first.dtype.itemsize
+            first.allocation.size += slot * first.dtype.itemsize
+            self._deliver(op, Tensor.of(initial), first)
+            self._places[state] = first.shifted(turn % 2 * slot)
+            self._places[result] = replace(first, start=control.trip_count(op) % 2 * slot)
+            yielded.append(first.shifted((turn + 1) % 2 * slot))
+        self.instructions.append(
+            Control(op, None, (_Placement(body, self._places, yielded).instructions,))
+        )
+
+    def _visit_while(self, op: ir.Operation) -> None:
+        """Any iteration may be the last, so each ends by copying its results to the states."""
+        test, body = (region.blocks[0] for region in op.regions)
+        states, yielded = ([Place.fresh(Tensor.of(v)) for v in op.operands] for _ in range(2))
+        self._places.update(zip(test.arguments, states, strict=True))
+        _, *passed_on = control.terminator(test).operands
+        for values in body.arguments, op.results:
+            self._places.update(zip(values, list(map(self._place, passed_on)), strict=True))
+        for initial, state in zip(op.operands, states, strict=True):
+            self._deliver(op, Tensor.of(initial), state)
+        instructions = _Placement(body, self._places, yielded).instructions
+        pairs = zip(yielded, states, strict=True)
+        instructions += [
+            Instruction(op, (new,), (state,)) for new, state in pairs if state.layout.span
+        ]
+        self.instructions.append(Control(op, self._place(control.flag_of(op)), (instructions,)))
+
+
+def _has_its_own_place(value: ir.Value) -> bool:
+    """Whether an op's result is a row, or a loop's last state, which cannot be put elsewhere."""
+    op = value.owner.operation
+    if op.name == control.FOR:
+        yielded = control.terminator(control.bodies(op)[0]).operands[value.result_number]
+        return Row.written_by(Tensor.of(yielded).producer) is None
+    return op.name == control.WHILE or Row.read_by(op) is not None

@@ -1,0 +1,86 @@
+"""An instruction that adds the products of a few narrow integers to each int32 lane."""
+
+from dataclasses import dataclass
+
+from mlir import ir
+
+from stepwell.dialects.builtin import INT16, INT32, DType, create, to_attribute
+from stepwell.dialects.ir.affine import Affine
+from stepwell.dialects.ir.memref import flat_type
+from stepwell.dialects.ir.tensor import segments
+from stepwell.dialects.ir.vector import Builder, lanes_type, width_of
+
+
+@dataclass(frozen=True)
+class Dot:
+    """Weights are always signed bytes. None of these instructions saturates."""
+
+    intrinsic: str
+    lanes: int
+    data: DType
+    unsigned: bool = False
+    """Whether the data is."""
+
+    @property
+    def group(self) -> int:
+        """How many products go into a lane."""
+        return INT32.itemsize // self.data.itemsize
+
+    def load_data(self, builder: Builder, memory: ir.Value, offset: Affine) -> ir.Value:
+        """One group of data in every lane."""
+
+        def make() -> ir.Value:
+            words = builder.broadcast(self._load_word(builder, memory, offset), self.lanes)
+            return _bitcast(words, lanes_type(self.data, self.lanes * self.group))
+
+        return builder.shared((self, memory, offset), make)
+
+    def _load_word(self, builder: Builder, memory: ir.Value, offset: Affine) -> ir.Value:
+        word = lanes_type(INT32, 1)
+        if self.data == INT16:
+            return _bitcast(builder.load(memory, offset, self.group), word)
+        # For NEON, LLVM would widen a vector of four bytes and then narrow it again.
+        view = create("memref.view", [memory, builder.index(offset)], [flat_type(1, INT32)]).result
+        operands = [view, builder.index(0)]
+        return create("memref.load", operands, [word], alignment=to_attribute(1)).result
+
+    def widen_weights(self, builder: Builder, groups: ir.Value) -> ir.Value:
+        """A group of weights for each lane, in the data's type."""
+
+        def make() -> ir.Value:
+            whole = _filled_up(builder, groups, self.lanes * self.group)
+            wide = lanes_type(self.data, self.lanes * self.group)
+            return whole if whole.type == wide else create("arith.extsi", [whole], [wide]).result
+
+        return builder.shared((self, "weights", groups), make)
+
+    def add(self, builder: Builder, total: ir.Value, data: ir.Value, weights: ir.Value) -> ir.Value:
+        """`total` may have fewer lanes than the instruction."""
+        width = width_of(total)
+        if self.data == INT16:
+            products = builder.leading_lanes(self._call(data, weights), width)
+            return builder.op("arith.addi", total, products)
+        whole = _filled_up(builder, total, self.lanes)
+        return builder.leading_lanes(self._call(whole, data, weights), width)
+
+    def _call(self, *operands: ir.Value) -> ir.Value:
+        return create(
+            "llvm.call_intrinsic",
+            operands,
+            [lanes_type(INT32, self.lanes)],
+            intrin=to_attribute(self.intrinsic),
+            op_bundle_sizes=segments(),
+            operandSegmentSizes=segments(len(operands), 0),
+        ).result
+
+
+def _bitcast(vector: ir.Value, result: ir.Type) -> ir.Value:
+    return create("llvm.bitcast", [vector], [result]).result
+
+
+def _filled_up(builder: Builder, vector: ir.Value, width: int) -> ir.Value:
+    """The further lanes hold anything."""
+    if (real := width_of(vector)) == 1:
+        return builder.broadcast(vector, width)
+    lanes = [*range(real), *[-1] * (width - real)]
+    return vector if real == width else builder.shuffle(vector, vector, lanes)

@@ -1,0 +1,1 @@
+"""Passes that keep quantised tensors in integers."""

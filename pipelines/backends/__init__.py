@@ -1,0 +1,1 @@
+"""All that differs from one target to another, behind one interface."""

@@ -1,0 +1,182 @@
+"""Compiles a planned module: one object for each kernel, in parallel and through the cache."""
+
+import hashlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from functools import partial
+
+from mlir import ir
+
+from stepwell.dialects.builtin import operations
+from stepwell.dialects.ir import func
+from stepwell.dialects.targets.machine import Machine
+from stepwell.passes.cpu.lower.make_tasks import Launch
+from stepwell.passes.cpu.lower.thread_pool import pool_source
+from stepwell.pipelines.backends.cpu.codegen import Effort, generate, translate
+from stepwell.pipelines.backends.cpu.levels import TO_LLVM
+from stepwell.pipelines.backends.cpu.targets import cpu_of
+from stepwell.pipelines.backends.manifest import read_manifest
+from stepwell.pipelines.backends.units import ENTRY_POINTS, entry_module, kernel_module, unit_text
+from stepwell.pipelines.cache.store import CompiledObject, ObjectCache
+from stepwell.pipelines.common.background import Background
+from stepwell.pipelines.common.progress import progress_bar
+from stepwell.pipelines.manager.pipeline import Pipeline
+from stepwell.pipelines.manager.saved_ir import saved_program
+from stepwell.runtime.bundles.bundle import manifest_from
+from stepwell.runtime.cpu.program import Program
+from stepwell.runtime.errors import UsageError
+from stepwell.runtime.process.cores import available_threads
+from stepwell.runtime.program import Manifest
+
+_POOL = "thread pool"
+# Characters of LLVM IR past which optimising plain loops costs more time than it is likely to save.
+_LONGEST_OPTIMIZED = 300_000
+_NO_LAUNCH = Launch(items=1, workspace=0)
+
+
+@dataclass(frozen=True)
+class Unit:
+    """What becomes one object file: a kernel, the entry points or the thread pool."""
+
+    name: str
+    text: str
+    """The unit's IR without locations, which is what the cache knows it by."""
+    new_module: Callable[[], ir.Module]
+    pipeline: Pipeline
+    phases: tuple[str, ...]
+
+    def lower(self) -> ir.Module:
+        module = self.new_module()
+        self.pipeline.run(module, *self.phases, kernel=self.name)
+        # Without its launcher, a kernel would be called with the wrong arguments.
+        symbols = [op.attributes["sym_name"].value for op in operations(module.body)]
+        if "schedule" in self.phases and f"{self.name}.items" not in symbols:
+            raise UsageError(
+                f"@{self.name} got no launcher. Keep make-tasks, the lowering and add-launchers."
+            )
+        return module
+
+
+def build_program(module: ir.Module, pipeline: Pipeline) -> Program:
+    machine = Machine.of(module)
+    compiled = _compile([*_units(module, pipeline), _pool_unit(machine)], machine)
+    launches = {name: Launch(**each.launch) for name, each in compiled.items()}
+    objects = [each.code for each in compiled.values()]
+    program = _program(read_manifest(module, launches), objects, launches.values(), machine)
+    kernels = (kernel.name for kernel in func.kernels(module))
+    return replace(program, plain_kernels=tuple(k for k in kernels if not compiled[k].is_emitted))
+
+
+def build_entry_points(module: ir.Module, pipeline: Pipeline) -> bytes:
+    """The last of a program's objects, by itself."""
+    return _compile([_entry_unit(module, pipeline)], Machine.of(module))[ENTRY_POINTS].code
+
+
+def lowered_units(module: ir.Module, pipeline: Pipeline) -> tuple[list[ir.Module], Manifest]:
+    """Each kernel and the entry points, in the LLVM dialect."""
+    listed, lowered = list(_units(module, pipeline)), {}
+    with progress_bar(len(listed), "lowering kernels") as advance:
+        for unit in listed:
+            lowered[unit.name] = unit.lower()
+            advance()
+    launches = {name: _launches(each)[0] for name, each in lowered.items()}
+    return list(lowered.values()), read_manifest(module, launches)
+
+
+def program_from_llvm(module: ir.Module) -> Program:
+    """From the `llvm` stage, as one object."""
+    machine, llvm_ir = Machine.of(module), translate(module)
+    code = generate(llvm_ir, machine, _effort_for(module, llvm_ir))
+    pool_object = _compile([_pool_unit(machine)], machine)[_POOL].code
+    manifest = manifest_from(saved_program(module))
+    return _program(manifest, [code, pool_object], _launches(module), machine)
+
+
+def assembly(lowered: ir.Module, machine: Machine) -> str:
+    llvm_ir = translate(lowered)
+    return generate(llvm_ir, machine, _effort_for(lowered, llvm_ir), assembly=True).decode()
+
+
+def _program(
+    manifest: Manifest, objects: Sequence[bytes], launches: Iterable[Launch], machine: Machine
+) -> Program:
+    """The last object is the pool's."""
+    return Program(
+        manifest,
+        tuple(objects[:-1]),
+        pool_object=objects[-1],
+        pool_layout=hashlib.sha256(pool_source(machine).encode()).hexdigest()[:16],
+        is_parallel=any(launch.items > 1 for launch in launches),
+        threads=machine.threads,
+        cpu=cpu_of(machine),
+    )
+
+
+def _units(module: ir.Module, pipeline: Pipeline) -> Iterator[Unit]:
+    machine = Machine.of(module)
+    for kernel in func.kernels(module):
+        alone = partial(kernel_module, kernel, machine)
+        yield Unit(kernel.name, unit_text(kernel), alone, pipeline, ("schedule", "lower"))
+    yield _entry_unit(module, pipeline)
+
+
+def _entry_unit(module: ir.Module, pipeline: Pipeline) -> Unit:
+    text = "".join(map(unit_text, func.entry_points(module)))
+    return Unit(ENTRY_POINTS, text, lambda: entry_module(module), pipeline, ("lower_entries",))
+
+
+def _pool_unit(machine: Machine) -> Unit:
+    """It is part of the runtime, so no user's pipeline or instrument meets it."""
+    source = pool_source(machine)
+    return Unit(_POOL, source, lambda: ir.Module.parse(source), Pipeline(lower=TO_LLVM), ("lower",))
+
+
+def _compile(units: list[Unit], machine: Machine) -> dict[str, CompiledObject]:
+    """MLIR works on this thread, one unit ahead of LLVM, which works on all of them.
+
+    A worker waits for the GIL after each call that it makes. So there are two for each core, and
+    it is this thread that writes the cache.
+    """
+    cache, workers = ObjectCache(), Background(2 * available_threads())
+    compiled: dict[str, CompiledObject] = {}
+    jobs: deque[tuple[str, str | None, Future[CompiledObject]]] = deque()
+    try:
+        with progress_bar(len(units), "compiling kernels") as advance:
+            for unit in units:
+                key = unit.pipeline.cache_key(unit.phases, unit.text, machine)
+                if cached := cache.get(key):
+                    compiled[unit.name] = cached
+                    advance()
+                else:
+                    jobs.append((unit.name, key, workers.submit(_generator(unit, machine))))
+                while jobs and (unit is units[-1] or jobs[0][-1].done()):
+                    name, key, job = jobs.popleft()
+                    compiled[name] = job.result()
+                    cache.put(key, compiled[name])
+                    advance()
+    finally:
+        workers.shutdown()
+    return {unit.name: compiled[unit.name] for unit in units}
+
+
+def _generator(unit: Unit, machine: Machine) -> Callable[[], CompiledObject]:
+    """Lowers the unit, and gives the part of the work that needs no MLIR."""
+    lowered = unit.lower()
+    launch, llvm_ir = _launches(lowered)[0], translate(lowered)
+    effort = _effort_for(lowered, llvm_ir)
+    is_emitted = effort is Effort.SCHEDULED
+    return lambda: CompiledObject(generate(llvm_ir, machine, effort), vars(launch), is_emitted)
+
+
+def _launches(lowered: ir.Module) -> list[Launch]:
+    return list(filter(None, map(Launch.of, operations(lowered.body)))) or [_NO_LAUNCH]
+
+
+def _effort_for(lowered: ir.Module, llvm_ir: str) -> Effort:
+    ops = operations(lowered.body)
+    if any(func.SCHEDULE in op.attributes for op in ops):
+        return Effort.SCHEDULED
+    is_kernel = any(Launch.of(op) for op in ops)
+    return Effort.LOOPS if is_kernel and len(llvm_ir) <= _LONGEST_OPTIMIZED else Effort.NONE

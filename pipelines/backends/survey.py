@@ -1,0 +1,154 @@
+"""What each call of a planned module computes, reads and writes: facts for reports and blame."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from mlir import ir
+
+from stepwell.dialects.algorithms import winograd
+from stepwell.dialects.builtin import DType, dtype_of, get_attribute, node_names, operations, users
+from stepwell.dialects.ir import control, func, memref
+from stepwell.dialects.ir.func import Function
+from stepwell.dialects.ir.layout import Strided
+from stepwell.dialects.linalg import Generic
+from stepwell.dialects.scalar import Apply, walk
+from stepwell.dialects.views.contraction import Contraction
+from stepwell.pipelines.manager.pipeline import Instrument, Step
+from stepwell.runtime.memory import Array
+
+
+@dataclass(frozen=True)
+class Operand:
+    block: int
+    """Its place among the entry point's arguments."""
+    home: str
+    """weights, arena, or the name of the input, output or raw weight."""
+    allocation: int
+    """The same for operands that are parts of one tensor."""
+    offset: int
+    """In a loop, that of the first iteration."""
+    size: int
+    """In bytes, from its first element to its last."""
+    dtype: DType
+    pieces: tuple[tuple[Strided, int], ...]
+    """Layouts, each with its first element. A border has several."""
+    is_written: bool
+
+    @property
+    def is_vector(self) -> bool:
+        return all(len(layout.shape) == 1 for layout, _ in self.pieces)
+
+    @property
+    def moved_bytes(self) -> int:
+        return sum(math.prod(layout.shape) for layout, _ in self.pieces) * self.dtype.itemsize
+
+    def elements(self, block: Array) -> Array:
+        """A flat copy of what the kernel touches."""
+        size = self.dtype.itemsize
+        views = (
+            np.ndarray(
+                layout.shape,
+                self.dtype,
+                block,
+                self.offset + first * size,
+                [n * size for n in layout.strides],
+            )
+            for layout, first in self.pieces
+        )
+        return np.concatenate([np.zeros(0, self.dtype), *(view.ravel() for view in views)])
+
+
+@dataclass(frozen=True)
+class Call:
+    kernel: str
+    nodes: tuple[str, ...]
+    operands: tuple[Operand, ...]
+    flops: int
+    """Those that are really made: fewer, for a Winograd layer, than the direct algorithm's."""
+    declined: tuple[str, ...]
+    runs: int = 1
+    """How often a run of the model makes the call. `flops` and `moved_bytes` are for one time."""
+
+    @property
+    def moved_bytes(self) -> int:
+        return sum(operand.moved_bytes for operand in self.operands)
+
+
+def survey(module: ir.Module, entry: str = func.MAIN) -> list[Call]:
+    """The calls of an entry point, in order. Kernels must not be scheduled yet.
+
+    A call in a loop is listed once, and conditions are taken to let it run once.
+    """
+    functions = func.functions(module)
+    if entry not in functions:
+        return []
+    roles = functions[entry].argument_roles
+    named = [role.get(func.INPUT, role.get(func.OUTPUT, role.get(func.WEIGHT))) for role in roles]
+    homes = ["weights", *(f"'{name}'" for name in named[1:-1]), "arena"]
+    flops = {kernel.name: _flops(kernel) for kernel in func.kernels(module)}
+    return [
+        Call(
+            kernel=(name := func.callee(op)),
+            nodes=get_attribute(op, func.NODES) or tuple(dict.fromkeys(node_names(op.location))),
+            operands=tuple(
+                _operand(*pair, homes)
+                for pair in zip(op.operands, functions[name].arguments, strict=True)
+            ),
+            flops=flops[name],
+            declined=get_attribute(op, func.DECLINED, ()),
+            runs=control.static_runs(op),
+        )
+        for op in functions[entry].calls
+    ]
+
+
+class ScheduleLog(Instrument):
+    """Notes each kernel's schedule, and why the kernels without one got none."""
+
+    def __init__(self) -> None:
+        self.schedules: dict[str, object] = {}
+        self.declined: dict[str, tuple[str, ...]] = {}
+        self.fallbacks: set[str] = set()
+        """The kernels that were lowered as plain loops."""
+
+    def before(self, step: Step) -> None:
+        if step.name == "lower-to-loops":
+            self.fallbacks |= {k.name for k in func.kernels(step.module) if not k.is_emitted}
+
+    def after(self, step: Step) -> None:
+        for kernel in func.kernels(step.module) if step.phase == "schedule" else ():
+            self.schedules[kernel.name] = get_attribute(kernel.op, func.SCHEDULE)
+            self.declined[kernel.name] = get_attribute(kernel.op, func.DECLINED, ())
+
+
+def _operand(view: ir.Value, argument: ir.Value, homes: list[str]) -> Operand:
+    (block, offset), dtype = control.read_view(view), dtype_of(view.type.element_type)
+    casts = [op for op in users(argument) if op.name == "memref.reinterpret_cast"]
+    pieces = [found[1:] for op in casts if (found := memref.read_strides(op.result))]
+    readers = {user.name for op in casts for user in users(op.result)}
+    return Operand(
+        block=block.arg_number,
+        home=homes[block.arg_number],
+        allocation=get_attribute(view.owner, func.ALLOCATION, -1),
+        offset=control.value_at(offset, ()),
+        size=view.type.shape[0] * dtype.itemsize,
+        dtype=dtype,
+        pieces=tuple(pieces),
+        is_written=bool(readers - {"bufferization.to_tensor"}),
+    )
+
+
+def _flops(kernel: Function) -> int:
+    return sum(map(_generic_flops, filter(None, map(Generic.of, operations(kernel.block)))))
+
+
+def _generic_flops(generic: Generic) -> int:
+    if winograd.ATTRIBUTE in generic.attributes and len(generic.window) != 1:
+        return 0  # the transforms and the guard take far fewer steps than their generics spell
+    if (contraction := Contraction.of(generic)) and contraction.is_integer:
+        return 2 * math.prod(generic.extents)  # counted as the float layer would be
+    steps = [n for n in walk(generic.body) if isinstance(n, Apply) and n.dtype.kind == "f"]
+    counted = [n for n in steps if n.op not in ("arith.extf", "arith.truncf", "arith.bitcast")]
+    combining = bool(generic.window) and generic.body.dtype.kind == "f"
+    return math.prod(generic.extents) * (len(counted) + combining)

@@ -1,0 +1,1 @@
+"""What is done to a saved bundle with the compiler's help."""

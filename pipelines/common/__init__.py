@@ -1,0 +1,1 @@
+"""Threads, child processes, timing and comparison, for any part above."""

@@ -1,0 +1,1 @@
+"""One model's way down, from its options to a program."""

@@ -1,0 +1,167 @@
+"""One model on its way down: where it starts, which passes it meets, and what it becomes."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from mlir import ir
+
+from stepwell.dialects.builtin import new_context
+from stepwell.dialects.ir import func
+from stepwell.dialects.onnx.importer import import_model
+from stepwell.dialects.onnx.loading.models import Source, load_model
+from stepwell.dialects.onnx.loading.signature import Shapes
+from stepwell.dialects.targets.target import Target
+from stepwell.pipelines.backends.registry import AnyBackend, backend_of, saved_backend
+from stepwell.pipelines.cache.store import CompiledObject, ObjectCache
+from stepwell.pipelines.driver.provenance import folded_values, imported_digest, name_for, outline
+from stepwell.pipelines.driver.settings import Settings
+from stepwell.pipelines.driver.sources import model_files
+from stepwell.pipelines.driver.stages import print_module
+from stepwell.pipelines.manager import saved_ir
+from stepwell.pipelines.manager.instruments import DumpIR
+from stepwell.pipelines.manager.pipeline import GRAPH_PHASES, PHASES, Pipeline
+from stepwell.runtime.errors import CompilerError, UsageError
+from stepwell.runtime.files.writing import real_path, require_apart
+from stepwell.runtime.model import Model
+from stepwell.runtime.origin import Origin
+from stepwell.runtime.program import Weights
+
+# How many phases lie behind each stage. Scheduling leaves alone the kernels that are done.
+_PHASES_DONE = dict(zip(saved_ir.STAGES, (0, 1, 2, 3, len(PHASES)), strict=True))
+
+
+@dataclass
+class Compilation:
+    module: ir.Module
+    pipeline: Pipeline
+    """The passes that are still to run."""
+    weights: Callable[[], Weights]
+    device: int = 0
+    origin: Origin | None = None
+    """None for a program that will never be saved."""
+    seed: int | None = None
+
+    @property
+    def backend(self) -> AnyBackend:
+        return backend_of(self.module, self.device)
+
+    def require_unscheduled(self, purpose: str) -> None:
+        if (stage := saved_ir.stage_of(self.module)) not in saved_ir.STAGES[:3]:
+            raise UsageError(
+                f"{purpose} cannot start from {stage}. Give the model, or IR up to kernels."
+            )
+
+    def plan(self) -> None:
+        """Run the passes that take the whole model."""
+        self.pipeline.run(self.module, *GRAPH_PHASES)
+        self.pipeline = self.pipeline.without(*GRAPH_PHASES)
+        func.require_planned(self.module)
+
+    def build(self) -> Model:
+        """The module is consumed."""
+        self.weights = functools.cache(self.weights)
+        self.weights()  # a file of them is checked before the wait for the compiler
+        if saved_ir.is_lowered(self.module):
+            model = self.backend.build_lowered(self.module, self.weights())
+        else:
+            if self.origin:
+                self.origin = replace(self.origin, planned=self._plan_through_cache())
+            else:
+                self.plan()
+            model = self.backend.build(self.module, self.pipeline, self.weights())
+        model.origin = self.origin or model.origin
+        model.reseed(self.seed)
+        return model
+
+    def _plan_through_cache(self) -> str:
+        """The planned IR. No pass reads a weight, so it follows from the IR and the passes."""
+        cache = ObjectCache()
+        key = self.pipeline.cache_key(GRAPH_PHASES, print_module(self.module, located=True))
+        if cached := cache.get(key):
+            self.module = ir.Module.parse(text := cached.code.decode())
+            self.pipeline = self.pipeline.without(*GRAPH_PHASES)
+            return text
+        self.plan()
+        text = print_module(self.module, located=True)
+        cache.put(key, CompiledObject(text.encode(), {}))
+        return text
+
+
+@contextlib.contextmanager
+def opened(source: Source, settings: Settings) -> Iterator[Compilation]:
+    """In an MLIR context of its own, between the start and the finish of the instruments."""
+    with new_context():
+        compilation = (_resumed if saved_ir.is_saved_ir(source) else _imported)(source, settings)
+        sources = compilation.origin.sources if compilation.origin else ()
+        with watched(compilation.pipeline, sources):
+            yield compilation
+
+
+@contextlib.contextmanager
+def watched(pipeline: Pipeline, sources: Sequence[Path] = ()) -> Iterator[None]:
+    dumps = [each.folder for each in pipeline.instruments if isinstance(each, DumpIR)]
+    require_apart(dumps, sources)
+    for each in pipeline.instruments:
+        each.start(pipeline)
+    yield
+    for each in pipeline.instruments:
+        each.finish()
+
+
+def import_for(
+    target: Target, source: Source, shapes: Shapes | None = None
+) -> tuple[ir.Module, Weights]:
+    """The `imported` stage, in the current context, and its weights."""
+    module, weights = import_model(load_model(source), {} if shapes is None else shapes)
+    target.attach_to(module)
+    try:
+        module.operation.verify()
+    except ir.MLIRError as error:
+        raise CompilerError(f"the importer made invalid IR: {error}") from error
+    return module, weights
+
+
+def remaining(pipeline: Pipeline, module: ir.Module) -> Pipeline:
+    """Without the phases that a saved module has been through."""
+    return pipeline.without(*PHASES[: _PHASES_DONE[saved_ir.stage_of(module)]])
+
+
+def _imported(source: Source, settings: Settings) -> Compilation:
+    if settings.weights is not None:
+        raise UsageError("a file of weights goes only with saved IR. An ONNX model has its own.")
+    pipeline = settings.pipeline_for(backend := settings.backend(), model := load_model(source))
+    module, weights = import_for(backend.target, model, settings.shapes)
+    origin = Origin(
+        name_for(source),
+        settings.opt_level,
+        graph=outline(model),
+        imported=imported_digest(module),
+        folded=folded_values(model, weights.folded),
+        sources=model_files(source, model),
+    )
+    return Compilation(module, pipeline, lambda: weights, settings.device, origin, settings.seed)
+
+
+def _resumed(source: Source, settings: Settings) -> Compilation:
+    """`imported` suits any target. A later stage keeps the one that it was made for."""
+    if settings.shapes:
+        raise UsageError("saved IR has its shapes already. Give new ones with the ONNX model.")
+    module = saved_ir.read_module(path := Path(str(source)))
+    is_imported = saved_ir.stage_of(module) == "imported"
+    own = None if is_imported else saved_backend(module, settings.threads, settings.device)
+    is_asked = (settings.target, settings.precision) != (Settings.target, Settings.precision)
+    if own and is_asked and own.target != settings.backend().target:
+        raise UsageError(
+            f"{path} was made for another target or precision. Leave those options out."
+        )
+    (backend := own or settings.backend()).target.attach_to(module)
+    pipeline = remaining(settings.pipeline_for(backend), module)
+    # Passes drop and regroup the weights that the IR names, so they are checked against a copy.
+    original = ir.Module.parse(str(module))
+    file = Path(settings.weights or saved_ir.weights_path(path))
+    weights = functools.partial(saved_ir.read_weights, original, file)
+    origin = Origin(name_for(path), settings.opt_level, sources=(real_path(path), real_path(file)))
+    return Compilation(module, pipeline, weights, settings.device, origin, settings.seed)

@@ -1,0 +1,56 @@
+"""The options of a compilation. They are read here, into a backend and a pipeline."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx
+
+from stepwell.dialects.onnx.loading.signature import Shapes
+from stepwell.pipelines.backends.registry import HOST, AnyBackend, backend_for, backend_type
+from stepwell.pipelines.manager.pipeline import Instrument, Pipeline
+from stepwell.pipelines.manager.scripts import PipelineChoice, chosen_pipeline
+from stepwell.pipelines.records.applying import with_records
+from stepwell.pipelines.records.float16_migration import carried_over
+from stepwell.pipelines.records.log import Scope, read_records
+from stepwell.runtime.random_keys import require_seed
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of `compile`, and the passes that are to be left out."""
+
+    target: str = "cpu"
+    opt_level: int = 3
+    shapes: Shapes | None = None
+    threads: int | None = None
+    precision: str = "fp32"
+    pipeline: PipelineChoice = None
+    instruments: Sequence[Instrument] = ()
+    device: int = 0
+    weights: str | os.PathLike[str] | None = None
+    disabled: Sequence[str] = ()
+    records: str | os.PathLike[str] | None = None
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        require_seed(self.seed)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether this is the reference: the host's -O0, as it comes."""
+        is_changed = self.opt_level or self.pipeline or self.disabled
+        return not is_changed and backend_type(self.target) is HOST
+
+    def backend(self) -> AnyBackend:
+        return backend_for(self.target, self.threads, self.precision, self.device)
+
+    def pipeline_for(self, backend: AnyBackend, model: onnx.ModelProto | None = None) -> Pipeline:
+        chosen = chosen_pipeline(self.pipeline, backend.standard_pipeline(self.opt_level))
+        chosen = chosen.remove(*self.disabled)
+        if self.records is not None:
+            records = read_records(self.records, Scope.of(backend))
+            if model is not None:
+                records += carried_over(records, model, self.shapes or {}, backend.target, chosen)
+            chosen = with_records(chosen, records)
+        return chosen.instrumented(*self.instruments)

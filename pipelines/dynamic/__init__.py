@@ -1,0 +1,1 @@
+"""Models with open shapes, which are compiled as they are called."""

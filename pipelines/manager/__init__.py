@@ -1,0 +1,1 @@
+"""The pass manager: pipelines, their text and scripts, instruments and saved IR."""

@@ -1,0 +1,1 @@
+"""The tuning log, and how a compilation follows it."""

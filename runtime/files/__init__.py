@@ -1,0 +1,1 @@
+"""Reads arrays from files, and writes any file safely."""

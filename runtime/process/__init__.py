@@ -1,0 +1,1 @@
+"""Living in someone else's process: its cores, stacks, forks, signals and exit."""

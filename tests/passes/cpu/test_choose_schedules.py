@@ -1,0 +1,62 @@
+import re
+from dataclasses import replace
+
+import pytest
+
+from stepwell.passes.cpu.schedule.choose_schedules import ChooseSchedules
+from stepwell.passes.cpu.schedule.default_schedule import default_schedule
+from support.models import graph
+from support.passes import STANDARD, checked_kernels, outputs_after
+from support.reference import assert_agree, check, expected_outputs
+
+PRODUCT = graph("float[168,96] x, float[96,192] w_", "y = MatMul (x, w_)")
+
+
+def field(kernel, name):
+    return int(re.search(rf"\b{name} = (\d+)", kernel.text)[1])
+
+
+@pytest.mark.parametrize(
+    ("target", "lanes", "registers"),
+    [("x86-64-v2", 4, 16), ("x86-64-v3", 8, 16), ("x86-64-v4", 16, 32), ("aarch64", 4, 32)],
+)
+def test_the_register_tile_follows_the_target(target, lanes, registers):
+    ir = checked_kernels(PRODUCT, "choose-schedules", target=f"cpu:{target}")
+    kernel = ir.function("contraction")
+    totals = field(kernel, "rows") * field(kernel, "columns") // lanes
+    assert field(kernel, "width") == lanes
+    assert registers // 2 <= totals < registers
+
+
+def test_only_large_kernels_are_shared_among_threads():
+    small = graph("float[4,8] x, float[8,8] w_", "y = MatMul (x, w_)")
+    irs = [checked_kernels(case, "choose-schedules", threads=4) for case in (PRODUCT, small)]
+    large_items, small_items = (field(ir.function("contraction"), "items") for ir in irs)
+    assert (large_items >= 4, small_items) == (True, 1)
+
+
+def test_a_kernel_that_no_emitter_takes_says_why():
+    nodes = "at = Constant <value = int64[2,1] {0, 3}> ()  y = ScatterND (x, at, new)"
+    ir = checked_kernels(graph("float[5] x, float[2] new", nodes), "choose-schedules")
+    assert "no emitter: a scatter's updates" in ir.function("loop")
+
+
+def test_another_chooser_can_take_the_defaults_place():
+    asked = []
+
+    def one_row(kernel, machine):
+        asked.append(kernel)
+        defaults = default_schedule(kernel, machine)
+        return tuple(
+            replace(s, tile=replace(s.tile, rows=1)) if n.term else s
+            for s, n in zip(defaults, kernel, strict=True)
+        )
+
+    pipeline = replace(STANDARD, plan=(*STANDARD.plan, ChooseSchedules(one_row)))
+    assert_agree(outputs_after(PRODUCT, rest=pipeline), expected_outputs(PRODUCT))
+    assert any(nest.term for kernel in asked for nest in kernel)
+
+
+def test_a_sum_of_squares_has_no_weights_to_stream():
+    nodes = "s = Mul (x, x)  y = ReduceMean <axes = [1]> (s)"
+    check(graph("float[300,384] x", nodes, opset=11), [3])

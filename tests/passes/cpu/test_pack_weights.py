@@ -1,0 +1,17 @@
+import re
+
+from stepwell.passes.cpu.schedule.pack_weights import PackWeights
+from support.models import graph
+from support.passes import checked_ir, ir_after
+
+
+def test_a_constant_matrix_is_cut_into_panels_of_whole_vectors():
+    ir = checked_ir(graph("float[48,9] x, float[9,190] w_", "y = MatMul (x, w_)"), PackWeights())
+    panel = int(re.search(r"\(d1 floordiv (\d+), d2, d1 mod \1\)", ir.text)[1])
+    assert panel % 8 == 0
+    assert f"tensor<{-(-190 // panel)}x9x{panel}xf32>" in ir
+
+
+def test_a_matrix_that_is_an_input_is_left_alone():
+    case = graph("float[48,9] x, float[9,190] b", "y = MatMul (x, b)")
+    assert checked_ir(case, PackWeights()) == ir_after(case)

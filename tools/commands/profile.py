@@ -1,0 +1,143 @@
+"""Time each kernel of a model, beside what this machine can do."""
+
+import argparse
+import itertools
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stepwell.runtime.bundles.bundle import is_bundle, read_bundle
+from stepwell.runtime.files.writing import replacing
+from stepwell.tools.common.options import (
+    add_input_arguments,
+    add_model_arguments,
+    add_seconds_argument,
+)
+from stepwell.tools.common.report import duration, node_list, print_report, table
+
+if TYPE_CHECKING:
+    from stepwell.pipelines.backends.survey import Call
+    from stepwell.pipelines.profiling.peaks import Peaks
+    from stepwell.pipelines.profiling.profiler import Profiler
+    from stepwell.tools.common.subject import Subject
+
+Row = dict[str, Any]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add_input_arguments(parser)
+    add_seconds_argument(parser)
+    parser.add_argument(
+        "--sort", choices=["order", "time"], default="order", help="of the table's rows"
+    )
+    parser.add_argument("--trace", type=Path, metavar="FILE.json", help="also write a Chrome trace")
+
+
+def execute(options: argparse.Namespace) -> int:
+    from stepwell.pipelines.profiling.peaks import measure_peaks  # MLIR would slow `--help`
+
+    open_profiler = _bundle_profiler if is_bundle(options.model) else _model_profiler
+    subject, profiler = open_profiler(options)
+    _, times = subject.with_feeds(lambda feeds: profiler.measure(feeds, options.seconds))
+    peaks = measure_peaks(profiler.backend, profiler.timed.model.threads)
+    rows = [
+        _row(call, seconds, peaks) | {"fallback": call.kernel in profiler.fallbacks}
+        for call, seconds in zip(profiler.calls, times, strict=True)
+    ]
+    if options.trace:
+        with replacing(options.trace) as file:
+            file.write(json.dumps(_chrome_trace(rows)).encode())
+    peak = {"gflops": peaks.flops / 1e9, "gbytes_per_second": peaks.bytes / 1e9}
+    fields = {
+        "processor": profiler.timed.model.processor,
+        "peak": peak,
+        "seconds": sum(times),
+        "kernels": rows,
+    }
+    print_report(options.json, fields, _lines(fields, by_time=options.sort == "time"))
+    return 0
+
+
+def _model_profiler(options: argparse.Namespace) -> tuple["Subject", "Profiler"]:
+    from stepwell.pipelines.driver.compilation import opened
+    from stepwell.pipelines.profiling.profiler import build_profiler
+    from stepwell.tools.common.subject import read_subject
+
+    subject = read_subject(options, options.trace)
+    with opened(subject.source, subject.settings) as compilation:
+        compilation.require_unscheduled("profile")
+        return subject, build_profiler(compilation)
+
+
+def _bundle_profiler(options: argparse.Namespace) -> tuple["Subject", "Profiler"]:
+    from stepwell.pipelines.profiling.profiler import bundle_profiler
+    from stepwell.tools.common.subject import read_bundle_subject, supplied_weights
+
+    subject = read_bundle_subject(options, options.trace)
+    weights = supplied_weights(subject.settings)
+    return subject, bundle_profiler(read_bundle(options.model), weights, options.threads)
+
+
+def _row(call: "Call", seconds: float, peaks: "Peaks") -> Row:
+    """The share is of whichever peak the kernel comes nearer to."""
+    work, traffic = call.flops * call.runs, call.moved_bytes * call.runs
+    flops, moved = (amount / max(seconds, 1e-9) for amount in (work, traffic))
+    share, bound = max((flops / peaks.flops, "compute"), (moved / peaks.bytes, "memory"))
+    return {
+        "kernel": call.kernel,
+        "nodes": call.nodes,
+        "seconds": seconds,
+        "runs": call.runs,
+        "flops": work,
+        "bytes": traffic,
+        "gflops": flops / 1e9,
+        "gbytes_per_second": moved / 1e9,
+        "share_of_peak": share,
+        "bound": bound,
+    }
+
+
+def _lines(fields: dict[str, Any], by_time: bool) -> list[str]:
+    numbered = list(enumerate(fields["kernels"]))
+    cells = [
+        [
+            str(number),
+            row["kernel"] + " (fallback)" * row["fallback"],
+            duration(row["seconds"]),
+            f"{row['seconds'] / max(fields['seconds'], 1e-9):.1%}",
+            f"{row['gflops']:.1f}",
+            f"{row['gbytes_per_second']:.1f}",
+            f"{row['share_of_peak']:.0%}",
+            row["bound"],
+            node_list(row["nodes"]),
+        ]
+        for number, row in (
+            sorted(numbered, key=lambda pair: -pair[1]["seconds"]) if by_time else numbered
+        )
+    ]
+    heading = ["#", "kernel", "time", "share", "GFLOP/s", "GB/s", "of peak", "for", "ONNX nodes"]
+    peak = fields["peak"]
+    return [
+        *table([heading, *cells], right_aligned={0, 2, 3, 4, 5, 6}),
+        f"{duration(fields['seconds'])} in all on {fields['processor']}. Measured peaks: "
+        f"{peak['gflops']:.0f} GFLOP/s, {peak['gbytes_per_second']:.1f} GB/s from main memory.",
+    ]
+
+
+def _chrome_trace(rows: list[Row]) -> dict[str, Any]:
+    """The median of each kernel, end to end, in microseconds."""
+    starts = itertools.accumulate((row["seconds"] for row in rows), initial=0.0)
+    events = [
+        {
+            "name": row["kernel"],
+            "ph": "X",
+            "pid": 0,
+            "tid": 0,
+            "ts": start * 1e6,
+            "dur": row["seconds"] * 1e6,
+            "args": row,
+        }
+        for row, start in zip(rows, starts, strict=False)
+    ]
+    return {"traceEvents": events, "displayTimeUnit": "ms"}
