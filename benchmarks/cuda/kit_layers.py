@@ -10,13 +10,13 @@ def _with_any_codes(case: Case) -> Case:
     """Over each type's whole range. ONNX Runtime may saturate there, so it is not the reference."""
     generator = np.random.default_rng(0)
 
-    def codes(like: np.ndarray) -> np.ndarray:
+    def integers(like: np.ndarray) -> np.ndarray:
         limits = np.iinfo(like.dtype)
         return generator.integers(limits.min, limits.max, like.shape, like.dtype, endpoint=True)
 
-    case.feeds = {name: codes(array) for name, array in case.feeds.items()}
+    case.feeds = {name: integers(array) for name, array in case.feeds.items()}
     for each in case.model.graph.initializer:
-        case.weights[each.name] = codes(case.weights[each.name])
+        case.weights[each.name] = integers(case.weights[each.name])
         each.CopyFrom(onnx.numpy_helper.from_array(case.weights[each.name], each.name))
     onnx.helper.set_model_props(case.model, {"oracle": "reference"})
     return case

@@ -4,7 +4,12 @@ import os
 
 import pytest
 
-from stepwell.pipelines.backends.cpu.targets import TARGETS, runs_here
+from stepwell.pipelines.backends.cpu.targets import TARGETS, cpu_of, machine_for
+
+
+def runs_here(target):
+    return not cpu_of(machine_for(target, 1)).obstacle
+
 
 RUNNABLE_TARGETS = [target for target in TARGETS if runs_here(target)]
 

@@ -94,7 +94,7 @@ def _lines(fields: dict[str, Any]) -> list[str]:
     if culprit := fields["culprit"]:
         nodes = [f"{printable(each['name'])} ({each['op_type']})" for each in fields["nodes"]]
         lines += [
-            f"reference:  {reference}",
+            f"referee:    {reference}",
             f"culprit:    {_KINDS[culprit['kind']].format(culprit['name'])}",
         ]
         lines += [f"kernel:     {_kernel(kernel)}"] if (kernel := fields["kernel"]) else []

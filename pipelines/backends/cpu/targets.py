@@ -85,10 +85,6 @@ def machine_for(target: str, threads: int | None) -> Machine:
     return Machine(triple, cpu, features, vector_bytes, registers, caches[1], caches[2], threads)
 
 
-def runs_here(target: str) -> bool:
-    return target not in _BASELINES or not cpu_of(machine_for(target, 1)).obstacle
-
-
 @functools.cache
 def _host_caches() -> dict[int, int]:
     sizes = dict(_USUAL_CACHES)

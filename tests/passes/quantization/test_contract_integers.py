@@ -10,7 +10,7 @@ import pytest
 import stepwell
 from stepwell.passes.base import Pass
 from stepwell.passes.quantization.contract_integers import ContractIntegers
-from stepwell.pipelines.backends.cpu.targets import machine_for, runs_here
+from stepwell.pipelines.backends.cpu.targets import machine_for
 from support.bundles import (
     build_example,
     execute,
@@ -22,6 +22,7 @@ from support.integer_layers import quantized_network, single_layers
 from support.models import graph
 from support.passes import FIXED_TARGET, STANDARD, checked_ir, outputs_after
 from support.reference import assert_agree, expected_outputs
+from support.sweeps import runs_here
 
 LAYERS, EXACT = single_layers()
 NETWORK = quantized_network()

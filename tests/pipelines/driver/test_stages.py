@@ -5,10 +5,10 @@ from mlir import ir
 
 import stepwell
 from stepwell.dialects.builtin import new_context
-from stepwell.pipelines.backends.cpu.targets import runs_here
 from stepwell.pipelines.manager.saved_ir import STAGES
 from support.models import graph
 from support.passes import STANDARD, checked_ir
+from support.sweeps import runs_here
 
 NETWORK = graph(
     """float[1,16,20,20] x, float[32,16,3,3] w_a, float[32] w_bias, float[32,8,2,2] w_b,

@@ -10,11 +10,11 @@ import pytest
 
 import stepwell
 from stepwell.dialects.onnx.dynamic import segments
-from stepwell.pipelines.backends.cpu.targets import runs_here
 from stepwell.pipelines.driver import settings
 from stepwell.pipelines.dynamic import open_model, segment_cache
 from support.models import Case, constant, graph, graph_text
 from support.reference import assert_agree, expected_outputs
+from support.sweeps import runs_here
 
 RANDOM = np.random.default_rng(0)
 

@@ -9,7 +9,6 @@ import onnx
 import pytest
 
 import stepwell
-from stepwell.pipelines.backends.cpu.targets import runs_here
 from support.bundles import (
     build_example,
     contents,
@@ -20,6 +19,7 @@ from support.bundles import (
     save,
 )
 from support.reference import assert_agree, expected_outputs
+from support.sweeps import runs_here
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="builds on x86-64")
 AARCH64_TOOLS = "aarch64-linux-gnu-gcc", "qemu-aarch64"

@@ -273,7 +273,7 @@ def test_without_onnxruntime_the_reference_is_o0(command, monkeypatch):
     nodes = "a = Abs (x)  [up] y = ConvTranspose <strides = [2,2]> (a, w_)"
     onnx.save(graph("float[1,2,3,3] x, float[2,2,2,2] w_", nodes).model, "net.onnx")
     printed = command("blame net.onnx", status=1)
-    assert "reference:  Stepwell at -O0" in printed
+    assert "referee:    Stepwell at -O0" in printed
     assert "culprit:    the pass split-phases\nnodes:      up (ConvTranspose)\n" in printed
     assert "stepwell run blame-1/model.onnx --check -O3 --input=blame-1/inputs.npz" in printed
 

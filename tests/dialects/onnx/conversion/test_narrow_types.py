@@ -10,9 +10,9 @@ import pytest
 import stepwell
 from simulator.installing import simulated_gpu
 from stepwell.dialects.ir.formats import FLOAT_FORMATS, INTEGER_FORMATS, POWER_OF_TWO, bit_width
-from stepwell.pipelines.backends.cpu.targets import runs_here
 from stepwell.tools.main import main
 from support.models import constant, graph
+from support.sweeps import runs_here
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 SPECIALS = np.float32([0, -0.0, np.inf, -np.inf, 1e-45, 3.4e38, -3.4e38, 1e-38])

@@ -21,8 +21,8 @@ def test_einsum():
     ]:
         operands = [nodes.normal(*shape) for shape in shapes]
         nodes.add("Einsum", *operands, equation=equation, expect=[np.einsum(equation, *operands)])
-    codes = nodes.integers(0, 256, 9, 9, dtype=np.uint8)
-    nodes.add("Einsum", codes, codes, equation="ij,kj", expect=[codes @ codes.T])
+    integers = nodes.integers(0, 256, 9, 9, dtype=np.uint8)
+    nodes.add("Einsum", integers, integers, equation="ij,kj", expect=[integers @ integers.T])
     nodes.check()
 
 
@@ -38,19 +38,23 @@ def test_det():
 def test_quantised_products_against_onnx_runtime():
     nodes = Nodes()
 
-    def codes(*shape):
+    def integers(*shape):
         return nodes.integers(0, 256, *shape, dtype=np.uint8)
 
     def scales(*shape):
         return np.asarray(2.0 ** nodes.integers(-6, -3, *shape), np.float32)
 
     window = {"group": 2, "pads": [1, 0, 2, 1], "strides": [2, 1], "dilations": [1, 2]}
-    nodes.add("ConvInteger", codes(2, 4, 7, 6), codes(6, 2, 3, 2), codes(), codes(), **window)
-    nodes.add("MatMulInteger", codes(2, 3, 4000), codes(4000, 5), None, codes(5))
-    image, result = [codes(2, 4, 7, 6), scales(), codes()], [np.float32(0.5), np.uint8(127)]
+    nodes.add(
+        "ConvInteger", integers(2, 4, 7, 6), integers(6, 2, 3, 2), integers(), integers(), **window
+    )
+    nodes.add("MatMulInteger", integers(2, 3, 4000), integers(4000, 5), None, integers(5))
+    image, result = [integers(2, 4, 7, 6), scales(), integers()], [np.float32(0.5), np.uint8(127)]
     bias = nodes.integers(-999, 999, 6, dtype=np.int32)
-    nodes.add("QLinearConv", *image, codes(6, 2, 3, 2), scales(6), codes(), *result, bias, **window)
-    nodes.add("QLinearMatMul", *image, codes(6, 5), scales(5), codes(5), *result)
+    nodes.add(
+        "QLinearConv", *image, integers(6, 2, 3, 2), scales(6), integers(), *result, bias, **window
+    )
+    nodes.add("QLinearMatMul", *image, integers(6, 5), scales(5), integers(5), *result)
     nodes.check()
 
 

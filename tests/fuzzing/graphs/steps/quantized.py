@@ -1,4 +1,4 @@
-"""Quantised layers. Every scale is a power of two, so no sum rounds, and the codes are exact."""
+"""Quantised layers. Every scale is a power of two, so no sum rounds, and the integers are exact."""
 
 import math
 
@@ -24,8 +24,8 @@ def rounded(g, x):
     """Quantised and dequantised, over most of its range. The scale comes with it."""
     scale = 2.0 ** math.ceil(math.log2(min(max(x.largest, 1), 1e3) / g.pick([128, 400])))
     both = _parameters(g, scale, _byte_type(g))
-    codes = g.node("QuantizeLinear", x, *both)
-    return g.node("DequantizeLinear", codes, *both, exact=True), scale
+    integers = g.node("QuantizeLinear", x, *both)
+    return g.node("DequantizeLinear", integers, *both, exact=True), scale
 
 
 def _weights(g, shape, axis):
@@ -33,9 +33,9 @@ def _weights(g, shape, axis):
     scales = 2.0 ** g.random().integers(-10, -7, [shape[axis]] * per_feature)
     zeros = np.zeros(scales.shape) + g.pick([0, 0, 0, -3])
     parameters = g.constant(scales, FLOAT), g.constant(zeros, np.int8)
-    codes = g.parameter(shape, "int8")
+    integers = g.parameter(shape, "int8")
     axis = axis if per_feature else None
-    return g.node("DequantizeLinear", codes, *parameters, axis=axis, exact=True)
+    return g.node("DequantizeLinear", integers, *parameters, axis=axis, exact=True)
 
 
 def _bias(g, features, scale):
