@@ -104,7 +104,7 @@ BUGS = {
     "GPU tile edge": Bug(BlockTile, "column", _edge_columns_unguarded, "cuda"),
     # An outlier of -9999 then reaches its whole tile, though a NaN and 1e20 still do not.
     "leaking outlier": Bug(winograd_guard, "_WIDEST_RANGE", 2**20),
-    "reciprocal": Bug(fold_scales._Step, "applied_to", _quotient_by_a_reciprocal),
+    "reciprocal": Bug(fold_scales._ScaleOp, "applied_to", _quotient_by_a_reciprocal),
     "lost NaN": Bug(approximations, "extreme", _nan_lost),
     "float16": Bug(Rounded, "from_float32", _float16_rounded),
 }
