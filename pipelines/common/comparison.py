@@ -34,12 +34,17 @@ def compare(got: Array, expected: Array, opt_level: int, precision: str = "fp32"
     error = _relative_error(got.reshape(-1), expected.reshape(-1), fast_math)
     if not math.isfinite(error):
         return Comparison(False, "NaN or infinity differs")
-    limit = _tolerance(got.dtype) * (_FAST_MATH_ALLOWANCE if fast_math else 1)
-    limit = limit if precision == "fp32" else max(limit, _TENSOR_CORE_TOLERANCE)
+    limit = tolerance(got.dtype, opt_level, precision)
     return Comparison(error <= limit, f"error {error:.1e} (limit {limit:.0e})", error)
 
 
-def _tolerance(dtype: DType) -> float:
+def tolerance(dtype: DType, opt_level: int, precision: str) -> float:
+    """The largest error allowed, as a share of the largest expected magnitude."""
+    limit = _type_tolerance(dtype) * (_FAST_MATH_ALLOWANCE if opt_level >= 4 else 1)
+    return limit if precision == "fp32" else max(limit, _TENSOR_CORE_TOLERANCE)
+
+
+def _type_tolerance(dtype: DType) -> float:
     """A narrow result may fall on the other side of a rounding, and so be one step away."""
     if form := FLOAT_FORMATS.get(dtype):
         return max(1e-2, 2.0**-form.mantissa_bits)

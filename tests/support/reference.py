@@ -7,9 +7,11 @@ from onnx.reference import ReferenceEvaluator
 import stepwell
 from support.checked_mode import checked_mode
 
-# The largest error allowed, as a share of the largest expected magnitude, by element size.
+# By element size, the error allowed: this share of the element's magnitude plus a typical one, and
+# never more than this share of the largest.
 TOLERANCES = {4: 1e-4, 8: 1e-9}
 NARROW_TOLERANCES = {"tf32": 3e-3, "fp16": 3e-3}  # for the few layers of a test
+_MEDIANS = 3  # in a typical magnitude: two standard deviations, if the elements are normal
 
 
 def plain_session(model):
@@ -29,8 +31,12 @@ def expected_outputs(case):
     return {o.name: np.asarray(r) for o, r in zip(model.graph.output, results, strict=True)}
 
 
-def assert_agree(outputs, expected, level=3, share=None):
-    """`share` takes the place of the level's tolerance."""
+def assert_agree(outputs, expected, level=3, share=None, cancels=False):
+    """`share` takes the place of the level's tolerance.
+
+    `cancels` says that small elements are sums of large terms, whose errors they keep. All are then
+    held to a share of the largest.
+    """
     assert list(outputs) == list(expected)
     for name, wanted in expected.items():
         got, label = outputs[name], f"{name} at -O{level}"
@@ -38,9 +44,17 @@ def assert_agree(outputs, expected, level=3, share=None):
         if wanted.dtype.kind != "f":
             np.testing.assert_array_equal(got, wanted, label)
             continue
-        largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
         limit = share or TOLERANCES[wanted.itemsize] * (10 if level == 4 else 1)
+        typical, largest = _magnitudes(wanted)
         np.testing.assert_allclose(got, wanted, rtol=0, atol=limit * largest, err_msg=label)
+        if not cancels:
+            np.testing.assert_allclose(got, wanted, rtol=limit, atol=limit * typical, err_msg=label)
+
+
+def _magnitudes(array):
+    """A typical one, which outliers and zeros do not move, and the largest that is finite."""
+    sizes = np.abs(array[np.isfinite(array) & (array != 0)], dtype=np.float64)
+    return (_MEDIANS * np.median(sizes), sizes.max()) if sizes.size else (0, 0)
 
 
 def check(case, levels=(0, 1, 2, 3), expected=None, **options):

@@ -67,7 +67,12 @@ class Laboratory:
             if difference is None or not has_roundings(case.model):
                 return difference
             review = review_roundings(
-                case.model, case.feeds, lambda source: run(source, report), seed=self.settings.seed
+                case.model,
+                case.feeds,
+                lambda source: run(source, report),
+                self.settings.opt_level,
+                self.settings.precision,
+                seed=self.settings.seed,
             )
             if not review.roundings.agrees:
                 return Breakdown(review.roundings.detail, RUNNING)

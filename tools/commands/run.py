@@ -79,9 +79,9 @@ def _check(
 
     source, feeds = subject.source, trial.feeds
     settings = dataclasses.replace(subject.settings, instruments=())
+    level, precision = settings.opt_level, trial.model.precision
 
     def verdicts(expected: dict[str, Array]) -> "dict[str, Comparison]":
-        level, precision = settings.opt_level, trial.model.precision
         return {n: compare(a, expected[n], level, precision) for n, a in trial.outputs.items()}
 
     reference, expected = expected_outputs(source, feeds, settings.is_plain, weights, settings.seed)
@@ -92,6 +92,8 @@ def _check(
         source,
         feeds,
         lambda model: compile_with(model, settings).run(feeds),
+        level,
+        precision,
         settings.is_plain,
         settings.seed,
     )

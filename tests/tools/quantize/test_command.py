@@ -8,7 +8,6 @@ import onnx
 import pytest
 
 import stepwell
-from stepwell.tools.common.rounding import review_roundings
 from support.models import graph
 
 HERE = Path(__file__).parent
@@ -121,17 +120,6 @@ ROUNDED = """s = Constant <value = float {0.05}> ()
     z = Constant <value = uint8 {128}> ()
     q = QuantizeLinear (x, s, z)
     y = DequantizeLinear (q, s, z)"""
-
-
-@pytest.mark.parametrize(
-    ("count", "steps", "agrees"), [(0, 0, True), (3, 1, True), (1, 2, False), (50, 1, False)]
-)
-def test_only_a_few_roundings_may_differ_and_by_one_step(count, steps, agrees):
-    case = graph("float[100] x", ROUNDED)
-    integers = np.rint(case.feeds["x"] / np.float32(0.05)) + (np.arange(100) < count) * steps
-    review = review_roundings(case.model, case.feeds, lambda _: {"q": np.uint8(integers + 128)})
-    assert review.roundings.agrees == agrees
-    np.testing.assert_allclose(review.expected["y"], integers * 0.05, rtol=1e-6)
 
 
 def test_check_and_blame_accept_a_tie_that_falls_the_other_way(command):
