@@ -1,9 +1,10 @@
-"""ONNX's own node cases, run through `stepwell.backend`.
+"""ONNX's own node cases, run through `stepwell.backend`, in the checked mode if on a CPU.
 
 `python -m support.node_cases`, in tests/, runs them all and rewrites the list of refusals.
 """
 
 import functools
+import itertools
 import re
 import tomllib
 import warnings
@@ -15,6 +16,7 @@ from onnx.backend.test.runner import Runner
 
 import stepwell
 from stepwell import backend
+from support.checked_mode import GUARDS, checked_mode
 
 _FOLDER = Path(__file__).parents[1] / "dialects/onnx/operators"
 REFUSALS_PATH = _FOLDER / "node_case_refusals.txt"
@@ -37,13 +39,18 @@ def expected_failures():
 
 def failure(case, **options):
     """None for a pass. An error other than a refusal is never expected, and is raised."""
+    guards = GUARDS if options.get("device", "CPU") == "CPU" else GUARDS[:1]
     try:
-        prepared = backend.prepare(case.model, seed=0, **options)
-        results = [prepared.run(_arrays(inputs)) for inputs, _ in case.data_sets]
+        with checked_mode():
+            prepared = backend.prepare(case.model, seed=0, **options)
+        results = []
+        for guard, (inputs, expected) in itertools.product(guards, case.data_sets):
+            with checked_mode(guard):
+                results.append((prepared.run(_arrays(inputs)), expected))
     except stepwell.UnsupportedError as error:
         return _gist(str(error))
     try:
-        for outputs, (_, expected) in zip(results, case.data_sets, strict=True):
+        for outputs, expected in results:
             Runner.assert_similar_outputs(_arrays(expected), outputs, case.rtol, case.atol)
     except AssertionError:
         return DIFFERS
