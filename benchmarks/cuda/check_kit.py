@@ -44,9 +44,8 @@ def check(names: list[str], with_reference: bool) -> bool:
             try:
                 outputs = stepwell.load(folder, initializers(case)).run(case.feeds)
                 if expected:
-                    assert_agree(
-                        outputs, expected, share=None if precision == "fp32" else NARROW_TOLERANCE
-                    )
+                    share = None if precision == "fp32" else NARROW_TOLERANCE
+                    assert_agree(outputs, expected, share=share, cancels=precision != "fp32")
             except (AssertionError, stepwell.StepwellError) as error:
                 faults += 1
                 print(
