@@ -26,6 +26,7 @@ from stepwell.dialects.views.quantized import Quantized
 from stepwell.passes.base import Pass
 from stepwell.passes.graph.outlining import KernelTable, is_repeatable, is_stored_constant
 from stepwell.passes.graph.rewriting import holds_bytes
+from stepwell.passes.nests.reader import is_anchor
 
 
 @dataclass(frozen=True)
@@ -98,12 +99,12 @@ class _Grouping:
     def _add(self, op: ir.Operation, member: _Member) -> None:
         self._members[op] = member
         member.group.ops.append(op)
-        if _is_anchor(member.generic) and member.group.anchor is None:
+        if is_anchor(member.generic) and member.group.anchor is None:
             member.group.anchor = member.generic
 
     def _starting(self, generic: Generic) -> _Member:
         self.groups.append(_Group())
-        return _Member(self.groups[-1], generic, in_epilogue=not _is_anchor(generic))
+        return _Member(self.groups[-1], generic, in_epilogue=not is_anchor(generic))
 
     def _joining(self, op: ir.Operation, generic: Generic) -> _Member | None:
         consumers = users(op.result)
@@ -126,8 +127,8 @@ class _Grouping:
         if all(
             r.in_epilogue and r.generic.shape == generic.shape and x.is_identity for r, x in reads
         ):
-            fits = not _is_anchor(generic) or group.anchor is None
-            return _Member(group, generic, in_epilogue=not _is_anchor(generic)) if fits else None
+            fits = not is_anchor(generic) or group.anchor is None
+            return _Member(group, generic, in_epilogue=not is_anchor(generic)) if fits else None
         if len(reads) == 1 and _inlines_for_free(generic, reads[0][0].generic, reads[0][1]):
             return _Member(group, generic, in_epilogue=False)
         return None
@@ -165,11 +166,6 @@ def _needs_a_kernel(op: ir.Operation) -> bool:
     return not is_repeatable(op) or is_stored_constant(op)
 
 
-def _is_anchor(generic: Generic) -> bool:
-    """Whether it decides its kernel's loops."""
-    return bool(generic.window) or winograd.ATTRIBUTE in generic.attributes
-
-
 def _continues_winograd(generic: Generic, reader: Generic, whole: bool) -> bool:
     """Whether it is a stage of its reader's layer that belongs in its reader's kernel."""
     stage = generic.attributes.get(winograd_guard.ATTRIBUTE)
@@ -184,7 +180,7 @@ def _continues_winograd(generic: Generic, reader: Generic, whole: bool) -> bool:
 def _inlines_for_free(generic: Generic, reader: Generic, load: Load) -> bool:
     """Whether computing an elementwise op where it is read repeats no arithmetic."""
     if (
-        _is_anchor(generic)
+        is_anchor(generic)
         or load.map is None
         or winograd.ATTRIBUTE in reader.attributes
         or Contraction.of(reader)

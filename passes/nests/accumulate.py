@@ -61,7 +61,7 @@ class Accumulator:
         """A value for each slot: a vector, or a scalar where the lanes ran along the reduction."""
         totals = self._loop(0, {}, self._identities(), self._slots[0].width)
         if self._slots[0].loop in self._nest.reduced:
-            return list(map(self._across_lanes, totals))
+            return [self._evaluator.across_lanes(self._reduction, each) for each in totals]
         return totals
 
     def _take_limits(self, product: Product | None) -> tuple[Product | None, dict[int, Affine]]:
@@ -207,12 +207,6 @@ class Accumulator:
         return self._builder.shuffle(
             vector, identity, [*range(real), *[width_of(vector)] * (width - real)]
         )
-
-    def _across_lanes(self, total: ir.Value) -> ir.Value:
-        while (width := width_of(total)) > 1:
-            halves = range(width // 2), range(width // 2, width)
-            total = self._combine(*(self._builder.shuffle(total, total, half) for half in halves))
-        return total
 
     def _fetch_ahead(self, at: Mapping[int, Affine], unroll: int) -> None:
         """Each tile fetches its share of the next panel, as fast as it reads through this one."""

@@ -76,6 +76,18 @@ class Evaluator:
         given = dict(zip(operands, (total, term), strict=True))
         return self._value(step, Lanes((), 0, width_of(total)), given)
 
+    def across_lanes(self, reduction: Reduction, vector: ir.Value) -> ir.Value:
+        """The reduction of a vector's lanes, by halves. An odd lane comes last."""
+        builder, width = self.builder, width_of(vector)
+        if width == 1:
+            return vector
+        half = width // 2
+        low, high = (builder.shuffle(vector, vector, range(n, n + half)) for n in (0, half))
+        total = self.across_lanes(reduction, self.combine(reduction, low, high))
+        if width % 2:
+            return self.combine(reduction, total, builder.shuffle(vector, vector, [width - 1]))
+        return total
+
     def load(self, buffer: Buffer, indices: Sequence[Affine | int], width: int = 1) -> ir.Value:
         """A vector along the buffer's last axis."""
         lanes = Lanes(tuple(map(Affine.of, indices)), len(indices) - 1, width)

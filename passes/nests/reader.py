@@ -46,6 +46,11 @@ class Declined:
 Part = Nest | Chain | WinogradKernel | WinogradTransform | ScatterLoop
 
 
+def is_anchor(generic: Generic) -> bool:
+    """Whether it decides its kernel's loops."""
+    return bool(generic.window) or winograd.ATTRIBUTE in generic.attributes
+
+
 def read_parts(function: Function) -> tuple[Part, ...] | Declined:
     """One part for each place that the kernel writes. Loops are not yet merged."""
     try:
@@ -89,10 +94,9 @@ class _Reader:
         elif constant := fill_value(tensor):
             self._elementwise[tensor] = Generic(tensor.shape, constant)
         elif generic := spread_as_generic(spread) if spread else Generic.of(op):
-            is_anchor = generic.window or winograd.ATTRIBUTE in generic.attributes
-            body = generic.body if is_anchor else _without_unit_loops(generic)
+            body = generic.body if is_anchor(generic) else _without_unit_loops(generic)
             inlined = replace(generic, body=rewrite(body, self._inline))
-            (self._anchors if is_anchor else self._elementwise)[tensor] = inlined
+            (self._anchors if is_anchor(generic) else self._elementwise)[tensor] = inlined
             is_final = any(user.name.startswith("bufferization.") for user in users(op.result))
             if ROWS in generic.attributes and not is_final:
                 self._add_stage(tensor, inner_buffer(tensor, generic.attributes[ROWS]))

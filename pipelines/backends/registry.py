@@ -1,4 +1,4 @@
-"""Finds the backend of a target's name, of a module, or of a bundle."""
+"""Finds the backend of a target's name, or of a module."""
 
 from typing import Any
 

@@ -1,6 +1,5 @@
 """Puts the best records of a tuning log into a pipeline."""
 
-import itertools
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -50,7 +49,7 @@ class _Best:
         return found
 
     def schedule(self, kernel: Function, module: ir.Module) -> Any:
-        names = itertools.chain([kernel.name], earlier_names(kernel, module))
+        names = [kernel.name] if kernel.name in self.records else earlier_names(kernel, module)
         task = next((name for name in names if name in self.records), None)
         return self._first_legal(task, target_info(module).schedule_space(kernel)) if task else None
 

@@ -56,7 +56,8 @@ def carried_over(
         if tasks.isdisjoint(own)
         for earlier in old.get(place, ())
     }
-    return [replace(r, task=name) for r in records for was, name in sorted(pairs) if was == r.task]
+    renamings = sorted(pairs)
+    return [replace(r, task=name) for r in records for was, name in renamings if was == r.task]
 
 
 def _names_by_place(module: ir.Module) -> dict[Hashable, list[str]]:

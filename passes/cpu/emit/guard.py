@@ -8,7 +8,7 @@ from stepwell.dialects.algorithms.winograd_guard import Guard
 from stepwell.dialects.builtin import FLOAT32, INT32
 from stepwell.dialects.ir import affine
 from stepwell.dialects.ir.affine import Affine, ceil_div, delinearize
-from stepwell.dialects.ir.vector import Values, width_of
+from stepwell.dialects.ir.vector import Values
 from stepwell.dialects.linalg import Point, Reduction
 from stepwell.dialects.scalar import Const
 from stepwell.dialects.targets.machine import Machine
@@ -129,16 +129,7 @@ class GuardEmitter:
         )
 
     def _sum(self, vector: ir.Value) -> ir.Value:
-        """Of the lanes."""
-        builder, width = self._builder, width_of(vector)
-        if width == 1:
-            return vector
-        half = width // 2
-        low, high = (builder.shuffle(vector, vector, range(n, n + half)) for n in (0, half))
-        total = self._sum(builder.op("arith.addf", low, high))
-        if width % 2:
-            return builder.op("arith.addf", total, builder.shuffle(vector, vector, [width - 1]))
-        return total
+        return self._evaluator.across_lanes(Reduction.of("add", FLOAT32), vector)
 
 
 def _point(*indices: Affine | int) -> Point:

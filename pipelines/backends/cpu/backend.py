@@ -158,8 +158,6 @@ class CpuBackend(Backend[Machine]):
             return CpuModel.load(bundle, weights, threads=threads, program=timed)
 
         program = renamed(read_cpu_program(bundle), prefix="")
-        if program.cpu.obstacle:
-            raise program.cpu.refusal()
         entry_points = objects.build_entry_points(planned, clock.with_clock(PLAIN))
         program = replace(program, objects=(*program.objects[:-1], entry_points))
         return replace(clock.timed_model(planned, program, load), fallbacks=program.plain_kernels)
