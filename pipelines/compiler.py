@@ -1,4 +1,4 @@
-"""`compile` and `emit`: a model's way through the stages."""
+"""`compile_with` and `emit`: a model's way through the stages."""
 
 import functools
 import os
@@ -10,7 +10,6 @@ from stepwell.dialects.onnx.loading.models import Source, load_model
 from stepwell.dialects.onnx.loading.signature import OpenShapeError, Shapes, fed_inputs
 from stepwell.pipelines.backends.registry import backend_for, backend_type
 from stepwell.pipelines.driver.compilation import opened
-from stepwell.pipelines.driver.provenance import name_for
 from stepwell.pipelines.driver.settings import Settings
 from stepwell.pipelines.driver.stages import print_stage
 from stepwell.pipelines.dynamic.open_model import ModelWithDefaults, OpenModel
@@ -18,43 +17,14 @@ from stepwell.pipelines.manager.pipeline import Instrument, Pipeline
 from stepwell.pipelines.manager.saved_ir import is_saved_ir
 from stepwell.pipelines.manager.scripts import PipelineChoice
 from stepwell.runtime.model import Model
+from stepwell.runtime.origin import name_for
 from stepwell.runtime.process.entries import enters_compiler
 from stepwell.runtime.process.forks import forks_deferred
 
 
-def compile(
-    source: Source,
-    target: str = "cpu",
-    opt_level: int = 3,
-    shapes: Shapes | None = None,
-    threads: int | None = None,
-    precision: str = "fp32",
-    records: str | os.PathLike[str] | None = None,
-    *,
-    pipeline: PipelineChoice = None,
-    instruments: Sequence[Instrument] = (),
-    device: int = 0,
-    weights: str | os.PathLike[str] | None = None,
-    seed: int | None = None,
-) -> Model:
-    """Compile a model, ready to run.
-
-    `source` is a path (.onnx, .onnxtxt, or the .mlir of a stage), bytes or an `onnx.ModelProto`.
-    `shapes` binds the open dimensions of inputs, or overrides declared ones. A model with a
-    dimension that stays open, or a shape that depends on data, compiles when it is called.
-    `threads` defaults to one for each usable core. `precision` (fp32, tf32 or fp16) and `device`
-    are for CUDA targets. `records` is a tuning log. `weights` names the .npz file of saved IR, if
-    it is not beside it. With a `seed`, random operators draw the same sequence in every process.
-    """
-    settings = Settings(
-        target, opt_level, shapes, threads, precision, pipeline, instruments, device, weights
-    )
-    return compile_with(source, replace(settings, records=records, seed=seed))
-
-
 @enters_compiler
 @forks_deferred()
-def compile_with(source: Source, settings: Settings) -> Model:
+def compile_with(source: Source, settings: Settings, name: str | None = None) -> Model:
     """One static program where the model and `settings.shapes` allow it, else an open model."""
     if is_saved_ir(source):
         return _static_model(source, settings)
@@ -69,7 +39,7 @@ def compile_with(source: Source, settings: Settings) -> Model:
     except (OpenShapeError, RunTimeValueError) as error:
         backend.require_runnable()  # it cannot be saved, so it must run here
         return open_model(unsaveable=str(error))
-    static.origin = static.origin.named(name_for(source))
+    static.origin = static.origin.named(name or name_for(source))
     if len(fed_inputs(model.graph)) == len(model.graph.input):
         return static
     return ModelWithDefaults(static, open_model())

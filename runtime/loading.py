@@ -11,12 +11,15 @@ from stepwell.runtime.cuda.model import CudaModel
 from stepwell.runtime.errors import ModelError
 from stepwell.runtime.model import Model
 from stepwell.runtime.process.stacks import with_ample_stack
+from stepwell.runtime.snapshot import Snapshot
 
 LOADERS: dict[str, Callable[[Bundle, Mapping[str, Any], int, int | None], Model]] = {
     "cpu": CpuModel.load,
     "cuda": CudaModel.load,
 }
 """By the name of the backend, under which a bundle's manifest has that backend's own fields."""
+RESTORERS: dict[str, Callable[[Snapshot], Model]] = {"cpu": CpuModel.restore}
+"""Likewise, for the backends whose models have snapshots."""
 
 
 @with_ample_stack
@@ -41,6 +44,11 @@ def load(
     model.origin = bundle.origin
     model.reseed(bundle.fields.get("random_seed") if seed is None else seed)
     return model
+
+
+def restore(snapshot: Snapshot) -> Model:
+    (name,) = RESTORERS.keys() & snapshot.fields.keys()
+    return RESTORERS[name](snapshot)
 
 
 def backend_name(bundle: Bundle) -> str:

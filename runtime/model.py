@@ -10,6 +10,7 @@ from stepwell.runtime.feeds import check_names
 from stepwell.runtime.origin import Origin
 from stepwell.runtime.program import RANDOM_KEY, Manifest, TensorSpec
 from stepwell.runtime.random_keys import RandomKeys
+from stepwell.runtime.snapshot import Snapshot
 
 
 class Model(ABC):
@@ -64,6 +65,10 @@ class Model(ABC):
     ) -> None:
         """Write a bundle, for a C program or for `stepwell.load`. `name` is its name in C."""
         raise UsageError("this kind of model cannot be saved. Keep the ONNX file.")
+
+    def snapshot(self) -> Snapshot | None:
+        """For the cache. None if this kind of model has none."""
+        return None
 
     def _with_key(self, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
         """A segment's feeds have one already, since all segments of a call share it."""

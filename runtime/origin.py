@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -37,6 +38,11 @@ class Origin:
                 f"as in {identifier(str(name))!r}."
             )
         return replace(self, name=name)
+
+
+def name_for(source: object) -> str:
+    """That of its file, if it has one."""
+    return identifier(Path(source).stem) if isinstance(source, str | os.PathLike) else Origin.name
 
 
 def identifier(text: str) -> str:

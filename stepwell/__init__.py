@@ -16,8 +16,9 @@ from stepwell.runtime.process.entries import import_native
 
 if TYPE_CHECKING:
     from stepwell.passes.base import Pass, Upstream
-    from stepwell.pipelines.compiler import compile, emit, standard_pipeline
+    from stepwell.pipelines.compiler import emit, standard_pipeline
     from stepwell.pipelines.dynamic.open_model import RecompilationWarning
+    from stepwell.pipelines.entry import compile
     from stepwell.pipelines.manager.instruments import DumpIR, PrintIR, TimePasses
     from stepwell.pipelines.manager.pipeline import Instrument, Pipeline, Step
     from stepwell.pipelines.ort_compat.session import InferenceSession, ModelMetadata, NodeArg
@@ -98,7 +99,8 @@ _HOMES = {
     ),
     "RecompilationWarning": "pipelines.dynamic.open_model",
     **dict.fromkeys(["Pass", "Upstream"], "passes.base"),
-    **dict.fromkeys(["compile", "emit", "standard_pipeline"], "pipelines.compiler"),
+    "compile": "pipelines.entry",
+    **dict.fromkeys(["emit", "standard_pipeline"], "pipelines.compiler"),
     **dict.fromkeys(["DumpIR", "PrintIR", "TimePasses"], "pipelines.manager.instruments"),
     **dict.fromkeys(["Instrument", "Pipeline", "Step"], "pipelines.manager.pipeline"),
     "tune": "pipelines.tuning.tuner",

@@ -11,7 +11,7 @@ from stepwell.dialects.onnx.conversion.validation import default_opset, require_
 from stepwell.dialects.onnx.loading.editing import declared_like
 from stepwell.dialects.onnx.loading.signature import fed_inputs
 from stepwell.pipelines.backends.registry import backend_for
-from stepwell.pipelines.compiler import compile
+from stepwell.pipelines.entry import compile
 from stepwell.runtime.errors import InputError, StepwellError, UsageError
 from stepwell.runtime.model import Model
 

@@ -45,8 +45,9 @@ def note_written(entries: Path, size: int, limit: int) -> None:
 
 def _trim(entries: Path, room: int) -> None:
     for path, facts in sorted(_files(entries), key=lambda file: -file[1].st_mtime_ns):
-        room -= round_up(facts.st_size, _BLOCK)
-        if room < 0:
+        if (size := round_up(facts.st_size, _BLOCK)) <= room:
+            room -= size
+        else:  # a large model takes no older kernels with it
             _remove(path)
 
 

@@ -16,7 +16,7 @@ from stepwell.dialects.onnx.loading.signature import Shapes
 from stepwell.dialects.targets.target import Target
 from stepwell.pipelines.backends.registry import AnyBackend, backend_of, saved_backend
 from stepwell.pipelines.cache.store import CompiledObject, ObjectCache
-from stepwell.pipelines.driver.provenance import folded_values, imported_digest, name_for, outline
+from stepwell.pipelines.driver.provenance import folded_values, imported_digest, outline
 from stepwell.pipelines.driver.settings import Settings
 from stepwell.pipelines.driver.sources import model_files
 from stepwell.pipelines.driver.stages import print_module
@@ -26,7 +26,7 @@ from stepwell.pipelines.manager.pipeline import GRAPH_PHASES, PHASES, Pipeline
 from stepwell.runtime.errors import CompilerError, UsageError
 from stepwell.runtime.files.writing import real_path, require_apart
 from stepwell.runtime.model import Model
-from stepwell.runtime.origin import Origin
+from stepwell.runtime.origin import Origin, name_for
 from stepwell.runtime.program import Weights
 
 # How many phases lie behind each stage. Scheduling leaves alone the kernels that are done.

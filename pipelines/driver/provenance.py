@@ -8,9 +8,7 @@ import hashlib
 import itertools
 import json
 import math
-import os
 from collections.abc import Collection, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import onnx
@@ -20,16 +18,10 @@ from stepwell.dialects.builtin import operations
 from stepwell.dialects.onnx.loading.library import domain_of
 from stepwell.dialects.onnx.loading.types import to_array, to_dtype
 from stepwell.runtime.errors import ModelError, UnsupportedError
-from stepwell.runtime.origin import Origin, identifier
 from stepwell.runtime.program import fingerprint, type_text
 
 _MOST_VALUES = 16  # of a Constant's integers, which are likely to be a shape
 _LONGEST_VALUE = 200
-
-
-def name_for(source: object) -> str:
-    """That of its file, if it has one."""
-    return identifier(Path(source).stem) if isinstance(source, str | os.PathLike) else Origin.name
 
 
 def imported_digest(module: ir.Module) -> str:

@@ -1,16 +1,16 @@
 """`InferenceSession`: a compiled model with the habits of ONNX Runtime."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx
 
-from stepwell.dialects.onnx.loading.models import Source, load_model
-from stepwell.dialects.onnx.loading.signature import OpenSpec, Signature
-from stepwell.dialects.onnx.loading.types import schema_type
-from stepwell.pipelines.compiler import compile
+from stepwell.pipelines.cache.declarations import DeclaredValue
+from stepwell.pipelines.cache.source import HashedSource
+from stepwell.pipelines.entry import compile
 from stepwell.pipelines.ort_compat.session_options import (
     CUDA,
     ProviderOptions,
@@ -21,8 +21,21 @@ from stepwell.pipelines.ort_compat.session_options import (
 )
 from stepwell.runtime.errors import InputError, UsageError
 from stepwell.runtime.memory import Array
-from stepwell.runtime.process.entries import enters_compiler
 from stepwell.runtime.program import TensorSpec
+
+if TYPE_CHECKING:
+    from stepwell.dialects.onnx.loading.models import Source
+
+# Where ONNX's name for an element type is not NumPy's without its underscores.
+_ELEMENT_NAMES = {
+    "float32": "float",
+    "float64": "double",
+    "object": "string",
+    "float4_e2m1fn": "float4e2m1",
+    "float6_e2m3fn": "float6e2m3",
+    "float6_e3m2fn": "float6e3m2",
+    "float8_e8m0fnu": "float8e8m0",
+}
 
 
 @dataclass(frozen=True)
@@ -35,8 +48,8 @@ class NodeArg:
     shape: list[int | str | None]
 
     @staticmethod
-    def of(spec: OpenSpec | TensorSpec) -> "NodeArg":
-        element = None if spec.dtype is None else schema_type(spec.dtype)
+    def of(spec: DeclaredValue | TensorSpec) -> NodeArg:
+        element = None if spec.dtype is None else _tensor_type(spec.dtype)
         return NodeArg(spec.name, element, list(spec.shape or ()))
 
 
@@ -49,19 +62,6 @@ class ModelMetadata:
     description: str
     version: int
     custom_metadata_map: dict[str, str]
-
-    @staticmethod
-    def of(model: onnx.ModelProto) -> "ModelMetadata":
-        return ModelMetadata(
-            producer_name=model.producer_name,
-            graph_name=model.graph.name,
-            graph_description=model.graph.doc_string,
-            domain=model.domain,
-            description=model.doc_string,
-            # ONNX Runtime's mark for a model with no version.
-            version=model.model_version if model.HasField("model_version") else 2**63 - 1,
-            custom_metadata_map={entry.key: entry.value for entry in model.metadata_props},
-        )
 
 
 class InferenceSession:
@@ -140,21 +140,19 @@ class InferenceSession:
         self, providers: Providers | None, provider_options: Sequence[ProviderOptions] | None
     ) -> None:
         chosen, options = chosen_providers(providers, provider_options), self._options
-        source = enters_compiler(load_model)(self._source)
-        signature = Signature(source.graph, {})
+        declared = (source := HashedSource(self._source)).declarations
         self.model = compile(
             source,
             opt_level=options.opt_level,
-            shapes=_overridden_shapes(signature.inputs, options.dimensions),
+            shapes=_overridden_shapes(declared.inputs, options.dimensions),
             threads=options.intra_op_num_threads or None,
             seed=self._seed,
             **(_cuda_arguments(chosen[CUDA]) if next(iter(chosen)) == CUDA else {}),
         )
         """The `stepwell.Model` behind the session."""
-        self._providers, self._metadata = chosen, ModelMetadata.of(source)
-        self._output_names = [value.name for value in source.graph.output]
-        self._defaults = list(signature.defaults.values())
-        self._dtypes = {spec.name: spec.dtype for spec in (*signature.inputs, *self._defaults)}
+        self._providers, self._metadata = chosen, ModelMetadata(**declared.metadata)
+        self._output_names, self._defaults = declared.output_names, declared.defaults
+        self._dtypes = {spec.name: spec.dtype for spec in (*declared.inputs, *self._defaults)}
 
     def _checked_names(self, names: Sequence[str] | None) -> Sequence[str]:
         if isinstance(names, str):
@@ -179,14 +177,19 @@ class InferenceSession:
             raise InputError(f"a list does not suit its input ({error}). Pass an array.") from None
 
 
+def _tensor_type(dtype: np.dtype[Any]) -> str:
+    """As operator schemas spell it, but with no import of onnx."""
+    return f"tensor({_ELEMENT_NAMES.get(dtype.name, dtype.name.replace('_', ''))})"
+
+
 def _overridden_shapes(
-    inputs: Sequence[OpenSpec], dimensions: Mapping[str, int]
+    inputs: Sequence[DeclaredValue], dimensions: Mapping[str, int]
 ) -> dict[str, Sequence[Any]]:
-    """Of the inputs that `dimensions` leaves with nothing open."""
+    """Of the inputs that `dimensions` changes, and leaves with nothing open."""
     shapes = {
         spec.name: [dimensions.get(e) if isinstance(e, str) else e for e in spec.shape]
         for spec in inputs
-        if spec.shape is not None
+        if spec.shape and any(extent in dimensions for extent in spec.shape)
     }
     return {name: shape for name, shape in shapes.items() if None not in shape}
 

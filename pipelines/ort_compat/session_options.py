@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from stepwell.pipelines.backends.registry import backend_for
 from stepwell.runtime.errors import DeviceError, UsageError
+from stepwell.runtime.process.entries import import_native
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
@@ -109,7 +109,7 @@ def get_all_providers() -> list[str]:
 def get_available_providers() -> list[str]:
     """CUDA is among them only where there is a GPU."""
     try:
-        backend_for("cuda")
+        import_native("stepwell.pipelines.backends.registry").backend_for("cuda")
     except DeviceError:
         return [CPU]
     return [CUDA, CPU]

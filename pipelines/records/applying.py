@@ -1,6 +1,5 @@
 """Puts the best records of a tuning log into a pipeline."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,10 +13,10 @@ from stepwell.passes.preset_schedules import PresetSchedules
 from stepwell.passes.space import Space
 from stepwell.passes.target_info import target_info
 from stepwell.pipelines.backends.registry import BACKENDS
+from stepwell.pipelines.cache.log_warnings import warn_of_records
 from stepwell.pipelines.manager.pipeline import Pipeline
 from stepwell.pipelines.records.log import Record, winners
 from stepwell.pipelines.records.migration import earlier_names
-from stepwell.runtime.errors import TuningWarning
 
 
 def with_records(pipeline: Pipeline, records: Iterable[Record]) -> Pipeline:
@@ -57,6 +56,5 @@ class _Best:
         for record in self.records.get(task, ()):
             if space and (choice := space.checked(record.choice)) is not None:
                 return choice
-            problem = f"refused a record for {task}: its choice is not legal there."
-            warnings.warn(problem, TuningWarning, stacklevel=1)
+            warn_of_records(f"refused a record for {task}: its choice is not legal there.")
         return None

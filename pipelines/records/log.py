@@ -5,7 +5,6 @@ import hashlib
 import json
 import math
 import os
-import warnings
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,9 +14,11 @@ from typing import Any, Literal, TypeAlias, get_args
 import stepwell
 from stepwell.passes.space import Point, point_of
 from stepwell.pipelines.backends.registry import AnyBackend
+from stepwell.pipelines.cache.log_warnings import warn_of_records
 from stepwell.pipelines.records.migration import current_knobs
-from stepwell.runtime.errors import TuningWarning, UsageError
+from stepwell.runtime.errors import UsageError
 from stepwell.runtime.files.lfs import refuse_lfs_pointer
+from stepwell.runtime.files.pinned import content_of
 from stepwell.runtime.files.writing import append_line
 
 VERSION = 1
@@ -64,7 +65,7 @@ class Record:
 
 def read_records(path: LogPath, scope: Scope) -> list[Record]:
     """Those that hold for `scope`. One warning counts the lines that were skipped."""
-    lines = [line for line in _content(Path(path)).splitlines() if line.strip()]
+    lines = [line for line in _content(path).splitlines() if line.strip()]
     records, skipped = [], Counter[str]()
     for line in lines:
         # Joining a torn log to another puts the torn line in front of a whole one.
@@ -80,7 +81,7 @@ def read_records(path: LogPath, scope: Scope) -> list[Record]:
             f"{path} is not a tuning log in UTF-8. Give the file that `stepwell tune` wrote."
         )
     if counts := ", ".join(f"{count} {why}" for why, count in skipped.items() if count):
-        warnings.warn(f"skipped records in {path}: {counts}.", TuningWarning, stacklevel=2)
+        warn_of_records(f"skipped records in {path}: {counts}.")
     return records
 
 
@@ -123,13 +124,13 @@ class LogWriter:
         append_line(self._path, json.dumps(fields).encode() + b"\n")
 
 
-def _content(path: Path) -> str:
+def _content(path: LogPath) -> str:
     try:
-        content = path.read_bytes()
+        content = content_of(path)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise UsageError(f"cannot read {path}: {reason}. Check the tuning log's path.") from None
-    refuse_lfs_pointer(content, path, UsageError)
+    refuse_lfs_pointer(content, Path(path), UsageError)
     return content.decode(errors="replace")
 
 

@@ -89,9 +89,13 @@ def spec_fields(spec: TensorSpec) -> Fields:
 
 
 def spec_from(fields: Fields) -> TensorSpec:
-    if fields["dtype"] not in np.sctypeDict:
+    return TensorSpec(fields["name"], dtype_named(fields["dtype"]), tuple(fields["shape"]))
+
+
+def dtype_named(name: str) -> np.dtype[Any]:
+    if name not in np.sctypeDict:
         importlib.import_module("ml_dtypes")  # which teaches NumPy bfloat16 and its like
-    return TensorSpec(fields["name"], np.dtype(fields["dtype"]), tuple(fields["shape"]))
+    return np.dtype(name)
 
 
 def manifest_fields(manifest: Manifest) -> Fields:

@@ -1,7 +1,7 @@
 """A CPU program as a bundle: its library for C is its code, and its weights are prepared."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -43,14 +43,7 @@ def write_cpu_bundle(
     listed, arrays = prepared_form(weights) if with_weights else _without_replaceable(weights)
     program = renamed(program, _prefix(origin.name))
     interface = cpu_interface(program, origin, random_seed)
-    own = {"triple": program.cpu.triple, "features": program.cpu.features}
-    fields = {
-        "target": program.cpu.target,
-        **manifest_fields(program.manifest),
-        "cpu": own | {name: getattr(program, name) for name in _OWN_FIELDS},
-        **listed,
-        **interface.seed_fields,
-    }
+    fields = {**program_fields(program), **listed, **interface.seed_fields}
     files = library_files(interface, [*program.objects, program.pool_object])
     write_bundle(folder, origin, fields, files, sealed(arrays, interface.seed), quick_checksum=True)
 
@@ -66,9 +59,23 @@ def prepared_form(weights: PreparedWeights) -> tuple[Fields, list[Array]]:
     return weights.table.fields(()) | {"weights_are_prepared": True}, [weights.blob]
 
 
+def program_fields(program: Program) -> Fields:
+    own = {"triple": program.cpu.triple, "features": program.cpu.features}
+    return {
+        "target": program.cpu.target,
+        **manifest_fields(program.manifest),
+        "cpu": own | {name: getattr(program, name) for name in _OWN_FIELDS},
+    }
+
+
 def read_cpu_program(bundle: Bundle) -> Program:
-    fields, own, name = bundle.fields, bundle.fields["cpu"], bundle.origin.name
-    *objects, pool_object, _interface = archive.members_of(bundle.files[f"lib{name}.a"])
+    *code, _interface = archive.members_of(bundle.files[f"lib{bundle.origin.name}.a"])
+    return program_from(bundle.fields, code, _prefix(bundle.origin.name))
+
+
+def program_from(fields: Fields, code: Sequence[bytes], prefix: str = "") -> Program:
+    """The pool's object is the last of `code`."""
+    own, (*objects, pool_object) = fields["cpu"], code
     return Program(
         manifest_from(fields),
         tuple(objects),
@@ -78,7 +85,7 @@ def read_cpu_program(bundle: Bundle) -> Program:
         own["threads"],
         Cpu(fields["target"], own["triple"], tuple(own["features"])),
         tuple(own["plain_kernels"]),
-        _prefix(name),
+        prefix,
     )
 
 

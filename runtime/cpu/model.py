@@ -11,6 +11,7 @@ from stepwell.runtime.bundles.bundle import Bundle
 from stepwell.runtime.cpu.bundle import read_cpu_program, read_cpu_weights, write_cpu_bundle
 from stepwell.runtime.cpu.executable import Executable, PreparedWeights
 from stepwell.runtime.cpu.program import Program
+from stepwell.runtime.cpu.snapshot import cpu_snapshot, read_cpu_snapshot
 from stepwell.runtime.errors import InputError
 from stepwell.runtime.feeds import apart_from, input_arrays, output_arrays
 from stepwell.runtime.memory import Array, address_of, allocate, allocate_array
@@ -20,6 +21,7 @@ from stepwell.runtime.process.entries import enters_compiler
 from stepwell.runtime.process.forks import forks_deferred
 from stepwell.runtime.process.interrupts import interruptibly
 from stepwell.runtime.program import Weights
+from stepwell.runtime.snapshot import Snapshot
 
 _SLOW_SECONDS = 1.0  # a quicker run is over before anyone minds that Ctrl-C waits for it
 
@@ -56,6 +58,13 @@ class CpuModel(Model):
         usual = min(program.threads, available_threads())
         count = usual if threads is None else require_thread_count(threads)
         return cls(program, read_cpu_weights(bundle, weights), count)
+
+    @classmethod
+    def restore(cls, snapshot: Snapshot) -> Self:
+        return cls(*read_cpu_snapshot(snapshot))
+
+    def snapshot(self) -> Snapshot | None:
+        return cpu_snapshot(self.program, self._weights)
 
     def run(
         self, feeds: Mapping[str, Any], out: Mapping[str, Array] | None = None

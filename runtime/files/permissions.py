@@ -51,6 +51,17 @@ class Permissions:
             os.fchmod(descriptor, mode)
 
 
+def is_public(path: Path) -> bool:
+    """Whether every user may read the file, and may reach it. An ACL could exclude some."""
+    try:
+        real = Path(os.path.realpath(path))
+        needed = [(real, 0o044), *((folder, 0o011) for folder in real.parents)]
+        found = [(Permissions.of(place), bits) for place, bits in needed]
+    except (OSError, ValueError):
+        return False
+    return all(each and each.mode & bits == bits and not each.acl for each, bits in found)
+
+
 def create_file(path: Path, permissions: Permissions | None, mode: int = 0o666) -> int:
     """The descriptor of a new file. Without `permissions`, it has `mode` less the umask."""
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL

@@ -12,6 +12,7 @@ from unittest import mock
 
 import numpy as np
 
+from stepwell.pipelines.cache.models import ModelEntry
 from stepwell.runtime.cpu.executable import Executable
 from stepwell.runtime.memory import ALIGNMENT, address_of, round_up
 
@@ -33,7 +34,10 @@ def checked_mode(guard="trailing"):
     is NaN, to which a write raises an AssertionError.
     """
     assert guard in GUARDS
-    with mock.patch.object(Executable, "_call", lambda *call: _checked_call(guard, *call)):
+    with (
+        mock.patch.object(Executable, "_call", lambda *call: _checked_call(guard, *call)),
+        mock.patch.object(ModelEntry, "of", lambda *_: None),  # its weights are prepared already
+    ):
         yield
 
 

@@ -17,7 +17,7 @@ from stepwell.dialects.onnx.loading.signature import fed_inputs
 from stepwell.pipelines.backends.registry import on_host
 from stepwell.pipelines.common.comparison import compare
 from stepwell.pipelines.common.isolation import describe_error
-from stepwell.pipelines.compiler import compile
+from stepwell.pipelines.compiler import compile_with
 from stepwell.pipelines.driver.compilation import opened
 from stepwell.pipelines.driver.settings import Settings
 from stepwell.runtime.errors import UsageError
@@ -51,7 +51,7 @@ def expected_outputs(
     @functools.cache
     def plain() -> Model:
         shapes = {value.name: feeds[value.name].shape for value in fed_inputs(source.graph)}
-        return compile(source, opt_level=0, shapes=shapes, seed=seed)
+        return compile_with(source, Settings(opt_level=0, shapes=shapes, seed=seed))
 
     try:
         name, run = _ask_onnxruntime(_with_unsigned_weights(_for_any_shape(source)), feeds)

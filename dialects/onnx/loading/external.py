@@ -8,7 +8,7 @@ import functools
 import os
 import secrets
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,6 +18,7 @@ from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from stepwell.dialects.onnx.loading.library import subgraphs
 from stepwell.runtime.errors import ModelError
+from stepwell.runtime.files.beside import find_beside
 from stepwell.runtime.files.lfs import refuse_lfs_pointer
 from stepwell.runtime.memory import Array
 
@@ -32,11 +33,14 @@ def note_data_files(model: onnx.ModelProto, path: Path) -> None:
 
     Links are followed now, so that moving them later cannot pair the model with other weights.
     """
-    folders = Path(os.path.realpath(path.parent)), Path(os.path.realpath(path)).parent
-    find = functools.cache(functools.partial(_find, folders))
+    find = functools.cache(functools.partial(find_beside, path))
     for tensor in _external_tensors(model):
         found = find(_location(tensor))
         tensor.external_data.add(key=_NOTE_KEY, value=_SEAL + os.fsencode(found).hex())
+
+
+def data_locations(model: onnx.ModelProto) -> list[str]:
+    return list(dict.fromkeys(map(_location, _external_tensors(model))))
 
 
 def data_files(model: onnx.ModelProto) -> list[Path]:
@@ -65,15 +69,6 @@ def embed_external_data(model: onnx.ModelProto) -> None:
 
 def _location(tensor: onnx.TensorProto) -> str:
     return os.fsdecode({each.key: each.value for each in tensor.external_data}.get("location", ""))
-
-
-def _find(folders: Sequence[Path], location: str) -> str:
-    """Beside the model or, if the model is a link, beside its target."""
-    if "\0" in location:
-        return ""
-    paths = [folder / location for folder in folders]
-    real = os.path.realpath(next(filter(os.path.lexists, paths), paths[0]))
-    return real if any(map(Path(real).is_relative_to, folders)) else ""
 
 
 def _noted(tensor: onnx.TensorProto) -> str | None:

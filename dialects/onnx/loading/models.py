@@ -14,6 +14,7 @@ from stepwell.dialects.onnx.loading.limits import DEEPEST_NESTING
 from stepwell.dialects.onnx.loading.names import escape_names, has_undecodable_names
 from stepwell.runtime.errors import ModelError
 from stepwell.runtime.files.lfs import refuse_lfs_pointer
+from stepwell.runtime.files.pinned import content_of
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
@@ -32,7 +33,7 @@ def load_model(source: Source) -> onnx.ModelProto:
         )
     path = Path(source)
     try:
-        content = path.read_bytes()
+        content = content_of(source)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise ModelError(f"cannot read {path}: {reason}. Check the model's path.") from None

@@ -3,5 +3,12 @@
 import importlib
 import pkgutil
 
+from stepwell.dialects.onnx.conversion.node import CONVERTERS
+
 for _family in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_family.name}")
+_OWN = {name: each for name, each in CONVERTERS.items() if each.__module__.startswith("stepwell.")}
+
+
+def has_users_converters() -> bool:
+    return CONVERTERS != _OWN

@@ -4,9 +4,11 @@ import onnxruntime
 import pytest
 
 import stepwell
+from stepwell.dialects.onnx.loading.types import schema_type
 from stepwell.pipelines.ort_compat import session, session_options
 from stepwell.pipelines.ort_compat.session import InferenceSession
 from stepwell.pipelines.ort_compat.session_options import CPU, CUDA, RunOptions, SessionOptions
+from stepwell.runtime.program import TensorSpec
 from support.models import graph_text
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3) - 2
@@ -50,7 +52,7 @@ def script(ort, path):
 @pytest.mark.parametrize("rows", ["2", "N"])
 def test_a_script_changes_only_its_import(rows, tmp_path):
     (path := tmp_path / "model.onnx").write_bytes(model_bytes(rows))
-    assert script(stepwell, path) == script(onnxruntime, path)
+    assert script(stepwell, path) == script(stepwell, path) == script(onnxruntime, path)
 
 
 @pytest.fixture
@@ -63,12 +65,12 @@ def arguments(monkeypatch):
 
 def test_options_become_settings(arguments):
     InferenceSession(model_bytes())
-    assert arguments == {"opt_level": 3, "threads": None, "shapes": {"n": [3]}, "seed": None}
+    assert arguments == {"opt_level": 3, "threads": None, "shapes": {}, "seed": None}
     options = SessionOptions()
     options.intra_op_num_threads, options.graph_optimization_level = 3, 0
     options.add_free_dimension_override_by_name("N", 5)
     InferenceSession(model_bytes(), options, seed=4)
-    assert arguments == {"opt_level": 2, "threads": 3, "shapes": {"x": [5, 3], "n": [3]}, "seed": 4}
+    assert arguments == {"opt_level": 2, "threads": 3, "shapes": {"x": [5, 3]}, "seed": 4}
 
 
 def test_the_first_available_provider_runs_the_model(arguments, monkeypatch):
@@ -121,3 +123,8 @@ def test_bad_options(given, message):
 def test_bad_calls(call, message):
     with pytest.raises(stepwell.StepwellError, match=message):
         InferenceSession(model_bytes()).run(*call)
+
+
+def test_every_element_type_is_spelled_as_in_onnx():
+    for dtype in map(onnx.helper.tensor_dtype_to_np_dtype, onnx.helper.get_all_tensor_dtypes()):
+        assert session.NodeArg.of(TensorSpec("x", dtype, ())).type == schema_type(dtype)

@@ -1,0 +1,82 @@
+"""Snapshots on disk, one file for each, which is mapped and not read.
+
+A file is its parts, each on a cache line; JSON; the length of that; and a checksum of the key and
+all those. Files are only ever renamed into place or deleted, so a mapping stays as it was checked.
+"""
+
+import contextlib
+import json
+import mmap
+import os
+import struct
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO
+
+import numpy as np
+import xxhash
+
+from stepwell.pipelines.cache.store import CacheFolder
+from stepwell.runtime.memory import ALIGNMENT, Array, allocate, round_up
+from stepwell.runtime.snapshot import Snapshot
+
+_LENGTH, _CHECKSUM_SIZE = struct.Struct("<Q"), 16
+_SMALLEST_MAPPED = 1 << 20  # bytes. A mapping holds a file descriptor.
+
+
+class SnapshotCache(CacheFolder):
+    @property
+    def largest(self) -> int:
+        """In bytes. A larger entry would leave no room for kernels."""
+        return self._limit * 3 // 4
+
+    def get(self, key: str) -> Snapshot | None:
+        try:
+            with (self._folder / key).open("rb") as file:
+                content = _content(file)
+        except (OSError, ValueError):
+            return None
+        payload, checksum = content[:-_CHECKSUM_SIZE], content[-_CHECKSUM_SIZE:]
+        if checksum.tobytes() != _checksum(key, [payload.data]):
+            return None
+        self._note_use(key)
+        (length,) = _LENGTH.unpack(payload[-_LENGTH.size :].tobytes())
+        fields, sizes = json.loads(payload[-_LENGTH.size - length : -_LENGTH.size].tobytes())
+        return Snapshot(fields, list(_parts(payload, sizes)))
+
+    def put(self, key: str, snapshot: Snapshot, is_public: bool) -> None:
+        """Only its owner may read it, unless it `is_public`."""
+        if snapshot.size > self.largest:
+            return
+        text = json.dumps([snapshot.fields, [part.size for part in snapshot.parts]]).encode()
+        pieces = [*_padded(snapshot.parts), text, _LENGTH.pack(len(text))]
+        self._write(key, [*pieces, _checksum(key, pieces)], 0o644 if is_public else 0o600)
+
+
+def _content(file: BinaryIO) -> Array:
+    if os.fstat(file.fileno()).st_size < _SMALLEST_MAPPED:
+        read = np.frombuffer(file.read(_SMALLEST_MAPPED), np.uint8)
+        (aligned := allocate(read.size, "the weights"))[:] = read
+        return aligned
+    pages = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ)
+    with contextlib.suppress(AttributeError, OSError):  # only advice, and only Linux takes it
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)
+
+
+def _padded(parts: Iterable[Array]) -> Iterator[bytes | memoryview]:
+    for part in parts:
+        yield from (part.data, bytes(-part.size % ALIGNMENT))
+
+
+def _parts(content: Array, sizes: Iterable[int]) -> Iterator[Array]:
+    start = 0
+    for size in sizes:
+        yield content[start : start + size]
+        start += round_up(size)
+
+
+def _checksum(key: str, pieces: Iterable[bytes | memoryview]) -> bytes:
+    digest = xxhash.xxh3_128(key.encode())
+    for piece in pieces:
+        digest.update(piece)
+    return digest.digest()

@@ -1,0 +1,90 @@
+"""`compile`, which looks in the cache before it imports the compiler."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from stepwell.pipelines.cache.log_warnings import noting_warnings
+from stepwell.pipelines.cache.models import ModelEntry, Options, is_cacheable
+from stepwell.pipelines.cache.source import HashedSource
+from stepwell.runtime.model import Model
+from stepwell.runtime.origin import name_for
+from stepwell.runtime.process.entries import enters_compiler, import_native
+from stepwell.runtime.process.forks import forks_deferred
+from stepwell.runtime.random_keys import require_seed
+
+if TYPE_CHECKING:
+    from stepwell.dialects.onnx.loading.models import Source
+    from stepwell.dialects.onnx.loading.signature import Shapes
+    from stepwell.pipelines.manager.pipeline import Instrument
+    from stepwell.pipelines.manager.scripts import PipelineChoice
+
+
+@enters_compiler
+@forks_deferred()
+def compile(
+    source: Source | HashedSource,
+    target: str = "cpu",
+    opt_level: int = 3,
+    shapes: Shapes | None = None,
+    threads: int | None = None,
+    precision: str = "fp32",
+    records: str | os.PathLike[str] | None = None,
+    *,
+    pipeline: PipelineChoice = None,
+    instruments: Sequence[Instrument] = (),
+    device: int = 0,
+    weights: str | os.PathLike[str] | None = None,
+    seed: int | None = None,
+) -> Model:
+    """Compile a model, ready to run.
+
+    `source` is a path (.onnx, .onnxtxt, or the .mlir of a stage), bytes or an `onnx.ModelProto`.
+    `shapes` binds the open dimensions of inputs, or overrides declared ones. A model with a
+    dimension that stays open, or a shape that depends on data, compiles when it is called.
+    `threads` defaults to one for each usable core. `precision` (fp32, tf32 or fp16) and `device`
+    are for CUDA targets. `records` is a tuning log. `weights` names the .npz file of saved IR, if
+    it is not beside it. With a `seed`, random operators draw the same sequence in every process.
+    """
+    options = {
+        "target": target,
+        "opt_level": opt_level,
+        "shapes": shapes,
+        "threads": threads,
+        "precision": precision,
+        "records": records,
+        "pipeline": pipeline,
+        "instruments": instruments,
+        "device": device,
+        "weights": weights,
+        "seed": require_seed(seed),
+    }
+    name = name_for(source)
+    if isinstance(source, HashedSource):
+        return _through_cache(source, options, name)
+    is_ir = isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".mlir"
+    if is_ir or not is_cacheable(options):
+        return _compiled(source, options, name)
+    return _through_cache(HashedSource(source), options, name)
+
+
+def _through_cache(source: HashedSource, options: Options, name: str) -> Model:
+    if (entry := ModelEntry.of(source, options)) is None:
+        return _compiled(source.for_compiler(), options, name)
+    if model := entry.get(name):
+        return model
+    with noting_warnings() as warnings:
+        model = _compiled(source.for_compiler(), entry.options, name)
+    entry.put(model, warnings)
+    return model
+
+
+def _compiled(source: Source, options: Options, name: str) -> Model:
+    import_native("stepwell.pipelines.compiler")
+    from stepwell.pipelines.compiler import compile_with
+    from stepwell.pipelines.driver.settings import Settings
+
+    return compile_with(source, Settings(**options), name)
