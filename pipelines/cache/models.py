@@ -23,6 +23,7 @@ from stepwell.pipelines.cache.store import cache_key
 from stepwell.runtime.errors import ModelError
 from stepwell.runtime.files.beside import find_beside
 from stepwell.runtime.files.permissions import is_public
+from stepwell.runtime.files.pinned import PinnedFile
 from stepwell.runtime.loading import RESTORERS, restore
 from stepwell.runtime.model import Model
 from stepwell.runtime.origin import Origin
@@ -48,7 +49,7 @@ class ModelEntry:
 
     source: HashedSource
     options: Options
-    """With the tuning log as it was hashed."""
+    """With the number of threads, and the tuning log as it was hashed."""
     data: Sequence[DataFile]
     key: str
 
@@ -57,18 +58,12 @@ class ModelEntry:
         """None where no key could describe the result."""
         if not (source.key and is_cacheable(options) and (host := host_facts())):
             return None
-        log = (
-            None if options["records"] is None else pinned(options["records"], source.cache.largest)
-        )
-        if (log is None) != (options["records"] is None):
+        if (fixed := _pinned_options(options, source.cache.largest)) is None:
             return None
-        if (settings := _settings(options)) is None or (data := _data_files(source)) is None:
+        if (settings := _settings(fixed)) is None or (data := _data_files(source)) is None:
             return None
-        records = log and (str(log), digest_of(log.content))  # warnings name it
-        key = cache_key(
-            "model", source.key, [each.digest for each in data], settings, records, host
-        )
-        return ModelEntry(source, {**options, "records": log}, data, key)
+        key = cache_key("model", source.key, [each.digest for each in data], settings, host)
+        return ModelEntry(source, fixed, data, key)
 
     def get(self, name: str) -> Model | None:
         if (snapshot := self.source.cache.get(self.key)) is None:
@@ -97,15 +92,23 @@ class ModelEntry:
         return functools.partial(_reloaded, self.source.reloader(), self.data)
 
 
+def _pinned_options(options: Options, largest: int) -> Options | None:
+    """What they mean now, so that the compiler is given just what the key describes."""
+    fixed = dict(options)
+    if options["threads"] is None:
+        fixed["threads"] = available_threads()
+    if options["shapes"] is None:
+        fixed["shapes"] = {}
+    if options["records"] is not None:
+        fixed["records"] = pinned(options["records"], largest)
+        return fixed if fixed["records"] else None
+    return fixed
+
+
 def _settings(options: Options) -> str | None:
     """The seed is left out, since it is given to the compiled model."""
-    chosen = {name: value for name, value in options.items() if name not in ("records", "seed")}
-    if chosen["threads"] is None:
-        chosen["threads"] = available_threads()
-    if chosen["shapes"] is None:
-        chosen["shapes"] = {}
     try:
-        return repr(_plain(chosen))
+        return repr(_plain({**options, "seed": None}))
     except TypeError:
         return None
 
@@ -114,6 +117,8 @@ def _plain(value: object) -> object:
     """Its `repr` tells apart what the compiler would, even by refusing one of them."""
     if value is None or type(value) in (bool, int, float, str):
         return value
+    if isinstance(value, PinnedFile):
+        return str(value), digest_of(value.content)  # warnings name it
     if isinstance(value, np.integer):
         return type(value), int(value)
     if isinstance(value, list | tuple):

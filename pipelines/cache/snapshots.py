@@ -7,6 +7,7 @@ all those. Files are only ever renamed into place or deleted, so a mapping stays
 import contextlib
 import json
 import mmap
+import operator
 import os
 import struct
 from collections.abc import Iterable, Iterator
@@ -47,7 +48,8 @@ class SnapshotCache(CacheFolder):
         """Only its owner may read it, unless it `is_public`."""
         if snapshot.size > self.largest:
             return
-        text = json.dumps([snapshot.fields, [part.size for part in snapshot.parts]]).encode()
+        sizes = [part.size for part in snapshot.parts]
+        text = json.dumps([snapshot.fields, sizes], default=operator.index).encode()
         pieces = [*_padded(snapshot.parts), text, _LENGTH.pack(len(text))]
         self._write(key, [*pieces, _checksum(key, pieces)], 0o644 if is_public else 0o600)
 

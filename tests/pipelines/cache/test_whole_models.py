@@ -154,7 +154,7 @@ def test_lost_data_are_an_error_even_after_a_hit(tmp_path):
 
 def test_each_option_and_the_machine_count(misses, monkeypatch):
     model = graph("float[4] x", "y = Neg (x)").model
-    choices = [{}, {"opt_level": 2}, {"threads": 7}, {"shapes": {"x": (5,)}}]
+    choices = [{}, {"opt_level": 2}, {"threads": 7}, {"shapes": {"x": (np.int64(5),)}}]
     for options in 2 * choices:
         stepwell.compile(model, **options)
     assert misses.call_count == len(choices)
