@@ -9,7 +9,7 @@ import onnx
 
 from stepwell.dialects.onnx.loading.external import embed_external_data
 from stepwell.dialects.onnx.loading.models import load_model
-from stepwell.dialects.onnx.loading.signature import bind_inputs
+from stepwell.dialects.onnx.loading.signature import Signature
 from stepwell.tools.common.feeds import random_feeds
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -29,7 +29,9 @@ def write_workload(name: str, folder: Path) -> Path:
         subprocess.run([sys.executable, ROOT / "examples/networks.py", name, path], check=True)
     source = ROOT / f"tests/cases/founding/{name}.onnxtxt" if name in CASES else Path(name)
     model = load_model(path if name in NETWORKS else source)
-    feeds = random_feeds(bind_inputs(model.graph, {}), seed=0, largest=1)
+    feeds = random_feeds(
+        [each.bound() for each in Signature(model.graph, {}).inputs], seed=0, largest=1
+    )
     for value in list(model.graph.input):
         if name in CASES and value.name.startswith("w_"):  # which is how the cases mark weights
             weight = onnx.numpy_helper.from_array(feeds.pop(value.name), value.name)

@@ -9,10 +9,11 @@ from typing import Any, TypeAlias
 import numpy as np
 from mlir import ir
 
+from stepwell.dialects.extents import Extent, Symbolic, spell
 from stepwell.runtime.process.exits import stop_if_exiting
 
 DType: TypeAlias = np.dtype[Any]
-Shape: TypeAlias = tuple[int, ...]
+Shape: TypeAlias = tuple[Extent, ...]
 
 BOOL: DType = np.dtype(np.bool_)
 INT8: DType = np.dtype(np.int8)
@@ -28,7 +29,7 @@ CONTROL_FLOW = "stepwell.control_flow"  # on an scf op whose blocks hold graphs,
 
 _FLOATS = (FLOAT32, FLOAT64, FLOAT16)  # every other type is an integer in the IR
 _DIALECTS = (
-    "affine arith bufferization func gpu linalg llvm math memref nvgpu nvvm scf tensor vector"
+    "affine arith bufferization cf func gpu linalg llvm math memref nvgpu nvvm scf tensor vector"
 )
 
 
@@ -80,9 +81,11 @@ def number_attribute(value: float, dtype: DType) -> ir.Attribute:
 
 
 def to_attribute(value: Any) -> ir.Attribute:
-    """An attribute from booleans, integers, strings, and lists and dicts of them."""
+    """An attribute from booleans, extents, strings, and lists and dicts of them."""
     if isinstance(value, ir.Attribute):
         return value
+    if isinstance(value, Symbolic):
+        return ir.StringAttr.get(spell(value))
     if isinstance(value, bool):
         return ir.BoolAttr.get(value)
     if isinstance(value, int):

@@ -23,11 +23,14 @@ from stepwell.dialects.builtin import (
     from_attribute,
     is_used,
     operations,
+    producer,
     to_attribute,
 )
+from stepwell.dialects.extents import Extent, as_extent
 from stepwell.dialects.ir import affine
 from stepwell.dialects.ir.affine import Affine
 from stepwell.dialects.ir.casts import cast
+from stepwell.dialects.ir.sizes import index_value, is_extent, read_extent
 from stepwell.dialects.ir.tensor import (
     Load,
     Spread,
@@ -155,7 +158,7 @@ class Generic:
 
 def compute(shape: Sequence[int], element: Callable[[Point], Expr]) -> Tensor:
     """The tensor whose element at each point is `element(point)`."""
-    return Generic(tuple(map(int, shape)), element(affine.loops(len(shape)))).build()
+    return Generic(tuple(map(as_extent, shape)), element(affine.loops(len(shape)))).build()
 
 
 def reduce(
@@ -164,7 +167,8 @@ def reduce(
     """The add, mul, max or min of `term(point, offset)` over each offset in `window`."""
     expression = term(affine.loops(len(shape)), affine.loops(len(window), len(shape)))
     reduction = Reduction.of(kind, expression.dtype)
-    return Generic(tuple(map(int, shape)), expression, tuple(map(int, window)), reduction).build()
+    shape, window = (tuple(map(as_extent, extents)) for extents in (shape, window))
+    return Generic(shape, expression, window, reduction).build()
 
 
 def transpose(source: Tensor, permutation: Sequence[int]) -> Tensor:
@@ -254,9 +258,9 @@ def _build(generic: Generic) -> Tensor:
 
 
 def _fits_a_map(load: Load, extents: Shape) -> bool:
-    """Whether linalg accepts the access as an operand: a bare loop must span its whole axis."""
+    """Whether linalg takes the access as an operand: no symbols, and bare loops span their axes."""
     return load.map is not None and all(
-        index.bare_loop is None or extents[index.bare_loop] == size
+        not index.open_extents if index.bare_loop is None else extents[index.bare_loop] == size
         for index, size in zip(load.map, load.tensor.shape, strict=True)
     )
 
@@ -291,14 +295,24 @@ def _write_body(root: Expr, arguments: Mapping[Load, ir.Value]) -> ir.Value:
 
 def _write_index(index: Affine) -> ir.Value:
     used, index_type = sorted(index.loops), ir.IndexType.get()
+    if not used and index.open_extents:
+        return _captured(index.constant)
     variables = [create("linalg.index", [], [index_type], dim=to_attribute(n)).result for n in used]
     if index.bare_loop is not None:
         return variables[0]
     renumbered = [
         affine.loop(used.index(n) if n in used else 0) for n in range(max([0, *used]) + 1)
     ]
-    formula = affine.map_attribute(len(used), [index.substitute(renumbered)])
-    return create("affine.apply", variables, [index_type], map=formula).result
+    results = [index.substitute(renumbered)]
+    operands = [*variables, *map(_captured, affine.map_symbols(results))]
+    formula = affine.map_attribute(len(used), results)
+    return create("affine.apply", operands, [index_type], map=formula).result
+
+
+def _captured(extent: Extent) -> ir.Value:
+    """From before the generic, so that passes see what it depends on."""
+    with ir.InsertionPoint(ir.InsertionPoint.current.block.owner):
+        return index_value(extent)
 
 
 class _OtherFormError(Exception):
@@ -361,7 +375,7 @@ def _read_body(block: ir.Block, arguments: Sequence[Expr]) -> Expr:
     known: dict[ir.Value, Expr] = dict(zip(block.arguments, arguments, strict=True))
 
     def lookup(value: ir.Value) -> Expr:
-        found = known.get(value) or read_literal(value)
+        found = known.get(value) or _read_leaf(value)
         if found is None:
             raise _OtherFormError
         return found
@@ -373,6 +387,12 @@ def _read_body(block: ir.Block, arguments: Sequence[Expr]) -> Expr:
     return lookup(terminator.operands[0])
 
 
+def _read_leaf(value: ir.Value) -> Expr | None:
+    """A literal or an open extent, wherever it stands."""
+    extent = read_extent(value) if is_extent(producer(value)) else None
+    return read_literal(value) if extent is None else Index(Affine.of(extent))
+
+
 def _read_scalar_op(op: ir.Operation, lookup: Callable[[ir.Value], Expr]) -> Expr:
     name = op.name
     if name == "linalg.index":
@@ -380,13 +400,15 @@ def _read_scalar_op(op: ir.Operation, lookup: Callable[[ir.Value], Expr]) -> Exp
     if name == "tensor.extract":
         source, *subscripts = op.operands
         return Tensor.of(source)[[lookup(subscript) for subscript in subscripts]]
-    if constant := read_literal(op.result):
-        return constant
+    if leaf := _read_leaf(op.result):
+        return leaf
     operands = tuple(lookup(operand) for operand in op.operands)
     if name == "affine.apply":
         variables = [operand.affine for operand in operands if isinstance(operand, Index)]
         _require(len(variables) == len(operands))
-        return Index(_read_map(op.attributes["map"])[0].substitute(variables))
+        if (index := affine.apply_map(op.attributes["map"], variables)) is None:
+            raise _OtherFormError
+        return Index(index)
     dtype = dtype_of(op.result.type)
     if name == "arith.index_cast":
         _require(dtype == operands[0].dtype)

@@ -1,7 +1,7 @@
 """Scalar expressions: the bodies of linalg ops as immutable Python values.
 
 Operators pick the arith op from the operands' type, so `a / b` is divf, divsi or divui.
-A Python number beside an expression takes that expression's type.
+A Python number or an open extent beside an expression takes that expression's type.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from typing import TypeAlias
 import numpy as np
 
 from stepwell.dialects.builtin import BOOL, INT64, DType
+from stepwell.dialects.extents import Symbolic
 from stepwell.dialects.ir.affine import Affine
 from stepwell.dialects.ir.formats import is_narrow
 
@@ -176,6 +177,13 @@ class Apply(Expr):
         return replace(self, operands=children)
 
 
+def number(value: float, dtype: DType) -> Expr:
+    """A literal, or the value of an open extent."""
+    if isinstance(value, Symbolic):
+        return convert(Index(Affine.of(value)), dtype)
+    return Const(value, dtype)
+
+
 def apply(op: str, *operands: Operand) -> Expr:
     """Any op whose operands and result share one type, such as `apply("math.exp", x)`."""
     typed = _typed(*operands)
@@ -328,4 +336,4 @@ def _computable(dtype: DType) -> DType:
 
 def _typed(*operands: Operand) -> tuple[Expr, ...]:
     dtype = next(operand.dtype for operand in operands if isinstance(operand, Expr))
-    return tuple(o if isinstance(o, Expr) else Const(o, dtype) for o in operands)
+    return tuple(each if isinstance(each, Expr) else number(each, dtype) for each in operands)

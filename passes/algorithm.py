@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from mlir import ir
 
 from stepwell.dialects.builtin import set_attribute
+from stepwell.dialects.extents import spell
 from stepwell.dialects.ir.affine import Affine, Atom
 from stepwell.dialects.linalg import Generic
 
@@ -73,5 +74,5 @@ def _atom_text(atom: Atom) -> str:
 
 
 def _tuple_text(members: Iterable[int | str]) -> str:
-    texts = list(map(str, members))
+    texts = [each if isinstance(each, str) else spell(each) for each in members]
     return f"({', '.join(texts)}{',' * (len(texts) == 1)})"

@@ -1,21 +1,30 @@
 """`compile_with` and `emit`: a model's way through the stages."""
 
+import copy
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from stepwell.dialects.onnx.conversion.cuts import RunTimeValueError
+import onnx
+
+from stepwell.dialects.extents import OpenExtentError
+from stepwell.dialects.onnx.conversion.cuts import RegionValueError, RunTimeValueError
+from stepwell.dialects.onnx.loading.dimensions import Typical
+from stepwell.dialects.onnx.loading.editing import without_initializers
+from stepwell.dialects.onnx.loading.external import embed_external_data
 from stepwell.dialects.onnx.loading.models import Source, load_model
-from stepwell.dialects.onnx.loading.signature import OpenShapeError, Shapes, fed_inputs
+from stepwell.dialects.onnx.loading.signature import OpenShapeError, Shapes, Signature
 from stepwell.pipelines.backends.registry import backend_for, backend_type
 from stepwell.pipelines.driver.compilation import opened
 from stepwell.pipelines.driver.settings import Settings
 from stepwell.pipelines.driver.stages import print_stage
-from stepwell.pipelines.dynamic.open_model import ModelWithDefaults, OpenModel
+from stepwell.pipelines.dynamic.open_model import Interface, OpenModel, Variant
+from stepwell.pipelines.dynamic.specialized_model import SpecializedModel, UnfitInputError
 from stepwell.pipelines.manager.pipeline import Instrument, Pipeline
 from stepwell.pipelines.manager.saved_ir import is_saved_ir
 from stepwell.pipelines.manager.scripts import PipelineChoice
+from stepwell.runtime.errors import CompilerError, ModelError
 from stepwell.runtime.model import Model
 from stepwell.runtime.origin import name_for
 from stepwell.runtime.process.entries import enters_compiler
@@ -25,29 +34,66 @@ from stepwell.runtime.process.forks import forks_deferred
 @enters_compiler
 @forks_deferred()
 def compile_with(source: Source, settings: Settings, name: str | None = None) -> Model:
-    """One static program where the model and `settings.shapes` allow it, else an open model."""
+    """One program where the model and the target allow it, else one for each shape as it comes."""
     if is_saved_ir(source):
-        return _static_model(source, settings)
+        return _program(source, settings)
     # A script runs once, and a log is read once, however many programs there are.
-    pipeline = settings.pipeline_for(backend := settings.backend(), model := load_model(source))
+    pipeline = settings.pipeline_for(settings.backend(), model := load_model(source))
     settings = replace(settings, pipeline=pipeline, instruments=(), disabled=(), records=None)
-    open_model = functools.partial(
-        OpenModel, model, backend, pipeline, settings.shapes, settings.seed
-    )
+    usual, signature = _usual(model, settings), Signature(model.graph, settings.shapes or {})
+    usual.origin = usual.origin.named(name or name_for(source))
+    is_open = isinstance(usual, SpecializedModel) or usual._manifest.sizes
+    if not (is_open or signature.defaults):
+        return usual
+    described = signature if is_open else usual
+    interface = Interface(described.inputs, described.outputs, frozenset(signature.defaults))
+    kept = copy.deepcopy(model) if model is source else model
+    embed_external_data(kept)
+    return OpenModel(usual, interface, functools.partial(compile_variant, lambda: kept, settings))
+
+
+@enters_compiler
+@forks_deferred()
+def compile_variant(
+    load: Callable[[], onnx.ModelProto], settings: Settings, variant: Variant
+) -> Model:
+    model, backend = load(), settings.backend()
+    if variant.is_specialized or not backend.takes_open_extents:
+        return _specialized(model, settings, "a call's sizes are not as its program assumes")
+    ranks = {name: (None,) * rank for name, rank in variant.ranks}
+    shapes = {**(settings.shapes or {}), **ranks}
+    settings = replace(settings, shapes=shapes, trusts_names=variant.trusts_names)
     try:
-        static = _static_model(model, settings)
-    except (OpenShapeError, RunTimeValueError) as error:
-        backend.require_runnable()  # it cannot be saved, so it must run here
-        return open_model(unsaveable=str(error))
-    static.origin = static.origin.named(name or name_for(source))
-    if len(fed_inputs(model.graph)) == len(model.graph.input):
-        return static
-    return ModelWithDefaults(static, open_model())
+        return _usual(without_initializers(model, variant.fed_defaults), settings)
+    except ModelError as error:
+        raise UnfitInputError(str(error)) from None
 
 
-def _static_model(source: Source, settings: Settings) -> Model:
+def _usual(model: onnx.ModelProto, settings: Settings) -> Model:
+    try:
+        return _program(model, settings)
+    except (OpenShapeError, OpenExtentError, RunTimeValueError) as error:
+        return _specialized(model, settings, str(error))
+    except (RegionValueError, CompilerError) as error:
+        # A user's pass may have been written for fixed shapes alone.
+        passes = settings.pipeline_for(settings.backend()).steps
+        is_ours = isinstance(error, CompilerError) and all(p.is_built_in() for _, p in passes)
+        if is_ours or all(
+            spec.is_fixed for spec in Signature(model.graph, settings.shapes or {}).inputs
+        ):
+            raise
+        return _specialized(model, settings, str(error))
+
+
+def _program(source: Source, settings: Settings) -> Model:
     with opened(source, settings) as compilation:
         return compilation.build()
+
+
+def _specialized(model: onnx.ModelProto, settings: Settings, reason: str) -> Model:
+    (backend := settings.backend()).require_runnable()  # it cannot be saved, so it must run here
+    pipeline = settings.pipeline_for(backend)
+    return SpecializedModel(model, backend, pipeline, settings.shapes, settings.seed, reason)
 
 
 @enters_compiler
@@ -64,10 +110,11 @@ def emit(
     *,
     pipeline: PipelineChoice = None,
     instruments: Sequence[Instrument] = (),
+    typical: Typical | None = None,
 ) -> str:
     """The IR at a stage (imported, optimized, kernels, scheduled, llvm), or `asm` or `ptx`."""
     settings = Settings(target, opt_level, shapes, threads, precision, pipeline, instruments)
-    with opened(source, replace(settings, records=records)) as compilation:
+    with opened(source, replace(settings, records=records, typical=typical)) as compilation:
         return print_stage(compilation.module, compilation.pipeline, stage)
 
 

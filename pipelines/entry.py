@@ -17,6 +17,7 @@ from stepwell.runtime.process.forks import forks_deferred
 from stepwell.runtime.random_keys import require_seed
 
 if TYPE_CHECKING:
+    from stepwell.dialects.onnx.loading.dimensions import Typical
     from stepwell.dialects.onnx.loading.models import Source
     from stepwell.dialects.onnx.loading.signature import Shapes
     from stepwell.pipelines.manager.pipeline import Instrument
@@ -39,12 +40,13 @@ def compile(
     device: int = 0,
     weights: str | os.PathLike[str] | None = None,
     seed: int | None = None,
+    typical: Typical | None = None,
 ) -> Model:
     """Compile a model, ready to run.
 
     `source` is a path (.onnx, .onnxtxt, or the .mlir of a stage), bytes or an `onnx.ModelProto`.
-    `shapes` binds the open dimensions of inputs, or overrides declared ones. A model with a
-    dimension that stays open, or a shape that depends on data, compiles when it is called.
+    `shapes` binds the open dimensions of inputs, or overrides declared ones. On a CPU, one program
+    takes every size of those that stay open, and `typical` says which sizes to be fastest at.
     `threads` defaults to one for each usable core. `precision` (fp32, tf32 or fp16) and `device`
     are for CUDA targets. `records` is a tuning log. `weights` names the .npz file of saved IR, if
     it is not beside it. With a `seed`, random operators draw the same sequence in every process.
@@ -60,6 +62,7 @@ def compile(
         "instruments": instruments,
         "device": device,
         "weights": weights,
+        "typical": typical,
         "seed": require_seed(seed),
     }
     name = name_for(source)

@@ -85,7 +85,12 @@ def input_array(spec: TensorSpec, feed: Any, role: str = "input") -> Array:
             f"{role} {spec.name!r} has type {array.dtype}, but the model takes {spec.dtype}. "
             f"Convert it with .astype('{spec.dtype}')."
         )
-    if array.shape != spec.shape:
+    if spec.is_open and not _fits(array.shape, spec.shape):
+        raise InputError(
+            f"{role} {spec.name!r} has shape {list(array.shape)}, but the model takes {spec}. "
+            "Reshape it, or compile for its shape with shapes=."
+        )
+    if array.shape != spec.shape and not spec.is_open:
         raise InputError(
             f"{role} {spec.name!r} has shape {list(array.shape)}, but the model was compiled for "
             f"{list(spec.shape)}. Reshape it, or compile for its shape with shapes= or --shape."
@@ -93,6 +98,11 @@ def input_array(spec: TensorSpec, feed: Any, role: str = "input") -> Array:
     if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
         return array
     return np.array(array, spec.dtype, order="C")
+
+
+def _fits(shape: tuple[int, ...], declared: tuple[Any, ...]) -> bool:
+    pairs = zip(shape, declared, strict=False)
+    return len(shape) == len(declared) and all(a == b or isinstance(b, str) for a, b in pairs)
 
 
 def _is_saved_form(array: Array, dtype: np.dtype[Any]) -> bool:

@@ -18,7 +18,7 @@ _HUGE_PAGE = 2 << 20
 
 
 def round_up(size: int, multiple: int = ALIGNMENT) -> int:
-    return -(-size // multiple) * multiple
+    return (size + multiple - 1) // multiple * multiple
 
 
 def address_of(array: Array) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from stepwell.runtime.memory import Array
+from stepwell.runtime.sizes import OpenSizes
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,12 @@ class TensorSpec:
 
     name: str
     dtype: np.dtype[Any]
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]
+    """Numbers. In a compiled program, an open dimension is a name or a formula."""
+
+    @functools.cached_property
+    def is_open(self) -> bool:
+        return not all(isinstance(extent, int) for extent in self.shape)
 
     @property
     def size(self) -> int:
@@ -26,7 +32,7 @@ class TensorSpec:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def __str__(self) -> str:
-        return f"{self.dtype}{list(self.shape)}"
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
 
 RANDOM_KEY = TensorSpec("<random key>", np.dtype(np.uint64), (2,))
@@ -87,6 +93,8 @@ class Manifest:
     scratch: ScratchSize
     faults: tuple[str, ...]
     """What each status of `run` means, from status 1 on."""
+    sizes: OpenSizes | None = None
+    """None where all shapes are fixed. Otherwise a run says what it needs beyond `scratch`."""
 
     @functools.cached_property
     def fed_inputs(self) -> tuple[TensorSpec, ...]:

@@ -17,7 +17,7 @@ from stepwell.runtime.process.entries import import_native
 if TYPE_CHECKING:
     from stepwell.passes.base import Pass, Upstream
     from stepwell.pipelines.compiler import emit, standard_pipeline
-    from stepwell.pipelines.dynamic.open_model import RecompilationWarning
+    from stepwell.pipelines.dynamic.specialized_model import RecompilationWarning
     from stepwell.pipelines.entry import compile
     from stepwell.pipelines.manager.instruments import DumpIR, PrintIR, TimePasses
     from stepwell.pipelines.manager.pipeline import Instrument, Pipeline, Step
@@ -97,7 +97,7 @@ _HOMES = {
         ],
         "pipelines.ort_compat.session_options",
     ),
-    "RecompilationWarning": "pipelines.dynamic.open_model",
+    "RecompilationWarning": "pipelines.dynamic.specialized_model",
     **dict.fromkeys(["Pass", "Upstream"], "passes.base"),
     "compile": "pipelines.entry",
     **dict.fromkeys(["emit", "standard_pipeline"], "pipelines.compiler"),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from mlir import ir
 
 from stepwell.dialects.builtin import body, create, element_type, operations
-from stepwell.dialects.ir.memref import index_constant
+from stepwell.dialects.ir.sizes import index_value
 from stepwell.dialects.ir.tensor import Tensor, result_tensor
 
 _FETCHING = ["tensor.extract", "arith.index_cast", "tensor.extract"]
@@ -38,7 +38,7 @@ class Scatter:
     def build(self) -> Tensor:
         data, targets, updates, combine = self.data, self.targets, self.updates, self.combine
         index, element = ir.IndexType.get(), data.value.type.element_type
-        bounds = map(index_constant, (0, updates.size, 1))
+        bounds = map(index_value, (0, updates.size, 1))
         result = result_tensor("scf.for", [*bounds, data.value], data.shape, data.dtype, regions=1)
         block = result.value.owner.regions[0].blocks.append(index, data.value.type)
         position, current = block.arguments

@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 from stepwell.dialects.algorithms.toom_cook import MOST_POINTS, Conv1d
 from stepwell.dialects.builtin import FLOAT32, Shape
+from stepwell.dialects.extents import parse
 from stepwell.dialects.ir import affine
 from stepwell.dialects.ir.affine import Affine, ceil_div
 from stepwell.dialects.ir.tensor import Tensor
@@ -76,6 +77,12 @@ class WinogradLayer:
     """Features in one register tile. It divides `chunk`."""
     kernel: Shape = (3, 3)
     strides: Shape = (1, 1)
+
+    @staticmethod
+    def of(generic: Generic) -> WinogradLayer:
+        """The layer that one of its stages names."""
+        fields = generic.attributes[ATTRIBUTE].items()
+        return WinogradLayer(**{k: parse(v) if isinstance(v, str) else v for k, v in fields})  # type: ignore[arg-type]
 
     @functools.cached_property
     def axes(self) -> tuple[Conv1d, ...]:

@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 
 from stepwell.dialects.algorithms.toom_cook import Conv1d
 from stepwell.dialects.algorithms.winograd import WinogradLayer
+from stepwell.dialects.extents import is_open, least
 from stepwell.dialects.ir import affine
 from stepwell.dialects.ir.affine import Affine
 from stepwell.dialects.ir.tensor import Tensor
@@ -48,10 +49,11 @@ class Guard:
         _, rows, columns = self.layer.grid
         corner = (rows - 1) * down.step, (columns - 1) * across.step
         in_last_tile = {
-            (min(corner[0] + i, self.last_anchor[0]), min(corner[1] + j, self.last_anchor[1]))
+            (least(corner[0] + i, self.last_anchor[0]), least(corner[1] + j, self.last_anchor[1]))
             for i, j in anchors
         }
-        return anchors if len(in_last_tile) > 1 else [(_centre(down), _centre(across)), *anchors]
+        has_two = len(in_last_tile) > 1 and not is_open(*self.last_anchor)
+        return anchors if has_two else [(_centre(down), _centre(across)), *anchors]
 
     @property
     def last_anchor(self) -> tuple[int, int]:

@@ -1,19 +1,35 @@
-"""Affine index expressions, kept in one canonical form so that equal ones compare equal."""
+"""Affine index expressions, kept in one canonical form so that equal ones compare equal.
+
+Any factor, divisor or constant may be an open extent.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 from mlir import ir
 
+from stepwell.dialects.extents import (
+    Extent,
+    Symbolic,
+    as_extent,
+    exact_quotient,
+    is_open,
+    least,
+    most,
+    provably,
+    spell,
+    terms_of,
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Division:
-    """The quotient or the remainder of an expression and a positive constant."""
+    """The quotient or the remainder of an expression and a positive extent."""
 
     kind: Literal["floordiv", "mod"]
     numerator: Affine
@@ -27,7 +43,7 @@ class Division:
         return numerator // self.divisor if self.kind == "floordiv" else numerator % self.divisor
 
     def __str__(self) -> str:
-        return f"(({self.numerator}) {self.kind} {self.divisor})"
+        return _division_text(self, spell)
 
 
 Atom: TypeAlias = int | Division  # an int is the number of a loop
@@ -49,7 +65,7 @@ class Affine:
 
     @staticmethod
     def of(value: Affine | int) -> Affine:
-        return value if isinstance(value, Affine) else Affine((), int(value))
+        return value if isinstance(value, Affine) else Affine((), as_extent(value))
 
     @staticmethod
     def sum(scaled: Iterable[tuple[Affine, int]], constant: int = 0) -> Affine:
@@ -59,20 +75,20 @@ class Affine:
             constant += expression.constant * scale
             for atom, factor in expression.terms:
                 factors[atom] = factors.get(atom, 0) + factor * scale
-        terms = [(atom, int(factor)) for atom, factor in factors.items() if factor]
+        terms = [(atom, as_extent(factor)) for atom, factor in factors.items() if factor != 0]
         if len(terms) > 1:
             terms.sort(key=_term_order)
-        return Affine(tuple(terms), int(constant))
+        return Affine(tuple(terms), as_extent(constant))
 
     def __add__(self, other: Affine | int) -> Affine:
         if not isinstance(other, Affine):
-            return Affine(self.terms, self.constant + int(other))
+            return Affine(self.terms, self.constant + as_extent(other))
         if self.terms and other.terms:
             return Affine.sum([(self, 1), (other, 1)])
         return Affine(self.terms or other.terms, self.constant + other.constant)
 
     def __mul__(self, factor: int) -> Affine:
-        if not (factor := int(factor)):
+        if (factor := as_extent(factor)) == 0:
             return Affine()
         return Affine(tuple([(atom, n * factor) for atom, n in self.terms]), self.constant * factor)
 
@@ -86,28 +102,32 @@ class Affine:
 
     def __floordiv__(self, divisor: int) -> Affine:
         whole, rest = self._divide_out(divisor)
-        return whole + _atom(Division("floordiv", rest, int(divisor))) if rest.terms else whole
+        if not rest.terms:
+            return whole + rest.constant // divisor
+        return whole + _atom(Division("floordiv", rest, as_extent(divisor)))
 
     def __mod__(self, divisor: int) -> Affine:
         _, rest = self._divide_out(divisor)
         match rest.terms, rest.constant:
-            case (), _:
-                return rest
+            case (), constant:
+                return Affine.of(constant % divisor)
             case ((Division("mod", numerator, outer), 1),), 0 if outer % divisor == 0:
                 return numerator % divisor
-        return _atom(Division("mod", rest, int(divisor)))
+        return _atom(Division("mod", rest, as_extent(divisor)))
 
     def _divide_out(self, divisor: int) -> tuple[Affine, Affine]:
         """`whole` and `rest`, such that this expression is `whole * divisor + rest`."""
-        divisor = int(divisor)
+        divisor = as_extent(divisor)
         whole = tuple((a, factor // divisor) for a, factor in self.terms if factor % divisor == 0)
-        rest = tuple((a, factor) for a, factor in self.terms if factor % divisor)
+        rest = tuple((a, factor) for a, factor in self.terms if factor % divisor != 0)
+        if is_open(self.constant, divisor) and self.constant % divisor != 0:
+            return Affine(whole), Affine(rest, self.constant)
         return Affine(whole, self.constant // divisor), Affine(rest, self.constant % divisor)
 
     @property
     def bare_loop(self) -> int | None:
         """The loop, if this expression is that loop's variable and nothing else."""
-        if self.constant or len(self.terms) != 1:
+        if self.constant != 0 or len(self.terms) != 1:
             return None
         atom, factor = self.terms[0]
         return atom if factor == 1 and isinstance(atom, int) else None
@@ -129,7 +149,30 @@ class Affine:
     @property
     def common_factor(self) -> int:
         """A number that divides every value. 0 where the expression is 0."""
-        return math.gcd(self.constant, *(factor for _, factor in self.terms))
+        extents = self.constant, *(factor for _, factor in self.terms)
+        return math.gcd(*(number for each in extents for _, number in terms_of(each)))
+
+    @property
+    def open_extents(self) -> list[Extent]:
+        """Among its factors, divisors and constants."""
+        found = [self.constant]
+        for atom, factor in self.terms:
+            found.append(factor)
+            if isinstance(atom, Division):
+                found += [atom.divisor, *atom.numerator.open_extents]
+        return [each for each in found if isinstance(each, Symbolic)]
+
+    def map_extents(self, function: Callable[[Extent], Extent]) -> Affine:
+        """With `function` of each factor, divisor and constant."""
+
+        def mapped(atom: Atom) -> Affine:
+            if isinstance(atom, int):
+                return _atom(atom)
+            division = replace(atom, divisor=most(1, function(atom.divisor)))
+            return division.of(atom.numerator.map_extents(function))
+
+        scaled = [(mapped(atom), function(factor)) for atom, factor in self.terms]
+        return Affine.sum(scaled, function(self.constant))
 
     def is_aligned(self, loop_number: int, width: int) -> bool:
         """Whether each `width` steps of the loop give consecutive values from a multiple of it."""
@@ -157,8 +200,12 @@ class Affine:
         """Inclusive bounds on the value while each loop n runs through `range(extents[n])`."""
         low = high = self.constant
         for atom, factor in self.terms:
-            ends = [end * factor for end in _atom_bounds(atom, extents)]
-            low, high = low + min(ends), high + max(ends)
+            first, last = (end * factor for end in _atom_bounds(atom, extents))
+            if provably(factor <= 0):
+                first, last = last, first
+            elif not provably(factor >= 0):
+                first, last = least(first, last), most(first, last)
+            low, high = low + first, high + last
         return low, high
 
     def simplify(self, extents: Sequence[int]) -> Affine:
@@ -178,11 +225,7 @@ class Affine:
         return Affine.sum([(simplified(atom), n) for atom, n in self.terms], self.constant)
 
     def __str__(self) -> str:
-        parts = [
-            (f"d{atom}" if isinstance(atom, int) else str(atom)) + f" * {factor}" * (factor != 1)
-            for atom, factor in self.terms
-        ]
-        return " + ".join([*parts, str(self.constant)] if self.constant or not parts else parts)
+        return _text(self, spell)
 
 
 @functools.cache
@@ -214,20 +257,37 @@ def delinearize(position: Affine, extents: Sequence[int]) -> list[Affine]:
 
 
 def map_attribute(loop_count: int, results: Sequence[Affine]) -> ir.Attribute:
+    """It has a symbol for each of `map_symbols`."""
+    names = {extent: f"s{number}" for number, extent in enumerate(map_symbols(results))}
     variables = ", ".join(f"d{number}" for number in range(loop_count))
-    return ir.Attribute.parse(f"affine_map<({variables}) -> ({', '.join(map(str, results))})>")
+    formulas = ", ".join(_text(each, lambda n: names.get(n) or str(n)) for each in results)
+    return ir.Attribute.parse(
+        f"affine_map<({variables})[{', '.join(names.values())}] -> ({formulas})>"
+    )
+
+
+def map_symbols(results: Sequence[Affine]) -> list[Extent]:
+    return list(dict.fromkeys(extent for each in results for extent in each.open_extents))
 
 
 def read_map(attribute: ir.Attribute) -> tuple[Affine, ...] | None:
     """The results of an affine map; None where it has symbols or is not quasi-affine."""
-    return _read_text(str(attribute))
+    return _read_text(str(attribute), None)
+
+
+def apply_map(attribute: ir.Attribute, operands: Sequence[Affine]) -> Affine | None:
+    """What affine.apply makes of `operands`; None where that is not quasi-affine."""
+    results = _read_text(str(attribute), tuple(operands))
+    return results[0] if results else None
 
 
 @functools.lru_cache(maxsize=4096)
-def _read_text(text: str) -> tuple[Affine, ...] | None:
+def _read_text(text: str, operands: tuple[Affine, ...] | None) -> tuple[Affine, ...] | None:
     """A model has few distinct maps, and each pass reads them all again."""
+    parsed = ir.AffineMapAttr(ir.Attribute.parse(text)).value
+    values = loops(parsed.n_dims) if operands is None else operands
     try:
-        return tuple(map(_read, ir.AffineMapAttr(ir.Attribute.parse(text)).value.results))
+        return tuple(_read(each, values, values[parsed.n_dims :]) for each in parsed.results)
     except _NotAffineError:
         return None
 
@@ -236,26 +296,39 @@ class _NotAffineError(Exception):
     pass
 
 
-def _read(expression: ir.AffineExpr) -> Affine:
+def _read(expression: ir.AffineExpr, dims: Sequence[Affine], symbols: Sequence[Affine]) -> Affine:
     if isinstance(expression, ir.AffineDimExpr):
-        return loop(expression.position)
+        return dims[int(expression.position)]
     if isinstance(expression, ir.AffineConstantExpr):
         return Affine.of(expression.value)
     if isinstance(expression, ir.AffineSymbolExpr):
-        raise _NotAffineError
-    left, right = _read(expression.lhs), _read(expression.rhs)
+        if expression.position >= len(symbols):
+            raise _NotAffineError
+        return symbols[int(expression.position)]
+    left, right = (_read(side, dims, symbols) for side in (expression.lhs, expression.rhs))
     if isinstance(expression, ir.AffineAddExpr):
         return left + right
-    if right.terms:
-        raise _NotAffineError
-    if isinstance(expression, ir.AffineMulExpr):
-        return left * right.constant
-    if right.constant <= 0:
+    if isinstance(expression, ir.AffineMulExpr) and not (left.terms and right.terms):
+        return right * left.constant if right.terms else left * right.constant
+    if right.terms or provably(right.constant <= 0):
         raise _NotAffineError
     if isinstance(expression, ir.AffineModExpr):
         return left % right.constant
     rounding = right.constant - 1 if isinstance(expression, ir.AffineCeilDivExpr) else 0
     return (left + rounding) // right.constant
+
+
+def _text(index: Affine, number: Callable[[Extent], str]) -> str:
+    parts = [
+        (f"d{atom}" if isinstance(atom, int) else _division_text(atom, number))
+        + f" * {number(factor)}" * (factor != 1)
+        for atom, factor in index.terms
+    ]
+    return " + ".join(parts if parts and index.constant == 0 else [*parts, number(index.constant)])
+
+
+def _division_text(division: Division, number: Callable[[Extent], str]) -> str:
+    return f"(({_text(division.numerator, number)}) {division.kind} {number(division.divisor)})"
 
 
 def _atom(atom: Atom) -> Affine:
@@ -272,11 +345,13 @@ def _atom_bounds(atom: Atom, extents: Sequence[int]) -> tuple[int, int]:
         return 0, extents[atom] - 1
     low, high = atom.numerator.bounds(extents)
     if atom.kind == "floordiv":
-        return low // atom.divisor, high // atom.divisor
+        # Whoever divides `n * size - 1` by an open `size` knows that it is not 0.
+        whole = exact_quotient(high + 1, atom.divisor) if is_open(atom.divisor) else None
+        return low // atom.divisor, high // atom.divisor if whole is None else whole - 1
     if low // atom.divisor == high // atom.divisor:
         return low % atom.divisor, high % atom.divisor
     return 0, atom.divisor - 1
 
 
 def ceil_div(numerator: int, denominator: int) -> int:
-    return -(-numerator // denominator)
+    return (numerator + denominator - 1) // denominator

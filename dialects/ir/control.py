@@ -25,10 +25,11 @@ from stepwell.dialects.builtin import (
     set_attribute,
     to_attribute,
 )
+from stepwell.dialects.extents import Extent
 from stepwell.dialects.ir import affine
 from stepwell.dialects.ir.affine import Affine
-from stepwell.dialects.ir.memref import index_constant
-from stepwell.dialects.ir.tensor import Tensor, box_attributes, literal, read_box, segments
+from stepwell.dialects.ir.sizes import DYNAMIC, index_value, ranked_type, read_extent
+from stepwell.dialects.ir.tensor import Tensor, boxed, literal, segments
 from stepwell.dialects.scalar import INTEGER_PREDICATES, Const
 
 IF, FOR, WHILE = "scf.if", "scf.for", "scf.while"
@@ -96,7 +97,7 @@ def _condition(flag: ir.Value) -> ir.Value:
     """Whether a byte, in a scalar tensor or in a memref, is set."""
     byte = [element_type(INT8)]
     if isinstance(flag.type, ir.MemRefType):
-        read = _marked("memref.load", [flag, index_constant(0)], byte)
+        read = _marked("memref.load", [flag, index_value(0)], byte)
     else:
         read = _marked("tensor.extract", [flag], byte)
     operands, differs = [read.result, literal(Const(0, INT8))], INTEGER_PREDICATES.index("ne")
@@ -110,9 +111,9 @@ def if_op(flag: ir.Value, results: Sequence[ir.Type] = ()) -> ir.Operation:
     return _marked(IF, [_condition(flag)], results, regions=2)
 
 
-def for_op(count: int, initial: Sequence[ir.Value] = ()) -> ir.Operation:
+def for_op(count: Extent, initial: Sequence[ir.Value] = ()) -> ir.Operation:
     """The caller gives the region its block, whose first argument is the index."""
-    bounds = map(index_constant, (0, count, 1))
+    bounds = map(index_value, (0, count, 1))
     return _marked(FOR, [*bounds, *initial], [value.type for value in initial], regions=1)
 
 
@@ -142,9 +143,10 @@ def index_of(formula: Affine, indices: Sequence[ir.Value]) -> ir.Value:
     if formula.bare_loop is not None:
         return indices[formula.bare_loop]
     if not formula.terms:
-        return index_constant(formula.constant)
+        return index_value(formula.constant)
     attribute = affine.map_attribute(len(indices), [formula])
-    return _marked("affine.apply", indices, [ir.IndexType.get()], map=attribute).result
+    operands = [*indices, *map(index_value, affine.map_symbols([formula]))]
+    return _marked("affine.apply", operands, [ir.IndexType.get()], map=attribute).result
 
 
 # Reading
@@ -181,15 +183,16 @@ def read_index(value: ir.Value) -> Affine:
     """As a formula whose variable n is the index of the for loop that is n deep."""
     if (op := producer(value)) is None:
         return affine.loop(len(loops_around(value.owner.owner.operation)))
-    if op.name == "arith.constant":
-        return Affine.of(op.attributes["value"].value)
-    (formula,) = affine.read_map(op.attributes["map"]) or ()
-    return formula.substitute([read_index(operand) for operand in op.operands])
+    if (extent := read_extent(value)) is not None:
+        return Affine.of(extent)
+    formula = affine.apply_map(op.attributes["map"], list(map(read_index, op.operands)))
+    assert formula is not None
+    return formula
 
 
 def read_view(view: ir.Value) -> tuple[ir.Value, Affine]:
     """The array of bytes that a planned operand is in, and its offset, which loops may move."""
-    block, offset = view.owner.operands
+    block, offset, *_ = view.owner.operands
     return block, read_index(offset)
 
 
@@ -237,8 +240,8 @@ class Row:
     def _of(op: ir.Operation | None, name: str) -> Row | None:
         if op is None or op.name != name or not is_marked(op):
             return None
-        *_, sequence, index = op.operands
-        axis = read_box(op)[0].index(ir.ShapedType.get_dynamic_stride_or_offset())
+        sequence, index, *_ = list(op.operands)[name == "tensor.insert_slice" :]
+        axis = list(op.attributes["static_offsets"]).index(DYNAMIC)
         return Row(Tensor.of(sequence), axis, index)
 
     @property
@@ -247,7 +250,7 @@ class Row:
 
     def read(self) -> Tensor:
         element = self.sequence.value.type.element_type
-        result = ir.RankedTensorType.get(list(self.shape), element)
+        result = ranked_type(self.shape, element)
         op = self._build("tensor.extract_slice", [self.sequence.value], result)
         return Tensor(op.result, self.shape, self.sequence.dtype)
 
@@ -257,7 +260,7 @@ class Row:
 
     def _build(self, name: str, tensors: list[ir.Value], result: ir.Type) -> ir.Operation:
         offsets = [0] * self.sequence.rank
-        offsets[self.axis] = ir.ShapedType.get_dynamic_stride_or_offset()
-        attributes = box_attributes(offsets, self.shape, [1] * len(offsets))
-        attributes["operandSegmentSizes"] = segments(*[1] * len(tensors), 1, 0, 0)
-        return _marked(name, [*tensors, self.index], [result], 0, **attributes)
+        offsets[self.axis] = DYNAMIC
+        sizes, attributes = boxed([], offsets, self.shape, [1] * len(offsets))
+        attributes["operandSegmentSizes"] = segments(*[1] * len(tensors), 1, len(sizes), 0)
+        return _marked(name, [*tensors, self.index, *sizes], [result], 0, **attributes)

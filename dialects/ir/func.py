@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from mlir import ir
 
 from stepwell.dialects.builtin import (
+    Shape,
     body,
     create,
     get_attribute,
@@ -16,7 +19,9 @@ from stepwell.dialects.builtin import (
     operations,
     set_attribute,
 )
+from stepwell.dialects.extents import Extent, is_open, parse
 from stepwell.dialects.ir import control
+from stepwell.dialects.ir.sizes import FORMULA, Requirement
 from stepwell.runtime.errors import UsageError
 
 MAIN, PREPARE = "main", "prepare"
@@ -33,6 +38,8 @@ COPIED = (
     "stepwell.copied"  # on the weights blob: the name, offset and size of each raw weight in it
 )
 
+ARENA = "stepwell.arena"  # on an open scratch: the symbol of its size in each stage
+IN_ARENA = "stepwell.in_arena"  # on an output whose size is computed: its offset in the scratch
 NODES = "stepwell.nodes"  # on a call: the ONNX nodes that it computes
 ALLOCATION = "stepwell.allocation"  # on a view: a number that parts of one tensor share
 SCHEDULE = "stepwell.schedule"  # on a kernel: every choice that its emitter needs
@@ -105,6 +112,11 @@ class Function:
     def result_roles(self) -> list[Roles]:
         return list(get_attribute(self.op, "res_attrs", [{}] * len(self.results)))
 
+    @property
+    def symbols(self) -> list[Extent]:
+        """Those that a kernel on buffers takes, after its buffers."""
+        return [parse(role[FORMULA]) for role in self.argument_roles if FORMULA in role]
+
     def rename(self, name: str) -> None:
         set_attribute(self.op, "sym_name", name)
 
@@ -137,6 +149,30 @@ class Function:
                 self.block.erase_argument(position)
                 del roles[position]
         self.update_signature(roles)
+
+
+def is_function(op: ir.Operation) -> bool:
+    return bool(op.name == "func.func")
+
+
+def shape_in(role: Roles) -> Shape:
+    """Of a planned entry point's input or output."""
+    return tuple(parse(each) if isinstance(each, str) else each for each in role[SHAPE])
+
+
+def bytes_in(role: Roles) -> Extent:
+    return math.prod(shape_in(role)) * np.dtype(role[DTYPE]).itemsize
+
+
+def input_symbols(main: Function) -> list[str]:
+    """Of a planned @main, in the order of the table of sizes."""
+    shapes = (shape_in(role) for role in main.argument_roles if INPUT in role)
+    return list(dict.fromkeys(repr(n) for shape in shapes for n in shape if is_open(n)))
+
+
+def requirements(main: Function) -> list[Requirement]:
+    """Their statuses follow those of the faults that kernels find, and one for overflow follows."""
+    return list(dict.fromkeys(filter(None, map(Requirement.of, main.graph_operations))))
 
 
 def functions(module: ir.Module) -> dict[str, Function]:

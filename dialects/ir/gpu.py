@@ -24,6 +24,7 @@ from stepwell.dialects.builtin import (
 from stepwell.dialects.ir import memref
 from stepwell.dialects.ir.affine import Affine, ceil_div, delinearize
 from stepwell.dialects.ir.func import Function
+from stepwell.dialects.ir.sizes import index_value
 from stepwell.dialects.ir.vector import Builder, resized
 from stepwell.dialects.scalar import Const
 from stepwell.dialects.targets.device import PIECE_BYTES, WARP
@@ -140,7 +141,8 @@ class DeviceBuilder(Builder):
     def shared_buffer(self, length: int, dtype: DType, byte_offset: int = 0) -> ir.Value:
         """A part of the block's shared memory. Its offset must be a multiple of 16."""
         result = ir.MemRefType.get([length], element_type(dtype), memory_space=_shared_space())
-        view = memref.view(self._shared_memory(), byte_offset, result)
+        offset = index_value(byte_offset)
+        view = create("memref.view", [self._shared_memory(), offset], [result]).result
         self._shared_views.add(view)
         return view
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
 from stepwell.dialects.builtin import Shape
+from stepwell.dialects.extents import Extent, Symbolic, exceeds_one
 from stepwell.dialects.ir.tensor import reshape_groups
 
 Order: TypeAlias = tuple[int, ...]
@@ -30,7 +31,12 @@ def moved_last(axis: int, rank: int) -> Order:
 
 
 def row_major_strides(shape: Shape) -> Shape:
-    return tuple(math.prod(max(1, n) for n in shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple(math.prod(map(_not_zero, shape[axis + 1 :])) for axis in range(len(shape)))
+
+
+def _not_zero(extent: Extent) -> Extent:
+    """Where an open extent is 0, no element is reached, whatever the strides are."""
+    return extent if isinstance(extent, Symbolic) else max(1, extent)
 
 
 @dataclass(frozen=True)
@@ -47,7 +53,7 @@ class Strided:
         for axis in reversed(range(len(strides))):
             if self.shape[axis] == 1:
                 strides[axis] = packed
-            packed = strides[axis] * max(1, self.shape[axis])
+            packed = strides[axis] * _not_zero(self.shape[axis])
         object.__setattr__(self, "strides", tuple(strides))
 
     @staticmethod
@@ -70,9 +76,11 @@ class Strided:
 
     def reshaped(self, shape: Shape) -> Strided | None:
         """The same memory under another shape; None where merged axes have gaps between them."""
+        if self.is_contiguous:
+            return Strided.contiguous(shape)
         strides = [1] * len(shape)
         for old, new in reshape_groups(self.shape, shape):
-            real = [axis for axis in old if self.shape[axis] > 1] or old
+            real = [axis for axis in old if exceeds_one(self.shape[axis])] or old
             step = self.strides[real[-1]]
             packed = row_major_strides(tuple(self.shape[axis] for axis in real))
             if [self.strides[axis] for axis in real] != [stride * step for stride in packed]:

@@ -12,7 +12,8 @@ from stepwell.dialects.builtin import (
     to_attribute,
 )
 from stepwell.dialects.ir.layout import Strided
-from stepwell.dialects.ir.tensor import box_attributes, read_box, segments, tensor_type
+from stepwell.dialects.ir.sizes import dynamic_parts, static_parts
+from stepwell.dialects.ir.tensor import boxed, read_box, tensor_type
 
 ALIGNED = "llvm.align"  # on a kernel's argument: a number of bytes that divides its address
 
@@ -24,16 +25,11 @@ def alignment_of(argument: ir.Value) -> int:
 
 
 def flat_type(length: int, dtype: DType) -> ir.Type:
-    return ir.MemRefType.get([length], element_type(dtype))
+    return ir.MemRefType.get(static_parts([length]), element_type(dtype))
 
 
 def bytes_type(size: int) -> ir.Type:
-    return ir.MemRefType.get([size], ir.IntegerType.get_signless(8))
-
-
-def index_constant(value: int) -> ir.Value:
-    index = ir.IndexType.get()
-    return create("arith.constant", [], [index], value=ir.IntegerAttr.get(index, value)).result
+    return ir.MemRefType.get(static_parts([size]), ir.IntegerType.get_signless(8))
 
 
 def define_global(name: str, buffer_type: ir.Type, content: ir.Attribute) -> None:
@@ -59,27 +55,27 @@ def get_global(name: str, buffer_type: ir.Type) -> ir.Value:
     return ir.Operation.create("memref.get_global", [buffer_type], [], attributes).result
 
 
-def view(block: ir.Value, byte_offset: int, result: ir.Type) -> ir.Value:
-    """A part of an array of bytes, as a memref of type `result`."""
-    return create("memref.view", [block, index_constant(byte_offset)], [result]).result
+def view(block: ir.Value, byte_offset: ir.Value, shape: Shape, element: ir.Type) -> ir.Operation:
+    """A part of an array of bytes, as a contiguous memref."""
+    result = ir.MemRefType.get(static_parts(shape), element)
+    return create("memref.view", [block, byte_offset, *dynamic_parts(shape)], [result])
 
 
 def with_strides(flat: ir.Value, layout: Strided, offset: int = 0) -> ir.Value:
-    shape, strides = list(layout.shape), list(layout.strides)
-    plain = layout.is_contiguous and not offset
-    attribute = None if plain else ir.StridedLayoutAttr.get(offset, strides)
+    (start,), shape, strides = map(static_parts, ([offset], layout.shape, layout.strides))
+    plain = layout.is_contiguous and offset == 0
+    attribute = None if plain else ir.StridedLayoutAttr.get(start, strides)
     result = ir.MemRefType.get(shape, flat.type.element_type, attribute)
-    attributes = box_attributes([offset], shape, strides)
-    attributes["operandSegmentSizes"] = segments(1, 0, 0, 0)
-    return create("memref.reinterpret_cast", [flat], [result], 0, **attributes).result
+    operands, attributes = boxed([flat], [offset], layout.shape, layout.strides)
+    return create("memref.reinterpret_cast", operands, [result], 0, **attributes).result
 
 
 def read_strides(value: ir.Value) -> tuple[ir.Value, Strided, int] | None:
     """The arguments of `with_strides`, if that made `value`."""
     op = producer(value)
-    if op is None or op.name != "memref.reinterpret_cast" or len(op.operands) != 1:
+    if op is None or op.name != "memref.reinterpret_cast" or not (box := read_box(op, 1)):
         return None
-    (offset,), shape, strides = read_box(op)
+    (offset,), shape, strides = box
     return op.operands[0], Strided(shape, strides), offset
 
 

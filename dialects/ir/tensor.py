@@ -25,17 +25,26 @@ from stepwell.dialects.builtin import (
     stored_dtype,
     to_attribute,
 )
+from stepwell.dialects.extents import Extent, as_extent, exceeds_one, hint, is_open, provably
 from stepwell.dialects.ir.affine import Affine, loop
 from stepwell.dialects.ir.casts import cast
+from stepwell.dialects.ir.sizes import (
+    dynamic_parts,
+    ranked_type,
+    read_parts,
+    shape_of,
+    static_parts,
+)
 from stepwell.dialects.scalar import Const, Expr, Index
 from stepwell.runtime.memory import Array
 
 Subscript: TypeAlias = Affine | int | Expr
+_RESHAPES = ("tensor.collapse_shape", "tensor.expand_shape", "tensor.cast")
 
 
 @dataclass(frozen=True)
 class Tensor:
-    """An SSA tensor of static shape. Subscripting it gives a scalar expression."""
+    """An SSA tensor of known rank. Subscripting it gives a scalar expression."""
 
     value: ir.Value
     shape: Shape = field(compare=False)
@@ -43,7 +52,7 @@ class Tensor:
 
     @staticmethod
     def of(value: ir.Value) -> Tensor:
-        return Tensor(value, tuple(value.type.shape), dtype_of(value.type.element_type))
+        return Tensor(value, shape_of(value.type), dtype_of(value.type.element_type))
 
     @property
     def rank(self) -> int:
@@ -52,6 +61,11 @@ class Tensor:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_empty(self) -> bool:
+        """At every size. One with open extents may still be empty in some call."""
+        return 0 in self.shape
 
     @property
     def producer(self) -> ir.Operation | None:
@@ -101,9 +115,9 @@ class Load(Expr):
 
 
 def tensor_type(shape: Sequence[int], dtype: DType) -> ir.Type:
-    if math.prod(max(extent, 1) for extent in shape) >= 1 << 63:
+    if math.prod(max(extent, 1) for extent in static_parts(shape)) >= 1 << 63:
         raise OverflowError(f"shape {list(shape)} is past 64 bits")
-    return ir.RankedTensorType.get(list(shape), element_type(stored_dtype(dtype)))
+    return ranked_type(shape, element_type(stored_dtype(dtype)))
 
 
 def result_tensor(
@@ -115,13 +129,13 @@ def result_tensor(
     **attributes: ir.Attribute,
 ) -> Tensor:
     """The result of a new op that makes one tensor."""
-    shape = tuple(map(int, shape))
+    shape = tuple(map(as_extent, shape))
     op = create(name, operands, [tensor_type(shape, dtype)], regions, **attributes)
     return Tensor(op.result, shape, dtype)
 
 
 def empty(shape: Sequence[int], dtype: DType) -> Tensor:
-    return result_tensor("tensor.empty", [], shape, dtype)
+    return result_tensor("tensor.empty", dynamic_parts(shape), shape, dtype)
 
 
 def stored(constant: Const) -> Const:
@@ -142,7 +156,7 @@ def read_literal(value: ir.Value) -> Const | None:
 
 def filled(shape: Sequence[int], constant: Const) -> Tensor:
     blank = empty(shape, constant.dtype)
-    return result_of(fill_op(stored(constant), blank.value), blank) if blank.size else blank
+    return blank if blank.is_empty else result_of(fill_op(stored(constant), blank.value), blank)
 
 
 def fill_op(constant: Const, destination: ir.Value) -> ir.Operation:
@@ -184,7 +198,7 @@ def segments(*sizes: int) -> ir.Attribute:
 
 
 def integers(values: Sequence[int]) -> ir.Attribute:
-    return ir.DenseI64ArrayAttr.get([int(value) for value in values])
+    return ir.DenseI64ArrayAttr.get(static_parts(values))
 
 
 def box_attributes(
@@ -195,11 +209,24 @@ def box_attributes(
     return {name: integers(values) for name, values in listed.items()}
 
 
-def read_box(op: ir.Operation) -> tuple[Shape, Shape, Shape]:
+def boxed(
+    leading: Sequence[ir.Value], *box: Sequence[Extent]
+) -> tuple[list[ir.Value], dict[str, ir.Attribute]]:
+    """The operands and attributes of such an op, from its offsets, sizes and strides."""
+    counts = segments(*[1] * len(leading), *map(_open_count, box))
+    return [*leading, *dynamic_parts(*box)], box_attributes(*box) | {"operandSegmentSizes": counts}
+
+
+def read_box(op: ir.Operation, leading: int) -> tuple[Shape, Shape, Shape] | None:
+    """The inverse of `boxed`. None where an operand is no extent."""
+    rest = list(op.operands)[leading:]
     offsets, sizes, strides = (
-        tuple(op.attributes[f"static_{part}"]) for part in ("offsets", "sizes", "strides")
+        read_parts(op.attributes[f"static_{part}"], rest)
+        for part in ("offsets", "sizes", "strides")
     )
-    return offsets, sizes, strides
+    return (
+        None if offsets is None or sizes is None or strides is None else (offsets, sizes, strides)
+    )
 
 
 @dataclass(frozen=True)
@@ -213,11 +240,11 @@ class Pad:
 
     @staticmethod
     def of(op: ir.Operation | None) -> Pad | None:
-        if op is None or op.name != "tensor.pad" or len(op.operands) != 1:
+        if op is None or op.name != "tensor.pad":
             return None
-        fill = read_literal(operations(body(op))[-1].operands[0])
-        low, high = tuple(op.attributes["static_low"]), tuple(op.attributes["static_high"])
-        return Pad(Tensor.of(op.operands[0]), low, high, fill) if fill else None
+        fill, (source, *rest) = read_literal(operations(body(op))[-1].operands[0]), op.operands
+        low, high = (read_parts(op.attributes[f"static_{side}"], rest) for side in ("low", "high"))
+        return Pad(Tensor.of(source), low, high, fill) if fill and low and high else None
 
     @property
     def shape(self) -> Shape:
@@ -225,19 +252,19 @@ class Pad:
 
     def build(self) -> Tensor:
         source = self.source
-        if not any(self.low + self.high):
+        if all(amount == 0 for amount in self.low + self.high):
             return source
-        if not source.size:
+        if source.is_empty:
             return filled(self.shape, self.fill)
         padded = result_tensor(
             "tensor.pad",
-            [source.value],
+            [source.value, *dynamic_parts(self.low, self.high)],
             self.shape,
             source.dtype,
             regions=1,
             static_low=integers(self.low),
             static_high=integers(self.high),
-            operandSegmentSizes=segments(1, 0, 0),
+            operandSegmentSizes=segments(1, *map(_open_count, (self.low, self.high))),
         )
         region = padded.value.owner.regions[0]
         with ir.InsertionPoint(region.blocks.append(*[ir.IndexType.get()] * source.rank)):
@@ -256,11 +283,11 @@ class Slice:
 
     @staticmethod
     def of(op: ir.Operation | None) -> Slice | None:
-        if op is None or op.name != "tensor.extract_slice" or len(op.operands) != 1:
+        if op is None or op.name != "tensor.extract_slice" or not (box := read_box(op, 1)):
             return None
-        view = Slice(Tensor.of(op.operands[0]), *read_box(op))
+        view = Slice(Tensor.of(op.operands[0]), *box)
         keeps_rank = view.shape == Tensor.of(op.result).shape
-        return view if keeps_rank and all(step > 0 for step in view.steps) else None
+        return view if keeps_rank and all(provably(step > 0) for step in view.steps) else None
 
     def build(self) -> Tensor:
         source = self.source
@@ -268,10 +295,10 @@ class Slice:
             return source
         if 0 in self.shape:
             return empty(self.shape, source.dtype)
-        steps = [step if size > 1 else 1 for step, size in zip(self.steps, self.shape, strict=True)]
-        attributes = box_attributes(self.starts, self.shape, steps)
-        attributes["operandSegmentSizes"] = segments(1, 0, 0, 0)
-        operands = [source.value]
+        steps = [
+            n if exceeds_one(size) else 1 for n, size in zip(self.steps, self.shape, strict=True)
+        ]
+        operands, attributes = boxed([source.value], self.starts, self.shape, steps)
         return result_tensor(
             "tensor.extract_slice", operands, self.shape, source.dtype, 0, **attributes
         )
@@ -288,24 +315,24 @@ class Spread:
 
     @staticmethod
     def of(op: ir.Operation | None) -> Spread | None:
-        if op is None or op.name != "tensor.insert_slice" or len(op.operands) != 2:
+        if op is None or op.name != "tensor.insert_slice" or not (box := read_box(op, 2)):
             return None
-        source, zeros = (Tensor.of(operand) for operand in op.operands)
-        starts, sizes, steps = read_box(op)
+        source, zeros = (Tensor.of(op.operands[n]) for n in range(2))
+        starts, sizes, steps = box
         if sizes != source.shape or fill_value(zeros) != Const(0, zeros.dtype):
             return None
         return Spread(source, starts, zeros.shape, steps)
 
     def build(self) -> Tensor:
         source, zero = self.source, Const(0, self.source.dtype)
-        if not source.size:
+        if source.is_empty:
             return filled(self.shape, zero)
         if all(step == 1 for step in self.steps):
-            high = np.subtract(self.shape, self.starts) - source.shape
-            return Pad(source, self.starts, tuple(high.tolist()), zero).build()
-        attributes = box_attributes(self.starts, source.shape, self.steps)
-        attributes["operandSegmentSizes"] = segments(1, 1, 0, 0, 0)
-        operands = [source.value, filled(self.shape, zero).value]
+            rows = zip(self.shape, self.starts, source.shape, strict=True)
+            high = tuple(whole - start - own for whole, start, own in rows)
+            return Pad(source, self.starts, high, zero).build()
+        tensors = [source.value, filled(self.shape, zero).value]
+        operands, attributes = boxed(tensors, self.starts, source.shape, self.steps)
         return result_tensor(
             "tensor.insert_slice", operands, self.shape, source.dtype, 0, **attributes
         )
@@ -328,7 +355,7 @@ class Concat:
         return (*first[: self.axis], joined, *first[self.axis + 1 :])
 
     def build(self) -> Tensor:
-        parts, dtype = [source for source in self.sources if source.size], self.sources[0].dtype
+        parts, dtype = [each for each in self.sources if not each.is_empty], self.sources[0].dtype
         if len(parts) <= 1:
             return parts[0] if parts else empty(self.shape, dtype)
         operands = [part.value for part in parts]
@@ -338,14 +365,17 @@ class Concat:
 
 @dataclass(frozen=True)
 class Reshape:
-    """The same elements in the same order: a collapse_shape, an expand_shape, or one of each."""
+    """The same elements in the same order: a collapse_shape, an expand_shape, or one of each.
+
+    A cast goes between them where only the model's requirements make the two sizes equal.
+    """
 
     source: Tensor
     shape: Shape
 
     @staticmethod
     def of(op: ir.Operation | None) -> Reshape | None:
-        if op is None or op.name not in ("tensor.collapse_shape", "tensor.expand_shape"):
+        if op is None or op.name not in _RESHAPES:
             return None
         return Reshape(Tensor.of(op.operands[0]), Tensor.of(op.result).shape)
 
@@ -353,8 +383,10 @@ class Reshape:
         source, dtype = self.source, self.source.dtype
         if self.shape == source.shape:
             return source
-        if not source.size:
+        if source.is_empty or 0 in self.shape:
             return empty(self.shape, dtype)
+        if not (source.shape and self.shape) and is_open(*source.shape, *self.shape):
+            return reshape(reshape(source, (1,)), self.shape)
         groups = reshape_groups(source.shape, self.shape)
         merged = tuple(math.prod(source.shape[axis] for axis in old) for old, _ in groups)
         if merged != source.shape:
@@ -363,11 +395,14 @@ class Reshape:
             source = result_tensor(
                 "tensor.collapse_shape", operands, merged, dtype, reassociation=axes
             )
-        if merged == self.shape:
+        wanted = tuple(math.prod(self.shape[axis] for axis in new) for _, new in groups)
+        if wanted != merged:
+            source = result_tensor("tensor.cast", [source.value], wanted, dtype)
+        if wanted == self.shape:
             return source
         return result_tensor(
             "tensor.expand_shape",
-            [source.value],
+            [source.value, *dynamic_parts(self.shape)],
             self.shape,
             dtype,
             reassociation=to_attribute([new for _, new in groups]),
@@ -382,16 +417,30 @@ def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
     while i < len(old) and j < len(new):
         first_old, first_new, i, j = i, j, i + 1, j + 1
         while (left := math.prod(old[first_old:i])) != (right := math.prod(new[first_new:j])):
-            i, j = (i + 1, j) if left < right else (i, j + 1)
+            if (i, j) == (len(old), len(new)):
+                break
+            takes_old = j == len(new) or (i < len(old) and _is_smaller(left, right))
+            i, j = (i + 1, j) if takes_old else (i, j + 1)
         groups.append((list(range(first_old, i)), list(range(first_new, j))))
-    if groups:  # only axes of extent 1 are left
+    if groups:  # only axes of extent 1 are left, or those that the model requires to be so
         groups[-1][0].extend(range(i, len(old)))
         groups[-1][1].extend(range(j, len(new)))
     return groups
 
 
+def _is_smaller(left: Extent, right: Extent) -> bool:
+    """A wrong guess only makes a longer run."""
+    if is_open(left, right) and 0 in (right % left, left % right):
+        return right % left == 0
+    return hint(left) < hint(right)
+
+
+def _open_count(extents: Sequence[Extent]) -> int:
+    return sum(map(is_open, extents))
+
+
 def reshape(source: Tensor, shape: Sequence[int]) -> Tensor:
-    return Reshape(source, tuple(map(int, shape))).build()
+    return Reshape(source, tuple(map(as_extent, shape))).build()
 
 
 def read_movement(op: ir.Operation | None) -> Pad | Slice | Concat | Reshape | None:

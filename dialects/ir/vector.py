@@ -21,10 +21,12 @@ from stepwell.dialects.builtin import (
     number_attribute,
     to_attribute,
 )
+from stepwell.dialects.extents import Symbolic, as_extent, is_open, lower_bound, most, upper_bound
 from stepwell.dialects.ir import affine
-from stepwell.dialects.ir.affine import Affine, Atom
+from stepwell.dialects.ir.affine import Affine, Atom, Division
 from stepwell.dialects.ir.func import Function
 from stepwell.dialects.ir.memref import define_global, flat_type, get_global
+from stepwell.dialects.ir.sizes import dynamic_parts, index_value
 from stepwell.dialects.ir.tensor import integers, segments
 from stepwell.dialects.scalar import FLOAT_PREDICATES, INTEGER_PREDICATES, Const
 from stepwell.runtime.memory import ALIGNMENT, Array
@@ -33,6 +35,7 @@ PARALLEL = "stepwell.parallel"  # on a kernel's outermost scf.for, whose iterati
 
 Values = list[ir.Value]
 _UNBOUNDED = 1 << 62
+_FAR = 1 << 50  # a bound past this comes from an open extent
 
 
 @dataclass
@@ -79,16 +82,20 @@ class Builder:
         return affine.loop(len(self._variables) - 1)
 
     def bounds(self, index: Affine) -> tuple[int, int]:
-        return index.bounds(self._extents)
+        """Numbers, whatever is open."""
+        low, high = index.bounds(self._extents)
+        if not is_open(low, high):
+            return low, high
+        return int(max(lower_bound(low), -_UNBOUNDED)), int(min(upper_bound(high), _UNBOUNDED))
 
     def index(self, index: Affine | int) -> ir.Value:
         if not isinstance(index, Affine):
-            return self._integer(int(index))
+            return self._integer(as_extent(index))
         if not index.terms:
             return self._integer(index.constant)
         if (known := self._known.get(index)) is not None:
             return known
-        if index.constant:
+        if index.constant != 0:
             return self._binary(index, "addi", Affine(index.terms), index.constant)
         *outer, (atom, factor) = sorted(index.terms, key=lambda term: self._atom_depth(term[0]))
         last = Affine(((atom, factor),))
@@ -98,8 +105,11 @@ class Builder:
             return self._binary(index, "muli", Affine(((atom, 1),)), factor)
         if isinstance(atom, int):
             return self._variables[atom][0]
+        low = self.bounds(atom.numerator)[0]
+        if is_open(atom.divisor) or (low < 0 and atom.numerator.open_extents) or low < -_FAR:
+            return self._open_division(index, atom, is_signed=low < 0)
         # Adding a multiple of the divisor makes unsigned division round as floor division does.
-        lift = max(0, -(self.bounds(atom.numerator)[0] // atom.divisor))
+        lift = max(0, -(low // atom.divisor))
         op = "divui" if atom.kind == "floordiv" else "remui"
         lifted = atom.numerator + lift * atom.divisor
         if op == "remui" or not lift:
@@ -107,6 +117,13 @@ class Builder:
         quotient = self._binary((op, lifted, atom.divisor), op, lifted, atom.divisor)
         operands = [quotient, self.index(lift)]
         return self.shared(index, lambda: self.op("arith.subi", *operands), self._depth(index))
+
+    def _open_division(self, key: Affine, division: Division, is_signed: bool) -> ir.Value:
+        """It may be placed outside a loop that is empty, so a divisor of 0 must not trap."""
+        numerator, divisor = division.numerator, most(1, division.divisor)
+        if division.kind == "mod":
+            return self.index(numerator - numerator // division.divisor * division.divisor)
+        return self._binary(key, "floordivsi" if is_signed else "divui", numerator, divisor)
 
     def subscript(self, offset: Affine) -> ir.Value:
         """An index as memory ops take it."""
@@ -121,22 +138,26 @@ class Builder:
     def at_most(self, index: Affine, limit: int) -> Affine:
         """The lesser of an index that is not negative, and `limit`."""
         low, high = self.bounds(index)
-        if high <= limit or low >= limit:
-            return index if high <= limit else Affine.of(limit)
+        least_limit, most_limit = self.bounds(Affine.of(limit))
+        if high <= least_limit or low >= most_limit:
+            return index if high <= least_limit else Affine.of(limit)
         lesser = self._binary(("minui", index, limit), "minui", index, limit)
-        return self.variable(lesser, limit + 1, self._depth(index))
+        return self.variable(lesser, most_limit + 1, self._depth(index))
 
     def within(self, index: Affine, extent: int) -> ir.Value | bool:
         """Whether `0 <= index < extent`, as a bool where that is known now."""
         low, high = self.bounds(index)
-        if high < 0 or low >= extent or (low >= 0 and high < extent):
-            return low >= 0 and high < extent
+        shortest, longest = self.bounds(Affine.of(extent))
+        if high < 0 or low >= longest or (low >= 0 and high < shortest):
+            return low >= 0 and high < shortest
         operands = [self.index(index), self.index(extent)]
         below = to_attribute(INTEGER_PREDICATES.index("ult"))
         return create("arith.cmpi", operands, [element_type(BOOL)], predicate=below).result
 
     def _integer(self, number: int, integer_type: ir.Type | None = None) -> ir.Value:
         def make() -> ir.Value:
+            if isinstance(number, Symbolic):
+                return index_value(number)
             value = ir.IntegerAttr.get(integer_type or self._index_type, number)
             return create("arith.constant", [], [value.type], value=value).result
 
@@ -221,6 +242,22 @@ class Builder:
                 create("scf.yield")
         return None
 
+    def either(
+        self, holds: ir.Value | bool, then: Callable[[], Values], otherwise: Callable[[], Values]
+    ) -> Values:
+        """The values of one branch. The other is not run."""
+        if isinstance(holds, bool):
+            return then() if holds else otherwise()
+        draft = create("scf.if", [holds], [], 2)  # only the branches show the results' types
+        for region, branch in enumerate((then, otherwise)):
+            with self._inside(draft, region, []):
+                types = [each.type for each in create("scf.yield", branch()).operands]
+        op = create("scf.if", [holds], types, 2)
+        for source, target in zip(draft.regions, op.regions, strict=True):
+            source.blocks[0].append_to(target)
+        draft.erase()
+        return list(op.results)
+
     def choose(
         self, conditions: Sequence[ir.Value | bool], then: ir.Value, otherwise: ir.Value
     ) -> ir.Value:
@@ -262,6 +299,9 @@ class Builder:
 
     def lane_numbers(self, width: int, step: int, dtype: DType) -> ir.Value:
         """The vector 0, `step`, 2 * `step`, and so on."""
+        if is_open(step):
+            steps = self.broadcast(self.as_int64(Affine.of(step)), width)
+            return self.op("arith.muli", self.lane_numbers(width, 1, INT64), steps)
 
         def make() -> ir.Value:
             numbers = np.arange(width, dtype=dtype) * step
@@ -299,9 +339,11 @@ class Builder:
 
     def allocate(self, length: int, dtype: DType) -> ir.Value:
         """A buffer of the running thread's own, for the whole function."""
-        attributes = {"alignment": to_attribute(ALIGNMENT), "operandSegmentSizes": segments(0, 0)}
+        counts = segments(int(is_open(length)), 0)
+        attributes = {"alignment": to_attribute(ALIGNMENT), "operandSegmentSizes": counts}
         with self._scopes[0].end:
-            return create("memref.alloc", [], [flat_type(length, dtype)], 0, **attributes).result
+            sizes, result = dynamic_parts([length]), flat_type(length, dtype)
+            return create("memref.alloc", sizes, [result], 0, **attributes).result
 
     def table(self, array: Array) -> ir.Value:
         """A read-only buffer that holds `array`."""

@@ -5,29 +5,44 @@ from mlir import ir
 
 import stepwell.dialects.onnx.operators  # noqa: F401  (registers the converters)
 from stepwell.dialects.builtin import new_context
+from stepwell.dialects.extents import symbols_of
+from stepwell.dialects.ir import sizes
 from stepwell.dialects.onnx.conversion import validation
 from stepwell.dialects.onnx.conversion.builder import MainBuilder
 from stepwell.dialects.onnx.conversion.cuts import RunTimeValueError
 from stepwell.dialects.onnx.conversion.graph import convert_node
 from stepwell.dialects.onnx.conversion.scope import Scope
+from stepwell.dialects.onnx.loading.dimensions import OpenDimensions
 from stepwell.dialects.onnx.loading.library import Library, domain_of
-from stepwell.dialects.onnx.loading.signature import OpenShapeError, Shapes, bind_inputs
+from stepwell.dialects.onnx.loading.signature import OpenShapeError, Shapes, Signature
 from stepwell.runtime.errors import ModelError
 from stepwell.runtime.program import Weights
 
 
 def import_model(
-    model: onnx.ModelProto, shapes: Shapes, as_in_0_1_0: bool = False
+    model: onnx.ModelProto,
+    shapes: Shapes,
+    as_in_0_1_0: bool = False,
+    dimensions: OpenDimensions | None = None,
 ) -> tuple[ir.Module, Weights]:
-    """The module, in the current context, and the value of each weight that @main takes."""
+    """The module, in the current context, and the value of each weight that @main takes.
+
+    Without `dimensions` it is one static program, and `shapes` must leave nothing open.
+    """
     graph, opset = model.graph, checked_opset(model)
     module = ir.Module.create()
-    main = MainBuilder(module, (tensor.name for tensor in graph.initializer), as_in_0_1_0)
+    declared = Signature(graph, shapes).inputs
+    inputs = dimensions.inputs(declared) if dimensions else [spec.bound() for spec in declared]
+    symbols = [each.name for spec in inputs for each in symbols_of(*spec.shape)]
+    initializers = (tensor.name for tensor in graph.initializer)
+    main = MainBuilder(module, initializers, as_in_0_1_0, symbols if dimensions else None)
     scope = Scope(graph, main, Library.of(model))
-    for spec in bind_inputs(graph, shapes):
+    for spec in inputs:
         scope.define(spec.name, main.add_input(spec))
     for position, proto in enumerate(graph.node):
         convert_node(proto, validation.node_name(proto, position), opset, scope, main)
+    if main.sizes.names:
+        module.operation.attributes[sizes.OPEN] = ir.UnitAttr.get()
     names = dict.fromkeys(value.name for value in graph.output)
     return module, main.finish([(name, scope.get(name, "the graph's output")) for name in names])
 

@@ -11,7 +11,7 @@ CACHE_LINE = 64
 def odd_lines(elements: int, dtype: DType) -> int:
     """Rounded up to an odd number of cache lines. Rows so far apart spread over a cache's sets."""
     line = CACHE_LINE // dtype.itemsize
-    return (-(-elements // line) | 1) * line
+    return ((elements + line - 1) // line // 2 * 2 + 1) * line
 
 
 @dataclass(frozen=True)

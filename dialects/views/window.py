@@ -5,8 +5,10 @@ Conv, ConvTranspose and the pools use it for every axis of every rank.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
+from stepwell.dialects.extents import least, most, upper_bound
 from stepwell.dialects.ir.affine import Affine, ceil_div
 
 
@@ -34,13 +36,17 @@ class WindowAxis:
             return slack // self.stride + 1
         # The last window may overhang, but must start before the trailing padding.
         starts = ceil_div(self.pad_before + self.size, self.stride)
-        return min(ceil_div(slack, self.stride) + 1, starts)
+        return least(ceil_div(slack, self.stride) + 1, starts)
 
     @property
     def reach_after(self) -> int:
-        """How far the last window reaches past the input: the padding that is really read."""
+        """How far the last window reaches past the input: the padding that is really read.
+
+        Where that varies with an open size, it is the most that any size reads.
+        """
         end = (self.output_size - 1) * self.stride + self.span
-        return max(0, end - self.pad_before - self.size)
+        reach = most(0, end - self.pad_before - self.size)
+        return reach if math.isinf(furthest := upper_bound(reach)) else int(furthest)
 
     def position(self, output: Affine, tap: Affine) -> Affine:
         """Where a tap of a window lies in the padded input."""
@@ -49,7 +55,7 @@ class WindowAxis:
     def same_padded(self, odd_after: bool) -> WindowAxis:
         """Padded to give `ceil(size / stride)` outputs, as SAME_UPPER and SAME_LOWER are."""
         outputs = ceil_div(self.size, self.stride)
-        total = max(0, (outputs - 1) * self.stride + self.span - self.size)
+        total = most(0, (outputs - 1) * self.stride + self.span - self.size)
         return replace(self._with_total_padding(total, odd_after), ceil_mode=False)
 
     def transposed_size(self, output_padding: int) -> int:

@@ -16,6 +16,7 @@ from stepwell.dialects.builtin import (
     is_used,
     users,
 )
+from stepwell.dialects.extents import provably
 from stepwell.dialects.ir import control, func
 from stepwell.dialects.ir.func import Function
 from stepwell.dialects.ir.tensor import Load, Tensor, read_movement
@@ -186,4 +187,5 @@ def _inlines_for_free(generic: Generic, reader: Generic, load: Load) -> bool:
         or Contraction.of(reader)
     ):
         return False
-    return not isinstance(generic.body, Apply) or math.prod(reader.extents) <= generic.size
+    read = math.prod(reader.extents)
+    return not isinstance(generic.body, Apply) or provably(read <= generic.size)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from mlir import ir
 
 from stepwell.dialects.builtin import erase_unused, producer, users
+from stepwell.dialects.extents import exceeds_one, hint
 from stepwell.dialects.ir import func
 from stepwell.dialects.ir.func import Function
 from stepwell.dialects.ir.tensor import Load, Tensor
@@ -159,12 +160,13 @@ def _row_bytes(chain: Mapping[ir.Operation, Axes]) -> int:
     """Of the results that stay inside, as if none took another's place."""
     inner = [(Tensor.of(call.result), axes) for call, axes in list(chain.items())[:-1]]
     return sum(
-        t.size * t.dtype.itemsize // math.prod(t.shape[a] for a in axes) for t, axes in inner
+        math.prod(hint(n) for a, n in enumerate(t.shape) if a not in axes) * t.dtype.itemsize
+        for t, axes in inner
     )
 
 
 def _real_axes(value: ir.Value) -> Axes:
-    return tuple(axis for axis, extent in enumerate(value.type.shape) if extent > 1)
+    return tuple(axis for axis, extent in enumerate(Tensor.of(value).shape) if exceeds_one(extent))
 
 
 def _mapped(axes: Axes, axis_map: AxisMap) -> Axes | None:

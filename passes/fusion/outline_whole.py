@@ -7,6 +7,7 @@ from mlir import ir
 
 from stepwell.dialects.builtin import erase_unused, operations, users
 from stepwell.dialects.ir import control, func
+from stepwell.dialects.ir.sizes import has_open_extents
 from stepwell.passes.base import Pass
 from stepwell.passes.graph.outlining import KernelTable, is_repeatable, is_stored_constant
 
@@ -16,12 +17,15 @@ class OutlineWhole(Pass):
     """Make the whole of each entry point one kernel, so that upstream MLIR alone lowers it.
 
     It takes the IR of any stage up to `kernels`, which makes it the reference for the other passes.
-    Where there is control flow, each run of ops between its parts is one kernel.
+    Where there is control flow, each run of ops between its parts is one kernel. With open
+    extents it leaves each op to become a kernel of its own, since only the planner can size them.
     """
 
     name = "outline-whole"
 
     def apply(self, module: ir.Module) -> None:
+        if has_open_extents(module):
+            return
         kernels = KernelTable(module)
         for function in func.entry_points(module):
             _outline_runs(function.block, kernels)

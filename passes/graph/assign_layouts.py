@@ -19,6 +19,7 @@ from stepwell.dialects.builtin import (
     nested_operations,
     operations,
 )
+from stepwell.dialects.extents import hint
 from stepwell.dialects.ir import affine, control
 from stepwell.dialects.ir.func import Function
 from stepwell.dialects.ir.layout import Order, inverse, moved_last, permuted
@@ -189,7 +190,9 @@ class _Assignment:
         if (product := Contraction.of(generic)) and product.feature_loop == generic.rank - 1:
             return tuple(range(generic.rank)), self._matrix_order(product)
         varying = [load for load in generic.loads if load.tensor.value not in self._constants]
-        leader = max(varying or generic.loads, key=lambda load: load.tensor.size, default=None)
+        leader = max(
+            varying or generic.loads, key=lambda each: hint(each.tensor.size), default=None
+        )
         order = self._following(leader, generic.rank) if leader else tuple(range(generic.rank))
         # Converting a constant costs nothing at run time.
         constants = [load for load in generic.loads if varying and load not in varying]
@@ -201,11 +204,13 @@ class _Assignment:
             return chosen, {image.tensor: chosen}
         few = self._few_channels
         group_channels = convolution.contraction.generic.window[-1]
-        if max(convolution.features, group_channels) < few:  # vectors will run along the image
+        if (
+            max(map(hint, (convolution.features, group_channels))) < few
+        ):  # vectors will run along the image
             return self._following(image, rank), {}
         order = moved_last(convolution.feature_loop, rank)
         # Pixels are broadcast, which any order allows; but integers go a few channels at a time.
-        if convolution.channels < few and not convolution.contraction.is_integer:
+        if hint(convolution.channels) < few and not convolution.contraction.is_integer:
             return order, {}
         return order, {image.tensor: moved_last(convolution.channel_axis, image.tensor.rank)}
 
@@ -237,7 +242,7 @@ class _Assignment:
             return self._reshaped(movement)
         if isinstance(movement, Concat):
             varying = [s for s in movement.sources if s.value not in self._constants]
-            source = max(varying or movement.sources, key=lambda tensor: tensor.size)
+            source = max(varying or movement.sources, key=lambda tensor: hint(tensor.size))
         else:
             source = movement.source
         order = self._as_stored(source).order

@@ -3,13 +3,23 @@
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
 from mlir import ir
 
-from stepwell.dialects.builtin import before, body, erase_unused, operations, users
+from stepwell.dialects.builtin import (
+    DType,
+    before,
+    body,
+    erase_unused,
+    integer_like,
+    operations,
+    users,
+)
+from stepwell.dialects.extents import Extent, hint, is_open
 from stepwell.dialects.ir import affine
 from stepwell.dialects.ir.tensor import Load, Tensor
 from stepwell.dialects.linalg import Generic
-from stepwell.dialects.scalar import Apply, Const, decay_argument, loops_of
+from stepwell.dialects.scalar import Apply, Const, Expr, bitcast, decay_argument, loops_of, number
 from stepwell.dialects.views.contraction import Contraction
 from stepwell.passes.base import Pass
 from stepwell.passes.graph.rewriting import (
@@ -61,7 +71,8 @@ def _is_decay(op: ir.Operation | None) -> bool:
 def _powers_and_factor(product: Contraction) -> tuple[Load, Load] | None:
     """Over the product's loops."""
     data, generic = product.data, product.generic
-    if product.is_integer or data.dtype != generic.body.dtype or data.tensor.size <= generic.size:
+    is_smaller = hint(generic.size) < hint(data.tensor.size)
+    if product.is_integer or data.dtype != generic.body.dtype or not is_smaller:
         return None
     scaling = Generic.of(data.tensor.producer)
     if scaling is None or scaling.window or len(users(data.tensor.value)) > 1:
@@ -87,11 +98,20 @@ def _normalizes(factor: Load, powers: Load) -> bool:
     return False
 
 
-def _shrink(powers: Tensor, count: int) -> None:
+def _shrink(powers: Tensor, count: Extent) -> None:
     op, generic = powers.producer, Generic.of(powers.producer)
     assert op is not None and generic is not None
     with before(op):
-        replace_result(op, replace(generic, body=generic.body * 0.5 ** count.bit_length()).build())
+        shrunk = generic.body * _share(count, generic.body.dtype)
+        replace_result(op, replace(generic, body=shrunk).build())
+
+
+def _share(count: Extent, dtype: DType) -> Expr:
+    """1 over the first power of two above `count`."""
+    if not is_open(count):
+        return Const(0.5 ** count.bit_length(), dtype)
+    bits, digits = bitcast(number(count, dtype), integer_like(dtype)), np.finfo(dtype).nmant
+    return 0.5 / bitcast(bits >> digits << digits, dtype)
 
 
 def _scaled_afterwards(product: Contraction, powers: Load, factor: Load) -> Tensor:

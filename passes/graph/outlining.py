@@ -15,6 +15,7 @@ from stepwell.dialects.builtin import (
 )
 from stepwell.dialects.ir import control, func
 from stepwell.dialects.ir.func import Function
+from stepwell.dialects.ir.sizes import is_extent
 from stepwell.dialects.ir.tensor import read_movement
 from stepwell.runtime.errors import UsageError
 
@@ -26,7 +27,7 @@ def is_repeatable(op: ir.Operation | None) -> bool:
     """Whether each function that needs `op` gets its own copy, instead of an argument."""
     return (
         op is not None
-        and op.name in _CHEAP_TO_REPEAT
+        and (op.name in _CHEAP_TO_REPEAT or is_extent(op))
         and all(is_repeatable(producer(operand)) for operand in op.operands)
     )
 

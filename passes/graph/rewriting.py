@@ -16,6 +16,7 @@ from stepwell.dialects.builtin import (
 from stepwell.dialects.ir import affine, func
 from stepwell.dialects.ir.func import Function
 from stepwell.dialects.ir.layout import Order, permuted
+from stepwell.dialects.ir.sizes import is_extent
 from stepwell.dialects.ir.tensor import Load, Tensor
 from stepwell.dialects.linalg import Generic, Reduction
 from stepwell.dialects.scalar import Expr, loops_of
@@ -72,13 +73,13 @@ def decline(op: ir.Operation, why: str) -> None:
 
 
 def constant_values(function: Function) -> set[ir.Value]:
-    """The values that depend on no input of the model, and on no loop's state or index."""
+    """The values that depend on no input of the model, no open extent, and no loop's state."""
     arguments = zip(function.arguments, function.argument_roles, strict=True)
     constants = {value for value, role in arguments if func.INPUT not in role}
     for op in function.graph_operations:
         # Operands first, which is cheap and rules out most ops.
         if constants.issuperset(op.operands) and constants.issuperset(free_values(op)):
-            constants.update(op.results)
+            constants.update(() if is_extent(op) or op.name == "tensor.cast" else op.results)
     return constants
 
 

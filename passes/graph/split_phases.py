@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from mlir import ir
 
 from stepwell.dialects.builtin import before, erase_unused
+from stepwell.dialects.extents import is_open, least, most
 from stepwell.dialects.ir import affine
 from stepwell.dialects.ir.affine import Affine, ceil_div
 from stepwell.dialects.ir.tensor import Pad, Spread, Tensor
@@ -37,7 +38,9 @@ class SplitPhases(Pass):
                 with before(op):
                     replace_result(op, _by_phase(convolution, spread, phased))
             else:
-                decline(op, "no split by phase: each strided axis is dilated too")
+                decline(
+                    op, "no split by phase: each strided axis is dilated too, or has open padding"
+                )
         erase_unused(main.block)
 
 
@@ -55,6 +58,8 @@ class _PhasedAxis:
         contraction, stride = convolution.contraction, spread.steps[sliding.axis]
         taps, tap = contraction.generic.extents[sliding.tap_loop], affine.loop(sliding.tap_loop)
         filter_map = contraction.weights.map or ()
+        if is_open(taps, sliding.start, spread.starts[sliding.axis]):
+            return None
         dilated = sliding.dilation > 1 and taps > 1
         if stride == 1 or sliding.stride > 1 or dilated or tap not in filter_map:
             return None
@@ -88,7 +93,7 @@ def _by_phase(convolution: Convolution, spread: Spread, axes: list[_PhasedAxis])
         extents[axis.sliding.tap_loop] = axis.phase_taps
     image, indices = _image(spread, axes, extents), list(contraction.data.map or ())
     for axis in axes:
-        indices[axis.sliding.axis] = axis.pixel - min(0, axis.pixel.bounds(extents)[0])
+        indices[axis.sliding.axis] = axis.pixel - least(0, axis.pixel.bounds(extents)[0])
     filters = _filters_by_phase(contraction.weights.tensor, axes)
     weight = filters[*(contraction.weights.map or ()), *(axis.phase for axis in axes)]
     # A phase with fewer taps skips the rest. Multiplying by zero would turn infinities into NaN.
@@ -103,8 +108,8 @@ def _image(spread: Spread, axes: list[_PhasedAxis], extents: list[int]) -> Tenso
     starts, shape, steps = list(spread.starts), list(spread.shape), list(spread.steps)
     for axis in axes:
         number, (low, high) = axis.sliding.axis, axis.pixel.bounds(extents)
-        starts[number], steps[number] = max(0, -low), 1
-        shape[number] = starts[number] + max(high + 1, spread.source.shape[number])
+        starts[number], steps[number] = most(0, -low), 1
+        shape[number] = starts[number] + most(high + 1, spread.source.shape[number])
     return Spread(spread.source, tuple(starts), tuple(shape), tuple(steps)).build()
 
 

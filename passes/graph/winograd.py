@@ -17,6 +17,7 @@ from stepwell.dialects.algorithms.winograd import (
 )
 from stepwell.dialects.algorithms.winograd_guard import Guard
 from stepwell.dialects.builtin import FLOAT32, before, erase_unused
+from stepwell.dialects.extents import is_open, most
 from stepwell.dialects.ir import affine
 from stepwell.dialects.ir.tensor import Pad, Tensor, dense
 from stepwell.dialects.linalg import Point, compute, reduce
@@ -96,6 +97,8 @@ def _obstacle(
         return "the layer was split by phase"
     if len(kernel) != 2 or contraction.generic.rank != 4:
         return spelled_kernel(kernel, strides)
+    if is_open(*kernel, convolution.channels, convolution.features):
+        return "the number of taps or channels is open"
     shape = _shape_of(convolution)
     n, y, x, k, r, s, c = affine.loops(7)
     channels_last = n, y * strides[0] + r, x * strides[1] + s, c
@@ -136,8 +139,9 @@ def _padded_to_whole_tiles(image: Tensor, layer: WinogradLayer) -> Tensor:
     pad = Pad.of(image.producer)
     if pad is None or pad.fill != zero:
         pad = Pad(image, none, none, zero)
-    missing = np.maximum(0, np.subtract(layer.padded_image_shape, image.shape))
-    return Pad(pad.source, pad.low, tuple((missing + pad.high).tolist()), zero).build()
+    rows = zip(pad.high, layer.padded_image_shape, image.shape, strict=True)
+    high = tuple(border + most(0, wanted - own) for border, wanted, own in rows)
+    return Pad(pad.source, pad.low, high, zero).build()
 
 
 def _packed_filters(convolution: Convolution, layer: WinogradLayer) -> Tensor:

@@ -1,4 +1,7 @@
-"""Kernels on buffers: each takes a flat memref for every place that it reads or writes."""
+"""Kernels on buffers: each takes a flat memref for every place that it reads or writes.
+
+An index follows for each symbol of its open extents.
+"""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -6,8 +9,9 @@ from collections.abc import Hashable, Sequence
 from mlir import ir
 
 from stepwell.dialects.builtin import clone
-from stepwell.dialects.ir import func, memref
-from stepwell.dialects.ir.func import Function
+from stepwell.dialects.extents import Extent
+from stepwell.dialects.ir import func, memref, sizes
+from stepwell.dialects.ir.func import Function, Roles
 from stepwell.dialects.ir.tensor import Pad, Tensor, fill_op
 from stepwell.dialects.linalg import compute
 from stepwell.passes.graph.outlining import KernelTable, kind_of
@@ -37,6 +41,9 @@ class BufferKernels:
             self._names[key] = self._table.intern(self._build(instruction, callee), kind)
         return self._names[key]
 
+    def symbols(self, name: str) -> list[Extent]:
+        return self._table.by_name[name].symbols
+
     def _alignment(self, place: Place) -> int:
         return math.gcd(place.byte_offset.common_factor, self._promised_alignment)
 
@@ -51,7 +58,11 @@ class BufferKernels:
             for (pad, place), flat in zip(instruction.halos, function.arguments[own:], strict=True):
                 _halo(pad, place, flat)
         promises = [{memref.ALIGNED: self._alignment(place)} for place in instruction.places]
-        function.finish(argument_roles=promises if self._promised_alignment > 1 else None)
+        roles: list[Roles] = [each if self._promised_alignment > 1 else {} for each in promises]
+        for each in sizes.symbols_in(function.op):
+            function.add_argument(ir.IndexType.get())
+            roles.append({sizes.FORMULA: each.text})
+        function.finish(argument_roles=roles if any(roles) else None)
         return function
 
 
@@ -90,7 +101,7 @@ def _halo(pad: Pad, place: Place, flat: ir.Value) -> None:
         zip(pad.low, pad.source.shape, pad.high, strict=True)
     ):
         for starts[axis], shape[axis] in (0, low), (low + extent, high):
-            if shape[axis]:
+            if shape[axis] != 0:
                 slab = place.part(starts, tuple(shape))
                 fill_op(pad.fill, memref.with_strides(flat, slab.layout, slab.start - place.start))
         starts[axis], shape[axis] = low, extent

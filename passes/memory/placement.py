@@ -11,13 +11,23 @@ from dataclasses import replace
 from mlir import ir
 
 from stepwell.dialects.builtin import Shape, operations
+from stepwell.dialects.extents import symbols_of
 from stepwell.dialects.ir import control
 from stepwell.dialects.ir.control import Row
 from stepwell.dialects.ir.func import Function
 from stepwell.dialects.ir.layout import Strided
+from stepwell.dialects.ir.sizes import Definition, Requirement
 from stepwell.dialects.ir.tensor import Concat, Pad, Reshape, Slice, Tensor, read_movement
 from stepwell.passes.graph.outlining import is_repeatable
-from stepwell.passes.memory.plan import Control, Instruction, Instructions, Place
+from stepwell.passes.memory.plan import (
+    Binding,
+    Check,
+    Control,
+    Instruction,
+    Instructions,
+    Place,
+    Step,
+)
 from stepwell.runtime.memory import ALIGNMENT, round_up
 
 
@@ -34,9 +44,12 @@ class _Placement:
     def __init__(
         self, block: ir.Block, places: dict[ir.Value, Place], results: Sequence[Place]
     ) -> None:
-        self.instructions: list[Instruction | Control] = []
+        self.instructions: list[Step] = []
         self._block, self._places = block, places
         *ops, terminator = operations(block)
+        self._order = {op: number for number, op in enumerate(ops)}
+        definitions = ((Definition.of(op), self._order[op]) for op in ops)
+        self._defined_at = {each.name: number for each, number in definitions if each}
         returned = list(zip(map(Tensor.of, terminator.operands), results, strict=True))
         for tensor, place in returned:
             self._claim(tensor, place)
@@ -71,11 +84,17 @@ class _Placement:
         if op is None or op.block != self._block or _has_its_own_place(tensor.value):
             return
         movement = read_movement(op)
+        if not self._is_sized_before(op, place):
+            return
         if isinstance(movement, Reshape):
             if unshaped := place.reshaped(movement.source.shape):
                 self._claim(movement.source, unshaped)
         elif not isinstance(movement, Slice):
             self._places.setdefault(tensor.value, place)
+
+    def _is_sized_before(self, op: ir.Operation, place: Place) -> bool:
+        needed = symbols_of(place.allocation.size, place.start, *place.layout.strides)
+        return all(self._defined_at.get(each.name, -1) < self._order[op] for each in needed)
 
     def _visit(self, op: ir.Operation) -> None:
         match read_movement(op):
@@ -107,13 +126,19 @@ class _Placement:
 
     def _deliver(self, op: ir.Operation, tensor: Tensor, place: Place) -> None:
         current = self._place(tensor.value)
-        if current != place and tensor.size:
+        if current != place and not tensor.is_empty:
             self.instructions.append(Instruction(op, (current,), (place,)))
 
     # Control flow
 
     def _visit_control_flow(self, op: ir.Operation) -> None:
-        if row := Row.read_by(op):
+        if requirement := Requirement.of(op):
+            self.instructions.append(Check(op.location, requirement))
+        elif definition := Definition.of(op):
+            formula = definition.formula
+            value = self._place(definition.source) if formula is None else formula
+            self.instructions.append(Binding(op.location, definition.symbol, value))
+        elif row := Row.read_by(op):
             self._places[op.result] = self._place(row.sequence.value).row(row)
         elif row := Row.written_by(op):
             self._places[op.result] = self._place(row.sequence.value)
@@ -162,7 +187,7 @@ class _Placement:
         instructions = _Placement(body, self._places, yielded).instructions
         pairs = zip(yielded, states, strict=True)
         instructions += [
-            Instruction(op, (new,), (state,)) for new, state in pairs if state.layout.span
+            Instruction(op, (new,), (state,)) for new, state in pairs if state.layout.span != 0
         ]
         self.instructions.append(Control(op, self._place(control.flag_of(op)), (instructions,)))
 

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field, replace
 from mlir import ir
 
 from stepwell.dialects.builtin import DType, Shape
+from stepwell.dialects.extents import Extent
 from stepwell.dialects.ir import control
 from stepwell.dialects.ir.affine import Affine
 from stepwell.dialects.ir.layout import Strided
+from stepwell.dialects.ir.sizes import Requirement
 from stepwell.dialects.ir.tensor import Pad, Tensor
 from stepwell.passes.memory.arena import Allocation
 
@@ -77,15 +79,38 @@ class Control:
     bodies: tuple[Instructions, ...]
 
 
-Instructions = Sequence[Instruction | Control]
+@dataclass(frozen=True)
+class Check:
+    location: ir.Location
+    requirement: Requirement
+    places = ()
+
+
+@dataclass(frozen=True)
+class Binding:
+    """Defines a symbol: by a formula, or by the place where a kernel has left its value."""
+
+    location: ir.Location
+    symbol: Extent
+    value: Extent | Place
+
+    @property
+    def places(self) -> tuple[Place, ...]:
+        return (self.value,) if isinstance(self.value, Place) else ()
+
+
+Step = Instruction | Control | Check | Binding
+Instructions = Sequence[Step]
 
 
 def with_halos_folded(instructions: Instructions) -> Instructions:
     """Each border is filled by the last instruction that wrote to its allocation, if any."""
-    folded: list[Instruction | Control] = []
+    folded: list[Step] = []
     last_writer: dict[Allocation, int] = {}
     for instruction in instructions:
-        if isinstance(instruction, Control):
+        if isinstance(instruction, Check | Binding):
+            folded.append(instruction)
+        elif isinstance(instruction, Control):
             folded.append(
                 replace(instruction, bodies=tuple(map(with_halos_folded, instruction.bodies)))
             )
@@ -122,7 +147,7 @@ def note_lifetimes(instructions: Instructions, read_last: Sequence[Place]) -> li
 def _timeline(instructions: Instructions, uses: list[Sequence[Place]]) -> Iterator[range]:
     """Add each instruction's places to `uses`, and give each loop's span of time, inner first."""
     for instruction in instructions:
-        if isinstance(instruction, Instruction):
+        if not isinstance(instruction, Control):
             uses.append(instruction.places)
             continue
         start = len(uses)

@@ -5,17 +5,22 @@ from dataclasses import dataclass, replace
 
 from mlir import ir
 
-from stepwell.dialects.builtin import create, set_attribute, users
+from stepwell.dialects.builtin import create, element_type, set_attribute, users
+from stepwell.dialects.extents import Extent, symbols_of
 from stepwell.dialects.ir import control, func, memref
 from stepwell.dialects.ir.func import Function, Roles
+from stepwell.dialects.ir.sizes import Definition, computed_symbols, has_open_extents, index_value
 from stepwell.dialects.ir.tensor import Tensor
 from stepwell.passes.base import Pass
 from stepwell.passes.fusion.fuse_kernels import FuseKernels
 from stepwell.passes.graph.outlining import KernelTable
 from stepwell.passes.memory.arena import Allocation, assign_offsets
 from stepwell.passes.memory.buffer_kernels import BufferKernels
+from stepwell.passes.memory.open_arena import OpenArena
 from stepwell.passes.memory.placement import place_function
 from stepwell.passes.memory.plan import (
+    Binding,
+    Check,
     Control,
     Instruction,
     Instructions,
@@ -89,6 +94,8 @@ class _EntryPoint:
         self._function, self._blob = function, blob
         self._callers: dict[Allocation, Roles] = {}  # the arrays that the caller passes
         self._status: tuple[Place, Roles] | None = None
+        self._computed = computed_symbols(function.operations)
+        self._late_outputs: list[Place] = []
         arguments = list(map(self._argument, function.arguments, function.argument_roles))
         returned = zip(function.results, function.result_roles, strict=True)
         results = [self._result(n, value, role) for n, (value, role) in enumerate(returned)]
@@ -109,12 +116,15 @@ class _EntryPoint:
     def _callers_array(self, value: ir.Value, role: Roles) -> Place:
         place = Place.fresh(Tensor.of(value))
         self._callers[place.allocation] = {**role, func.SHAPE: place.layout.shape}
+        if any(each.name in self._computed for each in symbols_of(*place.layout.shape)):
+            self._late_outputs.append(place)  # no caller can know its size
         return place
 
     def build(self, module: ir.Module, kernels: BufferKernels) -> Function:
         in_blob = [place.allocation for place in self._blob.of_argument.values()]
-        in_arena = self._arena_allocations({*in_blob, *self._callers})
-        arena_size = assign_offsets(in_arena, self._blob.alignment)
+        late = [place.allocation for place in self._late_outputs]
+        in_arena = self._arena_allocations({*in_blob, *self._callers}.difference(late))
+        arena_size, scratch_role = self._lay_out(in_arena, has_open_extents(module))
         sizes = [self._blob.size, *(each.size for each in self._callers), arena_size]
         planned = Function.create(module, self._function.name, list(map(memref.bytes_type, sizes)))
         weights, *arrays, scratch = planned.arguments
@@ -124,12 +134,24 @@ class _EntryPoint:
             allocation.number = number
         writer = _Writer(kernels, blocks)
         writer.write(self._instructions, planned.block)
-        roles = [{func.COPIED: self._blob.copied}, *self._callers.values(), {}]
-        self._finish(planned, roles, writer)
+        callers = [
+            {**role, func.IN_ARENA: each.offset} if each in late else role
+            for each, role in self._callers.items()
+        ]
+        self._finish(planned, [{func.COPIED: self._blob.copied}, *callers, scratch_role], writer)
         return planned
 
+    def _lay_out(self, allocations: list[Allocation], is_open: bool) -> tuple[Extent, Roles]:
+        """The arena's size, and the role of its argument."""
+        if not is_open or self._function.name != func.MAIN:
+            return assign_offsets(allocations, self._blob.alignment), {}
+        arena = OpenArena(self._instructions, allocations, self._blob.alignment)
+        self._instructions = arena.instructions
+        return arena.sizes[-1], {func.ARENA: arena.sizes}
+
     def _arena_allocations(self, elsewhere: set[Allocation]) -> list[Allocation]:
-        used = note_lifetimes(self._instructions, self._status[:1] if self._status else ())
+        status = self._status[:1] if self._status else ()
+        used = note_lifetimes(self._instructions, [*status, *self._late_outputs])
         return [allocation for allocation in used if allocation not in elsewhere]
 
     def _finish(self, planned: Function, roles: Sequence[Roles], writer: "_Writer") -> None:
@@ -139,9 +161,7 @@ class _EntryPoint:
         place, role = self._status
         with ir.InsertionPoint(planned.block):
             cell = writer.view(place)
-            status = create(
-                "memref.load", [cell, memref.index_constant(0)], [cell.type.element_type]
-            )
+            status = create("memref.load", [cell, index_value(0)], [cell.type.element_type])
         planned.finish([status.result], roles, [role])
 
 
@@ -158,24 +178,38 @@ class _Writer:
         for instruction in instructions:
             if isinstance(instruction, Instruction):
                 self._call(instruction, block)
-            else:
+            elif isinstance(instruction, Control):
                 with ir.InsertionPoint(block), instruction.op.location:
                     self._control_flow(instruction)
+            else:
+                with ir.InsertionPoint(block), instruction.location:
+                    self._assertion(instruction)
 
     def view(self, place: Place) -> ir.Value:
-        flat = memref.flat_type(place.layout.span, place.dtype)
-        offset = control.index_of(place.byte_offset, self.indices)
-        view = create("memref.view", [self.arrays[place.allocation], offset], [flat])
+        offset, element = (
+            control.index_of(place.byte_offset, self.indices),
+            element_type(place.dtype),
+        )
+        view = memref.view(self.arrays[place.allocation], offset, (place.layout.span,), element)
         set_attribute(view, func.ALLOCATION, place.allocation.number)
         return view.result
 
     def _call(self, instruction: Instruction, block: ir.Block) -> None:
         name = self.kernels.for_instruction(instruction)
         with ir.InsertionPoint(block), instruction.op.location:
-            call = func.call(name, list(map(self.view, instruction.places)))
+            views = list(map(self.view, instruction.places))
+            call = func.call(name, [*views, *map(index_value, self.kernels.symbols(name))])
         for attribute in func.NODES, func.DECLINED:
             if attribute in instruction.op.attributes:
                 call.attributes[attribute] = instruction.op.attributes[attribute]
+
+    def _assertion(self, step: Check | Binding) -> None:
+        if isinstance(step, Check):
+            step.requirement.build()
+        elif isinstance(step.value, Place):
+            Definition(step.symbol, self.view(step.value)).build()
+        else:
+            Definition(step.symbol, index_value(step.value)).build()
 
     def _control_flow(self, instruction: Control) -> None:
         if (flag := instruction.flag) is None:

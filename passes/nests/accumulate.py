@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from mlir import ir
 
+from stepwell.dialects.extents import Extent, hint, is_open, upper_bound
 from stepwell.dialects.ir import affine
 from stepwell.dialects.ir.affine import Affine, ceil_div
 from stepwell.dialects.ir.vector import Values, width_of
@@ -21,6 +22,7 @@ _LONGEST_PLAIN_SUM = 2048
 _RUN = 512
 
 Step = Callable[[Affine, Values], Values]
+Enter = Callable[..., Values]
 
 
 @dataclass(frozen=True)
@@ -54,15 +56,22 @@ class Accumulator:
         self._integer_term = self._product.term if self._product else nest.term
         self._dot = self._fitting_dot()
         self._loops = nest.reduced[:-1] if self._dot else nest.reduced
-        steps = math.prod(map(self._steps, nest.reduced))
-        self._in_runs = self._reduction.is_float_sum and steps > _LONGEST_PLAIN_SUM
+        self._in_runs = False
 
     def run(self) -> Values:
         """A value for each slot: a vector, or a scalar where the lanes ran along the reduction."""
-        totals = self._loop(0, {}, self._identities(), self._slots[0].width)
+        steps = math.prod(map(self._steps, self._nest.reduced))
+        is_short = not self._reduction.is_float_sum or self._builder.within(
+            Affine.of(steps), _LONGEST_PLAIN_SUM + 1
+        )
+        totals = self._builder.either(is_short, self._reduce, lambda: self._reduce(in_runs=True))
         if self._slots[0].loop in self._nest.reduced:
             return [self._evaluator.across_lanes(self._reduction, each) for each in totals]
         return totals
+
+    def _reduce(self, in_runs: bool = False) -> Values:
+        self._in_runs = in_runs
+        return self._loop(0, {}, self._identities(), self._slots[0].width)
 
     def _take_limits(self, product: Product | None) -> tuple[Product | None, dict[int, Affine]]:
         """Turn each limit that the whole tile shares into the length of a loop.
@@ -77,6 +86,8 @@ class Accumulator:
             if len(loops) != 1 or loops[0] in stops or self._slots[0].loop in index.loops:
                 return None, {}
             step, extents = index.factor(loops[0]), self._nest.extents
+            if index.open_extents or self._nest.has_open(sorted(index.loops)):
+                return None, {}
             if step < 1 or index.divisions or index.bounds(extents)[0] < 0:
                 return None, {}
             stop = (bound + step - 1 - (index - affine.loop(loops[0]) * step)) // step
@@ -130,15 +141,30 @@ class Accumulator:
         count = extent // (stride * unroll)
         steps = unroll * math.prod(map(self._steps, self._nest.reduced[level + 1 :]))
         totals = self._repeat(count, steps, totals, iteration)
+        if is_open(extent):
+            return self._open_rest(count * stride * unroll, extent, stride, unroll, totals, enter)
         for position in range(count * stride * unroll, extent, stride):
             lanes = min(stride, extent - position) if stride > 1 else width
             totals = enter(Affine.of(position), totals, lanes)
         return totals
 
+    def _open_rest(
+        self, start: Extent, end: Extent, stride: int, unroll: int, totals: Values, enter: Enter
+    ) -> Values:
+        """The steps that an unrolled loop leaves, and then the terms that fill no vector."""
+        fold, whole = self._builder.fold, end // stride * stride
+        if unroll > 1:
+            totals = fold(
+                (whole - start) // stride, totals, lambda n, t: enter(n * stride + start, t)
+            )
+        return fold(end - whole, totals, lambda n, t: enter(n + whole, t, 1))
+
     def _repeat(self, count: int, steps: int, totals: Values, iteration: Step) -> Values:
         """`count` iterations of `steps` terms each; in a long sum, as runs, and runs of runs."""
-        sizes, size = [], max(1, _RUN // steps)
-        while self._in_runs and size < count:
+        sizes, size = [], 1 if is_open(steps) else max(1, _RUN // steps)
+        while self._in_runs and size < (
+            min(upper_bound(count), _RUN**3) if is_open(count) else count
+        ):
             sizes.append(size)
             size *= _RUN
 
@@ -213,7 +239,8 @@ class Accumulator:
         if self._prefetch is None:
             return
         weights, turns, first = self._prefetch.weights, self._prefetch.turns, self._slots[0]
-        row = weights.offset.factor(self._loops[-1])
+        if is_open(row := weights.offset.factor(self._loops[-1])):
+            return
         panel, start = (
             row * self._nest.count(self._loops),
             weights.offset.substitute(first.point),
@@ -221,5 +248,6 @@ class Accumulator:
         progress = weights.offset.substitute(first.at(at).point) - start
         slowed = Affine(tuple((atom, ceil_div(factor, turns)) for atom, factor in progress.terms))
         ahead = start + panel + self._prefetch.turn * ceil_div(panel, turns) + slowed
-        for step in range(0, ceil_div(unroll * row, turns), CACHE_LINE // weights.dtype.itemsize):
+        share = ceil_div(unroll * row, max(1, hint(turns)))
+        for step in range(0, share, CACHE_LINE // weights.dtype.itemsize):
             self._builder.prefetch(weights.buffer.memory, ahead + step)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from mlir import ir
 
 from stepwell.dialects.builtin import DType, Shape
+from stepwell.dialects.extents import Extent, exceeds_one, hint, is_open, least
 from stepwell.dialects.ir import affine
 from stepwell.dialects.ir.affine import Affine, ceil_div, delinearize
 from stepwell.dialects.ir.layout import Strided, row_major_strides
@@ -32,7 +33,7 @@ def inner_buffer(tensor: Tensor, axes: Sequence[int]) -> Buffer:
     others = [axis for axis in range(tensor.rank) if axis not in axes]
     within = tuple(tensor.shape[axis] for axis in others)
     length, line = math.prod(within), CACHE_LINE // tensor.dtype.itemsize
-    pitch = odd_lines(length, tensor.dtype) if length > 4 * line else length
+    pitch = odd_lines(length, tensor.dtype) if hint(length) > 4 * line else length
     across = [pitch * n for n in row_major_strides(tuple(tensor.shape[axis] for axis in axes))]
     strides = dict(zip([*axes, *others], [*across, *row_major_strides(within)], strict=True))
     layout = Strided(tensor.shape, tuple(strides[axis] for axis in range(tensor.rank)))
@@ -100,19 +101,27 @@ class Chain:
         return places
 
     def inner_bytes(self, block: int) -> list[int]:
-        """Of each piece of memory that a block needs."""
+        """Of each piece of memory that a block needs, at the typical sizes."""
         rows = [_row(self.stages[place]) for place in sorted(set(self.places))]
-        return [block * length * dtype.itemsize for length, dtype in rows]
+        return [block * hint(length) * dtype.itemsize for length, dtype in rows]
 
     def blocks(self, block: int) -> int:
         return math.prod(self.rows[:-1]) * ceil_div(self.run_length, block)
+
+    def fitted(self, block: int) -> Extent:
+        """The rows that a block really has. Products share an open run out evenly."""
+        rows = self.run_length
+        if block == 1 or not is_open(rows):
+            return block
+        return ceil_div(rows, ceil_div(rows, block)) if self.has_products else least(rows, block)
 
     def first_row(self, builder: Builder, number: Affine, block: int) -> list[Affine]:
         """A last block that would overhang is moved back to overlap its neighbour."""
         if not self.rows:
             return []
         *outer, last = delinearize(number, [*self.rows[:-1], ceil_div(self.run_length, block)])
-        return [*outer, builder.at_most(last * block, self.run_length - block)]
+        size = self.fitted(block)
+        return [*outer, builder.at_most(last * size, self.run_length - size)]
 
     def block_nests(self, block: int, allocate: Allocate | None = None) -> list[Nest]:
         """Each stage on one block. The loops before its spare one stand for `first_row`.
@@ -126,14 +135,14 @@ class Chain:
             if allocate and self.stages[place] is stage:
                 memory = allocate(length, whole.dtype)
             buffers[whole] = replace(whole, memory=memory, layout=Strided.contiguous((length,)))
-        return [self._on_block(stage, block, buffers) for stage in self.stages]
+        return [self._on_block(stage, self.fitted(block), buffers) for stage in self.stages]
 
     def _on_block(self, stage: Stage, block: int, buffers: dict[Buffer, Buffer]) -> Nest:
         nest, extents, count = stage.nest, list(stage.nest.extents), len(stage.nest.extents)
         local, starts = list(affine.loops(count)), list(self.rows)
         for loop in stage.row_loops:
             extents[loop] = block if loop == stage.row_loops[-1] else 1
-            local[loop] *= extents[loop] > 1
+            local[loop] *= exceeds_one(extents[loop])
         moved = list(local)
         for number, loop in enumerate(stage.row_loops):
             moved[loop] += affine.loop(count + number)
@@ -152,7 +161,7 @@ class Chain:
         return replace(
             nest,
             extents=(*extents, *starts, 1),
-            parallel=tuple(loop for loop in nest.parallel if extents[loop] > 1),
+            parallel=tuple(loop for loop in nest.parallel if exceeds_one(extents[loop])),
             output=output,
             result=rewrite(nest.result, placed),
             term=nest.term and rewrite(nest.term, placed),

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from mlir import ir
 
 from stepwell.dialects.builtin import INT32, INT64, DType
+from stepwell.dialects.extents import Extent, hint, is_open, provably
 from stepwell.dialects.ir.affine import Affine, Division, loops
-from stepwell.dialects.ir.vector import Builder, is_vector, lanes_type, width_of
+from stepwell.dialects.ir.vector import Builder, Values, is_vector, lanes_type, width_of
 from stepwell.dialects.linalg import Reduction, scalar_op
 from stepwell.dialects.scalar import Apply, Const, Expr, Index, arithmetic, select, walk
 from stepwell.passes.nests.approximations import approximated
@@ -142,7 +143,7 @@ class Evaluator:
         if varying:
             return self._value(_as_arithmetic(index, varying), lanes, {})
         start = builder.as_int64(index.substitute(lanes.point))
-        if lanes.width == 1 or not (step := index.factor(lanes.loop)):
+        if lanes.width == 1 or (step := index.factor(lanes.loop)) == 0:
             return start
         steps = builder.lane_numbers(lanes.width, step, INT64)
         return builder.op("arith.addi", builder.broadcast(start, lanes.width), steps)
@@ -163,6 +164,8 @@ class Evaluator:
         stride = access.offset.factor(lanes.loop) if lanes.width > 1 else 0
         if stride in (0, 1):
             return builder.load(memory, offset, lanes.width if stride else 1)
+        if is_open(stride):
+            return self._load_at_open_stride(memory, offset, stride, lanes.width)
         reach = (lanes.width - 1) * stride
         if abs(stride) <= LARGEST_SHUFFLED_STRIDE:
             run = builder.load(memory, offset + min(0, reach), abs(reach) + 1)
@@ -171,6 +174,20 @@ class Evaluator:
             )
         offsets = builder.lane_numbers(lanes.width, stride, INT32 if abs(reach) < 2**31 else INT64)
         return builder.gather(memory, offset, offsets)
+
+    def _load_at_open_stride(
+        self, memory: ir.Value, offset: Affine, stride: Extent, width: int
+    ) -> ir.Value:
+        """One that is typically 1, as that of an axis that may stretch is, gets a branch."""
+        builder = self.builder
+
+        def apart() -> Values:
+            if provably(stride >= 0) and provably(stride <= 1):
+                return [builder.broadcast(builder.load(memory, offset), width)]
+            return [builder.gather(memory, offset, builder.lane_numbers(width, stride, INT64))]
+
+        is_unit = hint(stride) in (0, 1) and builder.within(Affine.of(stride - 1), 1)
+        return builder.either(is_unit, lambda: [builder.load(memory, offset, width)], apart)[0]
 
 
 def _divisions_along(index: Affine, lanes: Lanes) -> list[tuple[Division, int]]:

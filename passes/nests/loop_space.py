@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stepwell.dialects.builtin import Shape
+from stepwell.dialects.extents import is_open, provably
 from stepwell.dialects.ir import affine
 from stepwell.dialects.ir.affine import Affine, ceil_div
 
@@ -53,7 +54,7 @@ class LoopSpace:
         extents[loop], whole = ceil_div(extent + shift, size), definitions[loop] + shift
         definitions[loop] = whole // size
         guards = [Guard(guard.index.substitute(values), guard.extent) for guard in self.guards]
-        if shift or extent % size:
+        if shift or extent % size != 0:
             guards.append(Guard(values[loop], extent))
         return LoopSpace(
             tuple(extents),
@@ -71,7 +72,8 @@ class LoopSpace:
             for index in indices
             for division in self.express(index).divisions
             if (loop := Affine(division.numerator.terms).bare_loop) in self.parallel
-            and self.extents[loop] > division.divisor  # else the inner loop would be no shorter
+            and not is_open(division.divisor, division.numerator.constant)
+            and not provably(self.extents[loop] <= division.divisor)  # else no loop gets shorter
         ]
         if not candidates:
             return self

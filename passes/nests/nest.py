@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from mlir import ir
 
 from stepwell.dialects.builtin import DType, Shape
+from stepwell.dialects.extents import exceeds_one, hint, is_open, provably
 from stepwell.dialects.ir import affine
 from stepwell.dialects.ir.affine import Affine
 from stepwell.dialects.ir.layout import Strided
@@ -41,13 +42,20 @@ class Buffer:
         pairs = list(zip(indices, self.layout.strides, strict=True))
         linear = [(index.affine, stride) for index, stride in pairs if isinstance(index, Index)]
         gathered = [(index, stride) for index, stride in pairs if not isinstance(index, Index)]
-        scale = math.gcd(*(stride for _, stride in gathered))
+        scale = math.gcd(*(Affine.of(stride).common_factor for _, stride in gathered))
         terms = [index * (stride // scale) for index, stride in gathered]
         extra = functools.reduce(Expr.__add__, terms) if terms else None
         return Access(self, Affine.sum(linear, self.start), self.dtype, extra, scale)
 
     def at(self, *indices: Affine) -> Access:
         return self[[Index(index) for index in indices]]
+
+    @property
+    def typical(self) -> Buffer:
+        layout = Strided(
+            *(tuple(map(hint, each)) for each in (self.layout.shape, self.layout.strides))
+        )
+        return replace(self, layout=layout, start=hint(self.start))
 
 
 @dataclass(frozen=True)
@@ -100,7 +108,8 @@ class Access(Expr):
 
     def stays_inside(self, extents: Sequence[int]) -> bool:
         low, high = (self.offset - self.buffer.start).bounds(extents)
-        return self.gathered is None and low >= 0 and high < self.buffer.layout.span
+        is_inside = provably(low >= 0) and provably(high < self.buffer.layout.span)
+        return self.gathered is None and is_inside
 
 
 @dataclass(frozen=True)
@@ -151,17 +160,43 @@ class Nest:
         """The nest for formulas over a generic's own loops, in a space made from those."""
         nest = Nest((*space.extents, 1), (), (), output, result, term, reduction)
         nest = nest.map_indices(space.express)
-        parallel = [loop for loop in space.parallel if space.extents[loop] > 1]
+        parallel = [loop for loop in space.parallel if exceeds_one(space.extents[loop])]
         return replace(
             nest,
-            parallel=tuple(sorted(parallel, key=lambda loop: -nest.output.offset.factor(loop))),
-            reduced=tuple(loop for loop in space.reduced if space.extents[loop] > 1),
+            parallel=tuple(sorted(parallel, key=lambda n: -hint(nest.output.offset.factor(n)))),
+            reduced=tuple(loop for loop in space.reduced if exceeds_one(space.extents[loop])),
             guards=space.guards,
         )
 
     @property
     def spare(self) -> int:
         return len(self.extents) - 1
+
+    @functools.cached_property
+    def typical(self) -> Nest:
+        """At the hints of its open extents. It is good only for choosing a schedule."""
+
+        def hinted(node: Expr) -> Expr:
+            node = node.with_loops(lambda index: index.map_extents(hint))
+            return replace(node, buffer=node.buffer.typical) if isinstance(node, Access) else node
+
+        listed = self.output, *self.term_accesses, *self.result_accesses
+        layouts = [n for each in listed for n in (each.buffer.start, each.buffer.layout.span)]
+        if not is_open(*self.extents, *layouts) and not any(a.offset.open_extents for a in listed):
+            return self
+        output = hinted(self.output)
+        assert isinstance(output, Access)
+        return replace(
+            self,
+            extents=tuple(max(1, hint(extent)) for extent in self.extents),
+            output=output,
+            result=rewrite(self.result, hinted),
+            term=self.term and rewrite(self.term, hinted),
+            guards=tuple(Guard(each.index, hint(each.extent)) for each in self.guards),
+        )
+
+    def has_open(self, loops: Sequence[int]) -> bool:
+        return is_open(*self.extents_of(loops))
 
     @functools.cached_property
     def product(self) -> Product | None:

@@ -10,10 +10,12 @@ from mlir import ir
 from stepwell.dialects.algorithms import winograd
 from stepwell.dialects.algorithms.scatter import Scatter
 from stepwell.dialects.builtin import dtype_of, users
+from stepwell.dialects.extents import exceeds_one, provably
 from stepwell.dialects.ir import affine, memref
 from stepwell.dialects.ir.affine import Affine
 from stepwell.dialects.ir.func import Function
 from stepwell.dialects.ir.layout import Strided
+from stepwell.dialects.ir.sizes import is_extent
 from stepwell.dialects.ir.tensor import Load, Spread, Tensor, dense_value, fill_value, read_literal
 from stepwell.dialects.linalg import Generic, spread_as_generic
 from stepwell.dialects.scalar import Expr, indices_of, rewrite, walk
@@ -73,7 +75,7 @@ class _Reader:
     def read(self, function: Function) -> tuple[Part, ...]:
         parts: list[Part] = []
         for op in function.operations:
-            is_literal = op.name == "arith.constant" and read_literal(op.result)
+            is_literal = is_extent(op) or (op.name == "arith.constant" and read_literal(op.result))
             if op.name == "bufferization.materialize_in_destination":
                 parts.append(self._part(Tensor.of(op.operands[0]), _buffer(op.operands[1])))
             elif op.name == "linalg.fill" and not len(op.results):
@@ -168,17 +170,23 @@ def reduction_nest(
 ) -> Nest:
     """With the loops that the term divides split, where that is safe, but for those in `whole`."""
     space = LoopSpace.of(anchor.shape, anchor.window)
-    nest = Nest.over(
-        space.split_divisions([i for i in indices_of(term) if not _divides(i, whole)]),
-        output,
-        result,
-        term,
-        anchor.reduction,
-    )
+    split = space.split_divisions([i for i in indices_of(term) if not _divides(i, whole)])
+    nest = Nest.over(split, output, result, term, anchor.reduction)
     # A split rounds loops up, and terms are computed at the extra points too.
-    if nest.guards and not all(each.stays_inside(nest.extents) for each in nest.term_accesses):
-        return Nest.over(space, output, result, term, anchor.reduction)
-    return nest
+    if not nest.guards or all(each.stays_inside(nest.extents) for each in nest.term_accesses):
+        return nest
+    if nest.typical is not nest and all(_stays_inside(load, split) for load in anchor.loads):
+        return nest
+    return Nest.over(space, output, result, term, anchor.reduction)
+
+
+def _stays_inside(load: Load, space: LoopSpace) -> bool:
+    """Axis by axis, since a product with an open stride is beyond proof."""
+    ranges = [space.express(index).bounds(space.extents) for index in load.map or ()]
+    return load.map is not None and all(
+        provably(low >= 0) and provably(high < extent)
+        for (low, high), extent in zip(ranges, load.tensor.shape, strict=True)
+    )
 
 
 def _divides(index: Affine, loops: Sequence[int]) -> bool:
@@ -187,12 +195,14 @@ def _divides(index: Affine, loops: Sequence[int]) -> bool:
 
 def _without_unit_loops(generic: Generic) -> Expr:
     """A reader may index an axis of extent 1 by 0, and have another use for its loop's number."""
-    return generic.body_at([affine.loop(n) * (size > 1) for n, size in enumerate(generic.shape)])
+    return generic.body_at(
+        [affine.loop(n) * exceeds_one(size) for n, size in enumerate(generic.shape)]
+    )
 
 
 def _buffer(view: ir.Value) -> Buffer:
     if (found := memref.read_strides(view)) is None:
-        raise _DeclineError("a buffer has no static strides")
+        raise _DeclineError("a buffer has no strides that are extents")
     flat, layout, start = found
     return Buffer(flat, layout, dtype_of(flat.type.element_type), start, memref.alignment_of(flat))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from stepwell.dialects.extents import most
 from stepwell.dialects.ir import affine
 from stepwell.dialects.ir.affine import Affine
 from stepwell.dialects.ir.layout import Strided
@@ -48,5 +49,5 @@ def repacked(weights: Load, generic: Generic, space: LoopSpace, order: Sequence[
 def _covering(weights: Tensor, indices: list[Affine], space: LoopSpace) -> Tensor:
     """The weights, with zeros as far as the loops reach once they are rounded up."""
     reach = [index.bounds(space.extents)[1] + 1 for index in indices]
-    high = tuple(max(0, end - extent) for end, extent in zip(reach, weights.shape, strict=True))
+    high = tuple(most(0, end - extent) for end, extent in zip(reach, weights.shape, strict=True))
     return Pad(weights, (0,) * weights.rank, high, Const(0, weights.dtype)).build()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stepwell.dialects.algorithms import winograd, winograd_guard
+from stepwell.dialects.algorithms import winograd_guard
 from stepwell.dialects.algorithms.toom_cook import transforms
 from stepwell.dialects.algorithms.winograd import WinogradLayer
 from stepwell.dialects.algorithms.winograd_guard import Guard
@@ -56,7 +56,7 @@ def read_winograd(
     buffers: Mapping[Tensor, Buffer],
 ) -> WinogradKernel | WinogradTransform | None:
     """None if the generics are not those of the layer that `last` names."""
-    reader = _Reader(WinogradLayer(**last.attributes[winograd.ATTRIBUTE]), generics, buffers)
+    reader = _Reader(WinogradLayer.of(last), generics, buffers)
     try:
         if winograd_guard.ATTRIBUTE in last.attributes:
             return reader.guarded(last, epilogue)

@@ -49,6 +49,8 @@ class Backend(TargetInfo[T], ABC):
     name: ClassVar[str]
     """The target for this machine's own processor. Its other targets begin with `name:`."""
     targets: ClassVar[tuple[str, ...]]
+    takes_open_extents: ClassVar[bool] = False
+    """Otherwise a model with open shapes is compiled again for each."""
     scheduler: ClassVar[str | None] = None
     """The pass that writes default schedules, which the tuner's take the place of."""
     algorithm_passes: ClassVar[tuple[str, ...]] = ()
@@ -126,7 +128,7 @@ class Backend(TargetInfo[T], ABC):
         plain = self.standard_pipeline(0)
         return replace(plain, schedule=(*schedule, *plain.schedule))
 
-    # Open shapes, whose programs share their weights and feed one another
+    # Specialised shapes, whose programs share their weights and feed one another
 
     def resident(self, weight: Array) -> Resident:
         return weight

@@ -1,24 +1,28 @@
 """Reads what a caller must know about a program off its planned entry points."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
 from mlir import ir
 
+from stepwell.dialects.extents import is_open
 from stepwell.dialects.ir import func
 from stepwell.dialects.ir.func import Function
 from stepwell.runtime.program import Manifest, ScratchSize, TensorSpec
+from stepwell.runtime.sizes import OpenSizes
+
+_TOO_LARGE = "a size is negative, or a tensor would be too large for any memory."
 
 
 class Launch(Protocol):
     @property
-    def items(self) -> int:
-        """More than 1 where threads share the kernel."""
+    def is_parallel(self) -> bool: ...
 
     @property
-    def workspace(self) -> int:
-        """The bytes that each thread needs."""
+    def fixed_workspace(self) -> int:
+        """The bytes that each thread needs, unless that depends on open extents."""
 
 
 def read_manifest(module: ir.Module, launches: Mapping[str, Launch] | None = None) -> Manifest:
@@ -26,7 +30,8 @@ def read_manifest(module: ir.Module, launches: Mapping[str, Launch] | None = Non
     functions = func.functions(module)
     main, prepare = functions[func.MAIN], functions.get(func.PREPARE)
     raw = [role[func.WEIGHT] for role in prepare.argument_roles[1:-1]] if prepare else []
-    return Manifest(
+    faults = [fault for role in main.result_roles for fault in role[func.FAULTS]]
+    manifest = Manifest(
         inputs=_specs(main, func.INPUT),
         outputs=_specs(main, func.OUTPUT),
         weights_size=main.arguments[0].type.shape[0],
@@ -34,13 +39,34 @@ def read_manifest(module: ir.Module, launches: Mapping[str, Launch] | None = Non
         prepare_inputs=tuple(raw),
         prepare_scratch=_scratch(prepare, launches) if prepare else None,
         scratch=_scratch(main, launches),
-        faults=tuple(fault for role in main.result_roles for fault in role[func.FAULTS]),
+        faults=tuple(faults),
+    )
+    return _with_sizes(manifest, main) if func.ARENA in main.argument_roles[-1] else manifest
+
+
+def _with_sizes(manifest: Manifest, main: Function) -> Manifest:
+    required = list(enumerate(func.requirements(main), len(manifest.faults) + 1))
+    computed = (role[func.OUTPUT] for role in main.argument_roles if func.IN_ARENA in role)
+    assumed = (status for status, each in required if each.is_assumed)
+    return replace(
+        manifest,
+        faults=(*manifest.faults, *(f"{each.fault}." for _, each in required), _TOO_LARGE),
+        sizes=OpenSizes(
+            symbols=tuple(func.input_symbols(main)),
+            computes_sizes=len(main.argument_roles[-1][func.ARENA]) > 1,
+            computed_outputs=tuple(computed),
+            assumptions=tuple(assumed),
+        ),
     )
 
 
 def _specs(main: Function, kind: str) -> tuple[TensorSpec, ...]:
     return tuple(
-        TensorSpec(role[kind], np.dtype(role[func.DTYPE]), role[func.SHAPE])
+        TensorSpec(
+            role[kind],
+            np.dtype(role[func.DTYPE]),
+            tuple(repr(n) if is_open(n) else n for n in func.shape_in(role)),
+        )
         for role in main.argument_roles
         if kind in role
     )
@@ -49,7 +75,11 @@ def _specs(main: Function, kind: str) -> tuple[TensorSpec, ...]:
 def _scratch(function: Function, launches: Mapping[str, Launch] | None) -> ScratchSize:
     used = [launches[func.callee(op)] for op in function.calls] if launches else []
     return ScratchSize(
-        arena=function.arguments[-1].type.shape[0],
-        serial_workspace=max((each.workspace for each in used), default=0),
-        thread_workspace=max((each.workspace for each in used if each.items > 1), default=0),
+        arena=0
+        if func.ARENA in function.argument_roles[-1]
+        else function.arguments[-1].type.shape[0],
+        serial_workspace=max((each.fixed_workspace for each in used), default=0),
+        thread_workspace=max(
+            (each.fixed_workspace for each in used if each.is_parallel), default=0
+        ),
     )

@@ -11,6 +11,7 @@ from mlir import ir
 from stepwell.dialects.builtin import new_context
 from stepwell.dialects.ir import func
 from stepwell.dialects.onnx.importer import import_model
+from stepwell.dialects.onnx.loading.dimensions import OpenDimensions
 from stepwell.dialects.onnx.loading.models import Source, load_model
 from stepwell.dialects.onnx.loading.signature import Shapes
 from stepwell.dialects.targets.target import Target
@@ -112,10 +113,14 @@ def watched(pipeline: Pipeline, sources: Sequence[Path] = ()) -> Iterator[None]:
 
 
 def import_for(
-    target: Target, source: Source, shapes: Shapes | None = None
+    target: Target,
+    source: Source,
+    shapes: Shapes | None = None,
+    dimensions: OpenDimensions | None = None,
 ) -> tuple[ir.Module, Weights]:
     """The `imported` stage, in the current context, and its weights."""
-    module, weights = import_model(load_model(source), {} if shapes is None else shapes)
+    shapes = {} if shapes is None else shapes
+    module, weights = import_model(load_model(source), shapes, dimensions=dimensions)
     target.attach_to(module)
     try:
         module.operation.verify()
@@ -133,7 +138,9 @@ def _imported(source: Source, settings: Settings) -> Compilation:
     if settings.weights is not None:
         raise UsageError("a file of weights goes only with saved IR. An ONNX model has its own.")
     pipeline = settings.pipeline_for(backend := settings.backend(), model := load_model(source))
-    module, weights = import_for(backend.target, model, settings.shapes)
+    module, weights = import_for(
+        backend.target, model, settings.shapes, settings.dimensions(backend)
+    )
     origin = Origin(
         name_for(source),
         settings.opt_level,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import onnx
 
+from stepwell.dialects.onnx.loading.dimensions import OpenDimensions, Typical
 from stepwell.dialects.onnx.loading.signature import Shapes
 from stepwell.pipelines.backends.registry import HOST, AnyBackend, backend_for, backend_type
 from stepwell.pipelines.manager.pipeline import Instrument, Pipeline
@@ -32,6 +33,8 @@ class Settings:
     disabled: Sequence[str] = ()
     records: str | os.PathLike[str] | None = None
     seed: int | None = None
+    typical: Typical | None = None
+    trusts_names: bool = True
 
     def __post_init__(self) -> None:
         require_seed(self.seed)
@@ -44,6 +47,11 @@ class Settings:
 
     def backend(self) -> AnyBackend:
         return backend_for(self.target, self.threads, self.precision, self.device)
+
+    def dimensions(self, backend: AnyBackend) -> OpenDimensions | None:
+        """None for a backend whose programs have fixed shapes."""
+        dimensions = OpenDimensions({} if self.typical is None else self.typical, self.trusts_names)
+        return dimensions if backend.takes_open_extents else None
 
     def pipeline_for(self, backend: AnyBackend, model: onnx.ModelProto | None = None) -> Pipeline:
         chosen = chosen_pipeline(self.pipeline, backend.standard_pipeline(self.opt_level))

@@ -1,151 +1,108 @@
-"""A model whose shapes are not all known before it is called."""
+"""A model's usual program, and the others that a rare call may need. It imports no compiler."""
 
-import itertools
 import os
-import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-import onnx
+import numpy as np
 
-from stepwell.dialects.onnx.dynamic.open_graph import OpenGraph
-from stepwell.dialects.onnx.dynamic.segments import Boundary
-from stepwell.dialects.onnx.importer import checked_opset
-from stepwell.dialects.onnx.loading.signature import Shapes, Signature
-from stepwell.pipelines.backends.registry import AnyBackend
-from stepwell.pipelines.dynamic.segment_cache import Segment
-from stepwell.pipelines.dynamic.specializer import Specializer
-from stepwell.pipelines.manager.pipeline import Pipeline
-from stepwell.runtime.errors import InputError, ModelError, UsageError
+from stepwell.runtime.feeds import is_on_a_device
 from stepwell.runtime.model import Model
-from stepwell.runtime.random_keys import RandomKeys
-
-COMPILATIONS_BEFORE_WARNING = 10
+from stepwell.runtime.sizes import UnequalNamesakesError, UnmetAssumptionError
 
 
-class RecompilationWarning(RuntimeWarning):
-    """A model keeps meeting new shapes, and compiles for each."""
+@dataclass(frozen=True)
+class Variant:
+    """What sets a program apart from the usual one."""
+
+    fed_defaults: frozenset[str] = frozenset()
+    """Initializers that are inputs too, and that the call feeds. The others stay constants."""
+    ranks: tuple[tuple[str, int], ...] = ()
+    """Of the inputs that declare none."""
+    trusts_names: bool = True
+    is_specialized: bool = False
+    """Whether it is compiled again for each shape, which takes any call."""
 
 
-class UnfitInputError(InputError, ModelError):
-    """The graph breaks the specification for the arrays of a call. Either may be at fault."""
+@dataclass(frozen=True)
+class Interface:
+    """As the graph declares them: an open dimension is its name, or None."""
+
+    inputs: Sequence[Any]
+    outputs: Sequence[Any]
+    defaults: frozenset[str]
 
 
 class OpenModel(Model):
-    """Compiles at the first call for each shape, and for each value that decides one."""
+    """Any number of threads may call it. Two that need one new variant may both compile it."""
 
     def __init__(
-        self,
-        source: onnx.ModelProto,
-        backend: AnyBackend,
-        pipeline: Pipeline,
-        shapes: Shapes | None,
-        seed: int | None,
-        unsaveable: str = "",
+        self, usual: Model, interface: Interface, compile_variant: Callable[[Variant], Model]
     ) -> None:
-        """`unsaveable` says why the model is not one static program."""
-        self._graph = OpenGraph(source, checked_opset(source))
-        self.signature = Signature(source.graph, shapes or {})
-        self._specializer = Specializer(self._graph, backend, pipeline)
-        self._backend, self._unsaveable = backend, unsaveable
-        self._threads, self._keys = backend.threads, RandomKeys(seed)
-        self._compiling_calls = itertools.count(1)
+        self.usual, self.interface, self._compile = usual, interface, compile_variant
+        self._variants = {Variant(): usual}
+        self._threads, self._keys, self.origin = usual.threads, usual._keys, usual.origin
+        self._rankless = [spec.name for spec in interface.inputs if spec.shape is None]
+
+    def __getattr__(self, name: str) -> Any:
+        """What the target's own kind of model adds."""
+        return getattr(object.__getattribute__(self, "usual"), name)
 
     @property
     def inputs(self) -> tuple[Any, ...]:
-        """As the graph declares them: an open dimension is its name, or None."""
-        return self.signature.inputs
+        return tuple(self.interface.inputs)
 
     @property
     def outputs(self) -> tuple[Any, ...]:
-        return self.signature.outputs
+        return tuple(self.interface.outputs)
 
     @property
     def processor(self) -> str:
-        return self._backend.processor
+        return self.usual.processor
 
     @property
     def precision(self) -> str:
-        return self._backend.precision
+        return self.usual.precision
 
     def run(
         self, feeds: Mapping[str, Any], out: Mapping[str, Any] | None = None, **options: Any
     ) -> dict[str, Any]:
         """`options` are those of the target's own models: `stream` on CUDA."""
-        specs, arrays = self.signature.read(feeds)
-        start = Boundary(0, tuple(s for s in specs if self._graph.is_read_from(0, s.name)))
-        has_compiled, key = False, self._keys.take()
-        for place in itertools.count():
-            segment, is_new = self._segment(place, start, arrays)
-            if is_new and not has_compiled:
-                has_compiled = True
-                self._count_compilation(start)
-            if segment.end is None:
-                break
-            # The values choose the next segment, so they must come to the host.
-            on_host = self._backend.host_outputs(segment.model.outputs)
-            arrays |= segment.run(arrays, key, on_host, **options)
-            start = segment.end
-            arrays = {spec.name: arrays[spec.name] for spec in start.inputs}
-        return segment.run(arrays, key, out, **options)
-
-    def save(
-        self, folder: str | os.PathLike[str], weights: bool = True, name: str | None = None
-    ) -> None:
-        raise UsageError(f"this model cannot be saved as a bundle: {self._unsaveable}")
-
-    def _segment(
-        self, place: int, start: Boundary, arrays: Mapping[str, Any]
-    ) -> tuple[Segment, bool]:
-        try:
-            return self._specializer.segment(place, start, arrays)
-        except ModelError as error:
-            raise UnfitInputError(str(error)) from None
-
-    def _count_compilation(self, start: Boundary) -> None:
-        if next(self._compiling_calls) != COMPILATIONS_BEFORE_WARNING:
-            return
-        shapes = ", ".join(f"{spec.name!r} {list(spec.shape)}" for spec in start.inputs)
-        cause = f"the values that reach {start.cause}" if start.cause else f"the inputs {shapes}"
-        warnings.warn(
-            f"this model has had to compile in {COMPILATIONS_BEFORE_WARNING} calls, now for "
-            f"{cause}. Each new shape costs a compilation: pad inputs to a few fixed sizes "
-            "where you can. This warning is given once.",
-            RecompilationWarning,
-            stacklevel=3,
-        )
-
-
-class ModelWithDefaults(Model):
-    """A static model, some of whose initializers are also inputs.
-
-    They are constants, with all that this gains, until a call feeds one.
-    """
-
-    def __init__(self, static: Model, overridden: OpenModel) -> None:
-        super().__init__(static._manifest, static.threads)
-        self._static, self._overridden, self.origin = static, overridden, static.origin
-        self._keys = overridden._keys = static._keys  # their calls are one sequence
-
-    def __getattr__(self, name: str) -> Any:
-        """What the target's own kind of model adds."""
-        return getattr(object.__getattribute__(self, "_static"), name)
-
-    @property
-    def processor(self) -> str:
-        return self._static.processor
-
-    @property
-    def precision(self) -> str:
-        return self._static.precision
-
-    def run(
-        self, feeds: Mapping[str, Any], out: Mapping[str, Any] | None = None, **options: Any
-    ) -> dict[str, Any]:
-        defaults = self._overridden.signature.defaults
-        overrides = isinstance(feeds, Mapping) and any(name in defaults for name in feeds)
-        return (self._overridden if overrides else self._static).run(feeds, out, **options)
+        variant = self._variant_for(feeds) if isinstance(feeds, Mapping) else Variant()
+        while True:
+            try:
+                return self._model(variant).run(feeds, out, **options)
+            except UnequalNamesakesError:
+                variant = replace(variant, trusts_names=False)
+            except UnmetAssumptionError:
+                variant = Variant(is_specialized=True)
 
     def save(self, folder: str | os.PathLike[str], *args: Any, **options: Any) -> None:
-        """The bundle has the defaults as constants."""
-        self._static.save(folder, *args, **options)
+        """The bundle is the usual program, and so has the defaults as constants."""
+        self.usual.origin = self.origin
+        self.usual.save(folder, *args, **options)
+
+    def _variant_for(self, feeds: Mapping[str, Any]) -> Variant:
+        fed = self.interface.defaults.intersection(feeds)
+        if not fed and not self._rankless:
+            return _USUAL
+        return Variant(fed, tuple((name, _rank(feeds.get(name))) for name in self._rankless))
+
+    def _model(self, variant: Variant) -> Model:
+        if variant not in self._variants:
+            model = self._compile(variant)
+            model._keys = self._keys  # their calls are one sequence
+            self._variants.setdefault(variant, model)
+        return self._variants[variant]
+
+
+_USUAL = Variant()
+
+
+def _rank(feed: Any) -> int:
+    """What is no array is refused by the program that it is given to."""
+    try:
+        return len(feed.shape) if is_on_a_device(feed) else int(np.ndim(feed))
+    except (TypeError, ValueError, AttributeError):
+        return 0

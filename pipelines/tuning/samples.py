@@ -6,9 +6,10 @@ import numpy as np
 from mlir import ir
 
 from stepwell.dialects.algorithms import winograd_guard
-from stepwell.dialects.builtin import dtype_of, free_values, producer
+from stepwell.dialects.builtin import dtype_of, element_type, free_values, producer
 from stepwell.dialects.ir import func, memref
 from stepwell.dialects.ir.func import Function, Roles
+from stepwell.dialects.ir.sizes import index_value
 from stepwell.dialects.ir.tensor import Pad, Tensor
 from stepwell.dialects.linalg import Generic
 from stepwell.dialects.scalar import Index
@@ -73,7 +74,8 @@ def kernel_sample(kernel: Function, call: Call, target: Target) -> KernelSample:
                 kind = func.OUTPUT if operand.is_written else func.INPUT
                 length = size // spec.dtype.itemsize
                 roles.append({kind: spec.name, func.DTYPE: spec.dtype.name, func.SHAPE: [length]})
-            views.append(memref.view(block, offset, memref.flat_type(spec.shape[0], spec.dtype)))
+            element = element_type(spec.dtype)
+            views.append(memref.view(block, index_value(offset), spec.shape, element).result)
         func.call(kernel.name, views)
     main.add_argument(memref.bytes_type(0))
     main.finish([], [{func.COPIED: copied}, *roles, {}])

@@ -19,6 +19,7 @@ from stepwell.runtime.files.writing import check_folder, open_current, require_a
 from stepwell.runtime.memory import Array
 from stepwell.runtime.origin import Origin
 from stepwell.runtime.program import Manifest, ScratchSize, TensorSpec
+from stepwell.runtime.sizes import OpenSizes
 
 FORMAT, VERSION = "stepwell-bundle", 1
 MANIFEST, EXAMPLE = "manifest.json", "main.c"
@@ -102,7 +103,8 @@ def manifest_fields(manifest: Manifest) -> Fields:
     specs = {
         side: list(map(spec_fields, getattr(manifest, side))) for side in ("inputs", "outputs")
     }
-    return dataclasses.asdict(manifest) | specs
+    fields = dataclasses.asdict(manifest) | specs
+    return {name: each for name, each in fields.items() if name != "sizes" or each}
 
 
 def manifest_from(fields: Fields) -> Manifest:
@@ -115,6 +117,7 @@ def manifest_from(fields: Fields) -> Manifest:
         prepare_scratch=fields["prepare_scratch"] and ScratchSize(**fields["prepare_scratch"]),
         scratch=ScratchSize(**fields["scratch"]),
         faults=tuple(fields["faults"]),
+        sizes=OpenSizes.from_fields(fields["sizes"]) if "sizes" in fields else None,
     )
 
 

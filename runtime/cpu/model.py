@@ -10,6 +10,7 @@ from typing import Any, Self
 from stepwell.runtime.bundles.bundle import Bundle
 from stepwell.runtime.cpu.bundle import read_cpu_program, read_cpu_weights, write_cpu_bundle
 from stepwell.runtime.cpu.executable import Executable, PreparedWeights
+from stepwell.runtime.cpu.open_call import OpenCall
 from stepwell.runtime.cpu.program import Program
 from stepwell.runtime.cpu.snapshot import cpu_snapshot, read_cpu_snapshot
 from stepwell.runtime.errors import InputError
@@ -41,6 +42,7 @@ class CpuModel(Model):
         self._weights_address = address_of(self._weights.blob)
         self._idle_scratch: list[Array] = []
         self._may_be_slow = True
+        self._quick_up_to = -1  # bytes of a call with open sizes
 
     @classmethod
     def load(
@@ -70,6 +72,8 @@ class CpuModel(Model):
         self, feeds: Mapping[str, Any], out: Mapping[str, Array] | None = None
     ) -> dict[str, Array]:
         executable = self._linked()
+        if self._manifest.sizes:
+            return self._run_open(executable, feeds, out)
         inputs = input_arrays(self._manifest.inputs, self._with_key(feeds))
         if out is None:
             outputs = [allocate_array(o.shape, o.dtype, f"output {o.name!r}") for o in self.outputs]
@@ -95,6 +99,25 @@ class CpuModel(Model):
             Path(folder), self.program, self._weights, weights, origin, self._saved_seed
         )
 
+    def _run_open(
+        self, executable: Executable, feeds: Mapping[str, Any], out: Mapping[str, Array] | None
+    ) -> dict[str, Array]:
+        manifest, run = self._manifest, functools.partial(executable.run, self._weights_address)
+        inputs = input_arrays(manifest.fed_inputs, feeds)
+        call = OpenCall(manifest, run, self._threads, inputs)
+        keys = [self._keys.take()] if manifest.is_random else []
+
+        def execute() -> dict[str, Array]:
+            started = time.monotonic()
+            outputs, scratch = call.run([*inputs, *keys], out, self._idle_scratch_or_none())
+            is_quick = time.monotonic() - started < _SLOW_SECONDS
+            self._quick_up_to = max(self._quick_up_to, 2 * size) if is_quick else -1
+            self._idle_scratch.append(scratch)
+            return outputs
+
+        size = call.scratch_size + sum(each.nbytes for each in inputs)
+        return interruptibly(execute) if size > self._quick_up_to and out is None else execute()
+
     def _execute(self, executable: Executable, inputs: list[Array], outputs: list[Array]) -> int:
         scratch, started = self._take_scratch(), time.monotonic()
         status = executable.run(self._weights_address, inputs, outputs, scratch)
@@ -108,7 +131,12 @@ class CpuModel(Model):
         return self._executable
 
     def _take_scratch(self) -> Array:
+        if (idle := self._idle_scratch_or_none()) is not None:
+            return idle
+        return allocate(self._manifest.scratch.total(self._threads), "intermediate results")
+
+    def _idle_scratch_or_none(self) -> Array | None:
         try:
             return self._idle_scratch.pop()
         except IndexError:
-            return allocate(self._manifest.scratch.total(self._threads), "intermediate results")
+            return None

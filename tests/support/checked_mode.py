@@ -14,7 +14,8 @@ import numpy as np
 
 from stepwell.pipelines.cache.models import ModelEntry
 from stepwell.runtime.cpu.executable import Executable
-from stepwell.runtime.memory import ALIGNMENT, address_of, round_up
+from stepwell.runtime.cpu.open_call import OpenCall
+from stepwell.runtime.memory import ALIGNMENT, address_of, allocate, round_up
 
 GUARDS = ("trailing", "leading")
 _GUARD_BYTES = 1 << 20  # a stray access is often a whole row or channel away
@@ -36,6 +37,7 @@ def checked_mode(guard="trailing"):
     assert guard in GUARDS
     with (
         mock.patch.object(Executable, "_call", lambda *call: _checked_call(guard, *call)),
+        mock.patch.object(OpenCall, "_new_scratch", lambda call: allocate(call.scratch_size, "")),
         mock.patch.object(ModelEntry, "of", lambda *_: None),  # its weights are prepared already
     ):
         yield
@@ -79,6 +81,9 @@ def _checked_call(guard, executable, entry, weights, inputs, outputs, scratch):
     if not prepares:
         own_blob.read_only()
     own_inputs = [_Guarded("an input", a.nbytes, guard).fill(a).read_only() for a in inputs]
+    has_sizes = executable._program.manifest.sizes and not prepares
+    if has_sizes:  # the last input, which the program fills in
+        own_inputs[-1] = _Guarded("the sizes", inputs[-1].nbytes, guard).fill(inputs[-1])
     own_outputs = [_Guarded(f"output {n}", a.nbytes, guard) for n, a in enumerate(outputs)]
     own_scratch = _Guarded("the scratch", scratch.nbytes, guard, ALIGNMENT)
     tables = ([each.bytes for each in listed] for listed in (own_inputs, own_outputs))
@@ -89,6 +94,8 @@ def _checked_call(guard, executable, entry, weights, inputs, outputs, scratch):
         each.require_no_stray_write()
     for array, own in zip(outputs, own_outputs, strict=True):
         _bytes_of(array)[:] = own.bytes
+    if has_sizes:
+        _bytes_of(inputs[-1])[:], scratch[:] = own_inputs[-1].bytes, own_scratch.bytes
     if prepares:
         blob[:] = own_blob.bytes
     return status

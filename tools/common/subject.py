@@ -11,7 +11,7 @@ import onnx
 from stepwell.dialects.builtin import new_context
 from stepwell.dialects.onnx.conversion.validation import require_supported_operators
 from stepwell.dialects.onnx.loading.models import load_model
-from stepwell.dialects.onnx.loading.signature import bind_inputs, fed_inputs, shapes_from_arrays
+from stepwell.dialects.onnx.loading.signature import Signature, fed_inputs, shapes_from_arrays
 from stepwell.pipelines.driver.settings import Settings
 from stepwell.pipelines.manager import saved_ir
 from stepwell.runtime.bundles.bundle import manifest_from, read_bundle
@@ -75,7 +75,10 @@ def read_subject(
         optional = [each.name for each in source.graph.input if defaults and each.name not in names]
         given = _given_feeds(options, names, destination, optional, folder)
         shapes = {**shapes_from_arrays(source.graph, given), **(settings.shapes or {})}
-        settings, specs = replace(settings, shapes=shapes), bind_inputs(source.graph, shapes)
+        settings, specs = (
+            replace(settings, shapes=shapes),
+            [each.bound() for each in Signature(source.graph, shapes).inputs],
+        )
     return _subject(source, settings, specs, given)
 
 

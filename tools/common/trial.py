@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from stepwell.pipelines.compiler import compile_with
-from stepwell.pipelines.dynamic.open_model import OpenModel
+from stepwell.pipelines.dynamic.specialized_model import SpecializedModel
 from stepwell.runtime.bundles.bundle import is_bundle
 from stepwell.runtime.loading import load
 from stepwell.runtime.memory import Array
@@ -67,7 +67,9 @@ def _ready_model(subject: Subject, is_loaded: bool) -> Model:
     settings.backend().require_runnable()
     model = compile_with(source, settings)
     overridden = subject.given.keys() - {spec.name for spec in model.inputs}
-    if isinstance(model, OpenModel) or overridden:  # the first run compiles
+    if (
+        isinstance(getattr(model, "usual", model), SpecializedModel) or overridden
+    ):  # the first run compiles
         subject.with_feeds(model.run)
     return model
 

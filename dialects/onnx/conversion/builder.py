@@ -13,6 +13,7 @@ from stepwell.dialects.ir.func import Function, Roles
 from stepwell.dialects.ir.tensor import Tensor, tensor_type
 from stepwell.dialects.linalg import compute
 from stepwell.dialects.onnx.conversion.folding import Folder
+from stepwell.dialects.onnx.conversion.open_sizes import OpenSizes
 from stepwell.dialects.onnx.conversion.sequence import require_tensor
 from stepwell.dialects.onnx.loading.limits import (
     require_addressable,
@@ -27,19 +28,28 @@ from stepwell.runtime.program import RANDOM_KEY, TensorSpec, Weights, fingerprin
 
 class MainBuilder:
     def __init__(
-        self, module: ir.Module, initializers: Iterable[str], as_in_0_1_0: bool = False
+        self,
+        module: ir.Module,
+        initializers: Iterable[str],
+        as_in_0_1_0: bool = False,
+        symbols: Iterable[str] | None = None,
     ) -> None:
+        """`symbols` are those of the inputs. With None, no extent may be open."""
         self.as_in_0_1_0 = as_in_0_1_0
         """For the IR that files of 0.1.0 refer to, of 16-bit floats, Slice and random operators."""
         self._initializers: dict[str, Tensor | None] = dict.fromkeys(initializers)
         self.function = Function.create(module, func.MAIN)
         self.folder = Folder()
+        self.sizes = OpenSizes(self.folder, symbols or ())
+        self.takes_open_extents = symbols is not None
         self._roles: list[Roles] = []
         self._weights: dict[str, Array] = {}
         self._tables: dict[str, list[tuple[Array, Tensor]]] = {}
         self._checks: list[Tensor] = []
         self._faults: list[str] = []
         self._nodes = 0
+        self.selections: dict[Tensor, Tensor] = {}
+        """The positions of a mask's set elements. Exports repeat a NonZero for each of its uses."""
         self._random_key: Tensor | None = None
         self.iterations: list[Tensor] = []
         """For each loop around the node at hand, a scalar with the number of its iteration."""
@@ -101,17 +111,20 @@ class MainBuilder:
         """Set aside the statuses of a branch or a loop's body, which count only where it runs."""
         outer, self._checks = self._checks, checks
         try:
-            yield
+            with self.sizes.constraints.scoped():
+                yield
         finally:
             self._checks = outer
 
     @contextlib.contextmanager
     def in_iteration(self, number: Tensor) -> Iterator[None]:
         self.iterations.append(number)
+        outer, self.sizes.is_in_a_loop = self.sizes.is_in_a_loop, True
         try:
             yield
         finally:
             self.iterations.pop()
+            self.sizes.is_in_a_loop = outer
 
     def finish(self, outputs: list[tuple[str, Tensor]]) -> Weights:
         """Return from @main and drop what the outputs do not need. Gives the weights that stay."""

@@ -4,7 +4,7 @@ Working on the IR makes every operator foldable without a second definition of i
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from mlir import ir
 
 from stepwell.dialects.builtin import free_values, producer
 from stepwell.dialects.ir.affine import Affine
+from stepwell.dialects.ir.sizes import is_extent
 from stepwell.dialects.ir.tensor import Concat, Load, Pad, Reshape, Slice, Tensor, fill_value
 from stepwell.dialects.linalg import Generic
 from stepwell.dialects.scalar import Apply, Const, Expr, Index, walk
@@ -82,6 +83,7 @@ class Folder:
 
     def __init__(self) -> None:
         self._known: dict[ir.Value, Array] = {}
+        self._unknown: set[ir.Value] = set()  # what depends on open extents
         self._folded = 0
         self.consulted: set[ir.Value] = set()
         """Every tensor that a result has depended on."""
@@ -98,9 +100,13 @@ class Folder:
                     pending.pop()
                     continue
                 op = producer(pending[-1])
-                if op is None:
+                if op is None or pending[-1] in self._unknown:
                     return None
-                operands = [v for v in free_values(op) if isinstance(v.type, ir.RankedTensorType)]
+                needed = free_values(op)
+                if any(is_extent(producer(value)) for value in needed):
+                    self._unknown.update((tensor.value, pending[-1]))
+                    return None
+                operands = [v for v in needed if isinstance(v.type, ir.RankedTensorType)]
                 if missing := [value for value in operands if value not in self._known]:
                     pending += missing
                 else:
@@ -146,6 +152,18 @@ class Folder:
         if generic := Generic.of(op):
             return _run_generic(generic, known)
         raise _NotFoldableError
+
+
+def run_scalar(node: Apply, operands: Sequence[float]) -> float | None:
+    """One op on numbers. None for an op that is not folded."""
+    pairs = zip(operands, node.operands, strict=True)
+    arrays = [np.array(value).astype(operand.dtype) for value, operand in pairs]
+    try:
+        with np.errstate(all="ignore"):
+            result: float = np.asarray(_run_node(node, arrays, (), {})).astype(node.dtype).item()
+    except _NotFoldableError:
+        return None
+    return result
 
 
 def _run_generic(generic: Generic, known: Mapping[ir.Value, Array]) -> Array:

@@ -7,10 +7,11 @@ import onnx
 from mlir import ir
 
 from stepwell.dialects.builtin import INT8
+from stepwell.dialects.extents import OpenExtentError, is_open
 from stepwell.dialects.ir.tensor import Tensor, empty
 from stepwell.dialects.onnx.conversion import validation
 from stepwell.dialects.onnx.conversion.builder import MainBuilder
-from stepwell.dialects.onnx.conversion.node import CONVERTERS, Node
+from stepwell.dialects.onnx.conversion.node import CONVERTERS, FOR_NUMBERS_ONLY, Converter, Node
 from stepwell.dialects.onnx.conversion.scope import Scope
 from stepwell.dialects.onnx.conversion.widening import as_stored, in_working_types
 from stepwell.dialects.onnx.loading.library import (
@@ -122,7 +123,11 @@ def _convert(node: Node) -> Sequence[Tensor]:
         if node.scope.library.local_function(node.proto) and not is_overridden:
             results: Sequence[Tensor] = expand(node)
         else:
+            _require_suitable(converter, node)
             results = in_working_types(converter, node)
+    except OpenExtentError as error:
+        is_placed = str(error).startswith("node ")
+        raise OpenExtentError(str(error) if is_placed else f"{node.label}: {error}") from error
     except StepwellError:
         raise
     except OverflowError:
@@ -136,4 +141,11 @@ def _convert(node: Node) -> Sequence[Tensor]:
             node.unsupported(f"output {position}", "Export the model for inference")
     for tensor in results:
         require_addressable(tensor.shape, f"the result of {node.label}")
+        for extent in filter(is_open, tensor.shape):
+            node.assume(extent >= 0, f"the result's extent {extent} is negative")
     return results
+
+
+def _require_suitable(converter: Converter, node: Node) -> None:
+    if converter in FOR_NUMBERS_ONLY and any(is_open(*each.shape) for each in node.inputs):
+        raise OpenExtentError("its converter was not registered with open_extents=True")

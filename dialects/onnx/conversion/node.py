@@ -1,5 +1,6 @@
 """What a converter sees of an ONNX node, and the registry of converters."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,11 +10,25 @@ import numpy as np
 import onnx
 
 from stepwell.dialects.builtin import INT32, Shape
+from stepwell.dialects.extents import (
+    Condition,
+    Extent,
+    OpenExtentError,
+    Truth,
+    broadcast,
+    equal,
+    is_open,
+    least,
+    most,
+    negated,
+)
 from stepwell.dialects.ir.affine import Affine
 from stepwell.dialects.ir.tensor import Tensor
 from stepwell.dialects.linalg import Point, compute, reduce
 from stepwell.dialects.onnx.conversion.builder import MainBuilder
+from stepwell.dialects.onnx.conversion.constraints import Constraints
 from stepwell.dialects.onnx.conversion.cuts import value_of
+from stepwell.dialects.onnx.conversion.open_folding import Unknown
 from stepwell.dialects.onnx.conversion.scope import Scope
 from stepwell.dialects.onnx.loading.limits import LARGEST_TABLE, LONGEST_LIST
 from stepwell.dialects.scalar import Const, Expr, select
@@ -23,15 +38,23 @@ from stepwell.runtime.memory import Array
 Converter: TypeAlias = Callable[["Node"], Tensor | Sequence[Tensor]]
 
 CONVERTERS: dict[str, Converter] = {}
+FOR_NUMBERS_ONLY: set[Converter] = set()
+_TYPICAL_SIZE = 128  # of one that is computed from data
 
 
-def converts(*op_types: str) -> Callable[[Converter], Converter]:
-    """Register the decorated function for operators, named "Op" or "some.domain.Op"."""
+def converts(*op_types: str, open_extents: bool = False) -> Callable[[Converter], Converter]:
+    """Register the decorated function for operators, named "Op" or "some.domain.Op".
+
+    A user's converter meets shapes that are all numbers, unless it takes `open_extents`.
+    """
     if not op_types or not all(isinstance(name, str) for name in op_types):
         raise UsageError('converts needs the name of an operator, as in @converts("my.domain.Op").')
 
     def register(converter: Converter) -> Converter:
         CONVERTERS.update(dict.fromkeys(op_types, converter))
+        is_own = str(getattr(converter, "__module__", "")).startswith("stepwell.")
+        if not (open_extents or is_own):
+            FOR_NUMBERS_ONLY.add(converter)
         return converter
 
     return register
@@ -62,6 +85,62 @@ class Node:
     def unsupported(self, feature: str, cure: str) -> NoReturn:
         raise UnsupportedError(f"{self.label}: {feature} is not supported. {cure}.")
 
+    # Sizes
+
+    @property
+    def known(self) -> Constraints:
+        return self.main.sizes.constraints
+
+    def require(self, condition: Truth, problem: str) -> None:
+        """The model is invalid without it: now, or in any call whose sizes break it."""
+        if isinstance(condition, Condition):
+            self.main.sizes.require(condition, f"{self.label}: {problem}")
+        elif not condition:
+            self.invalid(problem)
+
+    def require_equal(self, left: Sequence[Extent], right: Sequence[Extent], problem: str) -> None:
+        self.require(len(left) == len(right), problem)
+        for pair in zip(left, right, strict=True):
+            self.require(equal(*pair), problem)
+
+    def assume(self, condition: Truth, problem: str) -> None:
+        """The converter needs it, though the model does not. A call without it is specialised."""
+        self.main.sizes.assume(condition, f"{self.label}: {problem}")
+
+    def extents(self, name: str, position: int, least: int | None = 0) -> list[Extent] | None:
+        """Like `integers`, for values that may be open. One computed below `least` is a fault."""
+        tensor = self.optional(position)
+        if tensor is None or not self.main.takes_open_extents:
+            return self.integers(name, position)
+        values = self.formulas(tensor)
+        return [self._measured(v, least) if isinstance(v, Unknown) else v for v in values]
+
+    def formulas(self, tensor: Tensor) -> list[Any]:
+        """A short tensor's elements: numbers, open extents, or else `Unknown`."""
+        if is_open(tensor.size):
+            raise OpenExtentError("the length of a list of sizes is open")
+        self.require_short_list(tensor.size)
+        if (array := self.main.folder.fold(tensor)) is not None:
+            return list(array.ravel().tolist())
+        return self.main.sizes.fold(tensor, self.label)
+
+    def measure(self, count: Tensor, typical: int = _TYPICAL_SIZE) -> Extent:
+        """The value of an integer scalar that is not negative, as an extent."""
+        if not self.main.takes_open_extents:
+            return int(value_of(self.main.folder, count, self.label).item())
+        (value,) = self.formulas(count)
+        return self._measured(value, 0, typical) if isinstance(value, Unknown) else value
+
+    def shortened(self, extent: Extent) -> Extent:
+        """One symbol, in place of a long formula. The extent must not be negative."""
+        return self.main.sizes.named(extent, self.name)
+
+    def _measured(
+        self, element: Unknown, least: int | None, typical: int = _TYPICAL_SIZE
+    ) -> Extent:
+        fault = f"{self.label}: a size that it is given is below {least}"
+        return self.main.sizes.measure(element, self.name, typical, least, fault)
+
     # Operands
 
     @property
@@ -89,6 +168,10 @@ class Node:
         if tensor is None:
             return None
         self.require_short_list(tensor.size)
+        if self.main.sizes.names and self.main.folder.fold(tensor) is None:
+            values = self.formulas(tensor)
+            if not any(isinstance(each, Unknown) for each in values):
+                return np.array(values, tensor.dtype).reshape(tensor.shape)
         return value_of(self.main.folder, tensor, self.label)
 
     def require_short_list(self, length: int) -> None:
@@ -155,28 +238,65 @@ class Node:
             )
 
     def broadcast_shape(self, *shapes: Shape) -> Shape:
+        problem = f"shapes {' and '.join(str(list(s)) for s in shapes)} do not broadcast"
         aligned = itertools.zip_longest(*(reversed(shape) for shape in shapes), fillvalue=1)
-        extents = [set(column) - {1} or {1} for column in aligned]
-        if any(len(each) > 1 or min(each) < 0 for each in extents):
-            self.invalid(f"shapes {' and '.join(str(list(s)) for s in shapes)} do not broadcast")
-        return tuple(each.pop() for each in reversed(extents))
+        columns = reversed(list(aligned))
+        combine = functools.partial(self._broadcast, problem)
+        return tuple(functools.reduce(combine, column, 1) for column in columns)
+
+    def _broadcast(self, problem: str, left: Extent, right: Extent) -> Extent:
+        self.require(is_open(right) or right >= 0, problem)
+        if left == right or 1 in (left, right):
+            return right if left == 1 else left
+        self.require(equal(left, right) | equal(left, 1) | equal(right, 1), problem)
+        if not is_open(left) or not is_open(right):
+            return broadcast(left, right)
+        for kept, other in (left, right), (right, left):
+            if not self.known.is_plausible(equal(kept, 1) & negated(equal(other, 1))):
+                self.assume(equal(kept, other) | equal(other, 1), problem)
+                return kept
+        return broadcast(left, right)
 
     def require_broadcasts(self, tensor: Tensor, shape: Shape) -> None:
-        if self.broadcast_shape(tensor.shape, shape) != shape:
-            self.invalid(f"shape {list(tensor.shape)} does not broadcast to {list(shape)}")
+        problem = f"shape {list(tensor.shape)} does not broadcast to {list(shape)}"
+        self.require(tensor.rank <= len(shape), problem)
+        for own, wanted in zip(reversed(tensor.shape), reversed(shape), strict=False):
+            self.require(equal(own, wanted) | equal(own, 1), problem)
 
-    def element(self, tensor: Tensor, at: Sequence[Affine] = ()) -> Expr:
-        """The element that broadcasting puts at a point. A constant scalar becomes a literal."""
+    def broadcast_to(self, shape: Shape, tensor: Tensor, at: Sequence[Affine]) -> list[Affine]:
+        """The subscripts of `tensor` at a point of `shape`. They may be those of leading axes."""
+        skipped = len(shape) - tensor.rank
+        rows = zip(at[skipped:], shape[skipped:], tensor.shape, strict=False)
+        return [index * self._step(own, wanted) for index, wanted, own in rows]
+
+    def _step(self, own: Extent, wanted: Extent) -> Extent:
+        """0 along an axis that is stretched, and else 1."""
+        if own in (1, wanted) or not is_open(own):
+            return int(own != 1)
+        if self.known.is_plausible(equal(own, 1) & (wanted > 1)):
+            return least(1, most(0, own - 1))
+        self.assume(own >= wanted, f"an extent {own} is stretched to {wanted}")
+        return 1
+
+    def element(
+        self, tensor: Tensor, at: Sequence[Affine] = (), shape: Shape | None = None
+    ) -> Expr:
+        """The element that broadcasting puts at a point. A constant scalar becomes a literal.
+
+        Without the `shape` that the point is in, any open extent may be stretched.
+        """
         if tensor.size == 1:
             array = self.main.folder.fold(tensor)
             return tensor[[0] * tensor.rank] if array is None else Const(array.item(), tensor.dtype)
+        if shape is not None:
+            return tensor[self.broadcast_to(shape, tensor, at)]
         aligned = zip(at[len(at) - tensor.rank :], tensor.shape, strict=True)
-        return tensor[[0 if extent == 1 else index for index, extent in aligned]]
+        return tensor[[index * least(1, most(0, n - 1) + (n == 0)) for index, n in aligned]]
 
     def map(self, function: Callable[..., Expr], *tensors: Tensor) -> Tensor:
         """Apply `function` to the elements of `tensors`, broadcast against each other."""
         shape = self.broadcast_shape(*(tensor.shape for tensor in tensors))
-        return compute(shape, lambda at: function(*(self.element(t, at) for t in tensors)))
+        return compute(shape, lambda at: function(*(self.element(t, at, shape) for t in tensors)))
 
     def check(self, tensor: Tensor, holds: Callable[[Expr], Expr], fault: str) -> None:
         """Demand that `holds` is true of each element: now for a constant, else in every run."""
@@ -184,7 +304,7 @@ class Node:
         def term(_: Point, at: Point) -> Expr:
             return select(holds(tensor[at]), Const(0, INT32), self.main.next_status)
 
-        if not tensor.size:
+        if tensor.is_empty:
             return
         status = reduce("max", (), tensor.shape, term)
         known = self.main.folder.fold(status)

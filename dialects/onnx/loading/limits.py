@@ -7,6 +7,7 @@ import onnx
 from mlir import ir
 
 from stepwell.dialects.builtin import Shape, operations
+from stepwell.dialects.ir.sizes import static_parts
 from stepwell.dialects.onnx.loading.library import Library, subgraphs
 from stepwell.runtime.errors import ModelError, UnsupportedError
 
@@ -28,7 +29,8 @@ def require_addressable(shape: Shape, label: str) -> None:
 
 
 def _require_few_elements(shape: Shape, label: str) -> None:
-    if math.prod(max(extent, 1) for extent in shape) > MOST_ELEMENTS:
+    """Open extents are checked in each call."""
+    if math.prod(max(extent, 1) for extent in static_parts(shape)) > MOST_ELEMENTS:
         raise UnsupportedError(
             f"{label} has shape {list(shape)}, over the limit of 2**40 elements. "
             "Check the model's shapes."

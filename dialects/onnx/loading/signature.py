@@ -16,7 +16,8 @@ from stepwell.runtime.feeds import check_names, input_array, is_on_a_device
 from stepwell.runtime.memory import Array
 from stepwell.runtime.program import TensorSpec
 
-Shapes: TypeAlias = Mapping[str, Sequence[int]]
+Shapes: TypeAlias = Mapping[str, Sequence[int | str | None]]
+"""A dimension that is None, or a name, stays open."""
 OpenShape: TypeAlias = tuple[int | str | None, ...]
 
 
@@ -54,6 +55,10 @@ class OpenSpec:
 
     def __str__(self) -> str:
         return f"{self.dtype}{'' if self.shape is None else _spelled(self.shape)}"
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.shape is not None and all(isinstance(each, int) for each in self.shape)
 
     def bound(self) -> TensorSpec:
         extents = self.shape or ()
@@ -97,10 +102,10 @@ class Signature:
             symbol: extent
             for name, shape in given.items()
             for symbol, extent in zip(declared[name].shape or (), shape, strict=False)
-            if isinstance(symbol, str)
+            if isinstance(symbol, str) and isinstance(extent, int)
         }
         self.inputs = tuple(
-            replace(spec, shape=given[name]) if name in given else self._with_symbols(spec)
+            self._with_symbols(replace(spec, shape=given.get(name, spec.shape)))
             for name, spec in declared.items()
         )
         self.defaults = {
@@ -136,11 +141,6 @@ def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
     return [value for value in graph.input if value.name not in constants]
 
 
-def bind_inputs(graph: onnx.GraphProto, shapes: Shapes) -> list[TensorSpec]:
-    """The inputs of one static program, for which `shapes` must leave no dimension open."""
-    return [spec.bound() for spec in Signature(graph, shapes).inputs]
-
-
 def shapes_from_arrays(graph: onnx.GraphProto, arrays: Mapping[str, Array]) -> dict[str, Shape]:
     """The shapes of those inputs: declared extents stay, and open ones are the array's."""
     shapes = {}
@@ -171,7 +171,7 @@ def _spelled(shape: OpenShape) -> str:
     return f"[{', '.join('?' if extent is None else str(extent) for extent in shape)}]"
 
 
-def _checked_shapes(inputs: Mapping[str, OpenSpec], shapes: Shapes) -> dict[str, Shape]:
+def _checked_shapes(inputs: Mapping[str, OpenSpec], shapes: Shapes) -> dict[str, OpenShape]:
     if not isinstance(shapes, Mapping):
         raise UsageError("shapes must be a dict from input names to shapes.")
     if unknown := [name for name in shapes if name not in inputs]:
@@ -182,19 +182,20 @@ def _checked_shapes(inputs: Mapping[str, OpenSpec], shapes: Shapes) -> dict[str,
     return {name: _checked_shape(inputs[name], shape) for name, shape in shapes.items()}
 
 
-def _checked_shape(declared: OpenSpec, shape: Sequence[int]) -> Shape:
+def _checked_shape(declared: OpenSpec, shape: Sequence[int | str | None]) -> OpenShape:
     try:
-        extents = tuple(operator.index(extent) for extent in shape)
+        extents = tuple(e if isinstance(e, str | None) else operator.index(e) for e in shape)
     except TypeError:
         extents = (-1,)
-    if any(extent < 0 for extent in extents):
+    if isinstance(shape, str) or any(isinstance(e, int) and e < 0 for e in extents):
         raise UsageError(
-            f"the shape of {declared.name!r} must be whole numbers from 0 up, such as "
-            f"(1, 3, 224, 224), not {shape!r}."
+            f"the shape of {declared.name!r} must be whole numbers from 0 up, with None for a "
+            f"dimension that stays open, such as (1, 3, None, 224), not {shape!r}."
         )
     if declared.shape is not None and len(declared.shape) != len(extents):
         raise UsageError(
             f"input {declared.name!r} has {len(declared.shape)} dimensions, but the shape given "
             f"for it, {list(extents)}, has {len(extents)}."
         )
-    return extents
+    names = [each if isinstance(each, str) else None for each in declared.shape or extents]
+    return tuple(name if e is None else e for e, name in zip(extents, names, strict=True))

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 
 from stepwell.dialects.builtin import DType
+from stepwell.dialects.extents import is_open
 from stepwell.dialects.ir.formats import WORKING_DTYPES
 from stepwell.dialects.ir.tensor import Tensor
 from stepwell.dialects.onnx.loading.external import read_external
@@ -39,7 +40,8 @@ def schema_type(dtype: DType) -> str:
 
 def type_proto(tensor: Tensor) -> onnx.TypeProto:
     element_type = onnx.helper.np_dtype_to_tensor_dtype(tensor.dtype)
-    return onnx.helper.make_tensor_type_proto(element_type, tensor.shape)
+    shape = [repr(extent) if is_open(extent) else extent for extent in tensor.shape]
+    return onnx.helper.make_tensor_type_proto(element_type, shape)
 
 
 def to_array(tensor: onnx.TensorProto, label: str) -> Array:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from stepwell.dialects.extents import Truth, all_of, equal, is_open, most
 from stepwell.dialects.ir.affine import Affine
 from stepwell.dialects.ir.tensor import Spread, Tensor
 from stepwell.dialects.linalg import Point, compute, reduce
@@ -15,8 +16,7 @@ from stepwell.dialects.views.window import WindowAxis
 @converts("Conv")
 def conv(node: Node) -> Tensor:
     image, filters, groups = _operands(node)
-    if image.shape[1] != filters.shape[1] * groups:
-        _mismatch(node)
+    _require_suited(node, equal(image.shape[1], filters.shape[1] * groups))
     axes = windows.sliding_axes(node, image, filters.shape[2:])
     source = windows.padded(image, axes, Const(0, image.dtype))
     sizes = windows.output_sizes(axes)
@@ -27,16 +27,17 @@ def conv(node: Node) -> Tensor:
 def conv_transpose(node: Node) -> Tensor:
     """By definition: a Conv with mirrored filters, over the input with zeros between its pixels."""
     image, filters, groups = _operands(node)
-    if image.shape[1] != filters.shape[0]:
-        _mismatch(node)
+    _require_suited(node, equal(image.shape[1], filters.shape[0]))
     axes, sizes = _transposed_axes(node, image, filters.shape[2:])
     # Padding crops the output. Where it exceeds the border of zeros, windows start further in.
-    starts = [max(0, axis.span - 1 - axis.pad_before) for axis in axes]
-    skips = [max(0, axis.pad_before - axis.span + 1) for axis in axes]
+    starts = [most(0, axis.span - 1 - axis.pad_before) for axis in axes]
+    skips = [most(0, axis.pad_before - axis.span + 1) for axis in axes]
     extents = [
-        max(skip + size + axis.span - 1, start + (axis.size - 1) * axis.stride + 1)
+        most(skip + size + axis.span - 1, start + (axis.size - 1) * axis.stride + 1)
         for axis, size, start, skip in zip(axes, sizes, starts, skips, strict=True)
     ]
+    if is_open(*image.shape[2:]):
+        node.assume(all_of(size > 0 for size in image.shape[2:]), "the input has no pixels")
     steps = (1, 1, *(axis.stride for axis in axes))
     source = Spread(image, (0, 0, *starts), (*image.shape[:2], *extents), steps).build()
     unstrided = [replace(axis, stride=1) for axis in axes]
@@ -50,17 +51,18 @@ def conv_transpose(node: Node) -> Tensor:
 def _operands(node: Node) -> tuple[Tensor, Tensor, int]:
     image, filters = node.input(0, least_rank=3), node.input(1, least_rank=3)
     groups = node.attribute("group", 1)
-    if groups < 1 or filters.shape[0] % groups or filters.rank != image.rank:
-        _mismatch(node)
+    _require_suited(node, groups >= 1 and filters.rank == image.rank)
+    _require_suited(node, equal(filters.shape[0] % groups, 0))
     if (kernel := node.attribute("kernel_shape")) and tuple(kernel) != filters.shape[2:]:
         node.invalid(f"kernel_shape {kernel} differs from the filters' {list(filters.shape)}")
     return image, filters, groups
 
 
-def _mismatch(node: Node) -> None:
-    node.invalid(
+def _require_suited(node: Node, condition: Truth) -> None:
+    node.require(
+        condition,
         f"an input of shape {list(node.input(0).shape)} does not suit filters of shape "
-        f"{list(node.input(1).shape)} in {node.attribute('group', 1)} group(s)"
+        f"{list(node.input(1).shape)} in {node.attribute('group', 1)} group(s)",
     )
 
 
@@ -76,7 +78,7 @@ def _convolve(
 
     def term(at: Point, window: Point) -> Expr:
         (batch, feature), taps, channel = at[:2], window[:-1], window[-1]
-        group = feature // max(1, features // groups) if groups > 1 else Affine()
+        group = feature // most(1, features // groups) if groups > 1 else Affine()
         pixel = source[batch, group * group_channels + channel, *positions(at[2:], taps)]
         return pixel * filters[feature, channel, *taps]
 
@@ -102,15 +104,14 @@ def _transposed_axes(
         rows = zip(axes, wanted[-len(axes) :], extras, strict=True)
         axes = [axis.cropped_to(size, extra, mode == "SAME_UPPER") for axis, size, extra in rows]
     sizes = [axis.transposed_size(extra) for axis, extra in zip(axes, extras, strict=True)]
-    if min(sizes) < 1:
-        node.invalid(f"the padding leaves an output of size {sizes}")
+    node.require(all_of(n > 0 for n in sizes), f"the padding leaves an output of size {sizes}")
     return axes, sizes
 
 
 def _as_conv_filters(filters: Tensor, groups: int) -> Tensor:
     """From ConvTranspose's [C, M / groups, taps...] to Conv's [M, C / groups, mirrored taps...]."""
     channels, group_features, *kernel = filters.shape
-    group_channels, divisor = channels // groups, max(1, group_features)
+    group_channels, divisor = channels // groups, most(1, group_features)
 
     def element(at: Point) -> Expr:
         group, feature = (at[0] // divisor, at[0] % divisor) if groups > 1 else (Affine(), at[0])

@@ -7,6 +7,7 @@ import numpy as np
 
 from stepwell.dialects.algorithms.scatter import Scatter
 from stepwell.dialects.builtin import BOOL, INT64
+from stepwell.dialects.extents import all_of, equal, is_open
 from stepwell.dialects.ir.affine import Affine, delinearize
 from stepwell.dialects.ir.casts import cast
 from stepwell.dialects.ir.layout import row_major_strides
@@ -37,8 +38,9 @@ def gather_elements(node: Node) -> Tensor:
 def gather_nd(node: Node) -> Tensor:
     source, indices = node.input(0, least_rank=1), node.input(1, least_rank=1)
     batch, lead = node.attribute("batch_dims", 0), indices.rank - 1
-    if not 0 <= batch <= lead or source.shape[:batch] != indices.shape[:batch]:
-        node.invalid(f"data and indices do not share {batch} batch dimensions")
+    problem = f"data and indices do not share {batch} batch dimensions"
+    node.require(0 <= batch <= lead, problem)
+    node.require_equal(source.shape[:batch], indices.shape[:batch], problem)
     columns = _coordinate_columns(node, indices, source.shape[batch:])
 
     def element(at: Point) -> Expr:
@@ -51,16 +53,15 @@ def gather_nd(node: Node) -> Tensor:
 def scatter_nd(node: Node) -> Tensor:
     source, indices, updates = node.input(0, 1), node.input(1, 1), node.input(2)
     columns, lead = _coordinate_columns(node, indices, source.shape), indices.rank - 1
-    if updates.shape != (*indices.shape[:-1], *source.shape[len(columns) :]):
-        node.invalid(f"updates {list(updates.shape)} do not suit indices {list(indices.shape)}")
+    problem = f"updates {list(updates.shape)} do not suit indices {list(indices.shape)}"
+    node.require_equal(updates.shape, (*indices.shape[:-1], *source.shape[len(columns) :]), problem)
     return _scatter(node, lambda at: [*(column[at[:lead]] for column in columns), *at[lead:]])
 
 
 @converts("ScatterElements", "Scatter")
 def scatter_elements(node: Node) -> Tensor:
     axis, safe = _element_indices(node)
-    if safe.shape != node.input(2).shape:
-        node.invalid("indices and updates differ in shape")
+    node.require_equal(safe.shape, node.input(2).shape, "indices and updates differ in shape")
     return _scatter(node, lambda at: [*at[:axis], safe[at], *at[axis + 1 :]])
 
 
@@ -109,14 +110,17 @@ def reverse_sequence(node: Node) -> Tensor:
 
 def checked_indices(node: Node, indices: Tensor, extent: int, from_end: bool = True) -> Tensor:
     """Indices from 0 to `extent` - 1, whatever `indices` holds. `from_end` allows negative ones."""
-    if indices.size and not extent:
-        node.invalid("an empty axis cannot be indexed")
+    node.require(equal(indices.size, 0) | (extent > 0), "an empty axis cannot be indexed")
     wide = (
         node.map(lambda index: cast(index, INT64), indices) if indices.dtype != INT64 else indices
     )
     least = -extent if from_end else 0
     fault = f"an index is outside [{least}, {extent - 1}]"
-    node.check(wide, lambda index: (index >= least) & (index < extent), fault)
+    known = node.main.folder.fold(wide) if is_open(extent) and not wide.is_empty else None
+    if known is None:
+        node.check(wide, lambda index: (index >= least) & (index < extent), fault)
+    else:
+        node.require((int(known.min()) >= least) & (int(known.max()) < extent), fault)
     return node.map(lambda i: clamped(select(i < 0, i + extent, i), extent), wide)
 
 
@@ -124,7 +128,7 @@ def _scatter(node: Node, target: Callable[[Point], Sequence[Affine | Expr]]) -> 
     """Write each update to the point of the data that `target` gives for it."""
     source, updates = node.input(0), node.input(2)
     kind = node.choice("reduction", ["none", "add", "mul", "max", "min", "mean"])
-    if not updates.size:
+    if updates.is_empty:
         return source
 
     def flat_target(at: Point) -> Expr:
@@ -164,8 +168,11 @@ def _element_indices(node: Node) -> tuple[int, Tensor]:
     source, indices = node.input(0, least_rank=1), node.input(1)
     axis = node.axis(node.attribute("axis", 0), source.rank)
     extents = enumerate(zip(indices.shape, source.shape, strict=False))
-    if indices.rank != source.rank or any(n > limit for a, (n, limit) in extents if a != axis):
-        node.invalid(f"indices {list(indices.shape)} do not suit data {list(source.shape)}")
+    node.require(
+        all_of(n <= limit for a, (n, limit) in extents if a != axis)
+        & (indices.rank == source.rank),
+        f"indices {list(indices.shape)} do not suit data {list(source.shape)}",
+    )
     return axis, checked_indices(node, indices, source.shape[axis])
 
 

@@ -1,6 +1,7 @@
 """MatMul and Gemm."""
 
 from stepwell.dialects.builtin import FLOAT64
+from stepwell.dialects.extents import equal, is_open
 from stepwell.dialects.ir.casts import cast
 from stepwell.dialects.ir.tensor import Tensor, reshape
 from stepwell.dialects.linalg import Point, reduce, transpose
@@ -46,18 +47,24 @@ def _multiply(node: Node, left: Tensor, right: Tensor) -> Tensor:
 
 
 def _multiply_matrices(node: Node, left: Tensor, right: Tensor) -> Tensor:
-    if left.shape[-1] != right.shape[-2]:
-        node.invalid(f"matrices {list(left.shape)} and {list(right.shape)} cannot be multiplied")
-    batch = node.broadcast_shape(left.shape[:-2], right.shape[:-2])
+    problem = f"matrices {list(left.shape)} and {list(right.shape)} cannot be multiplied"
+    node.require(equal(left.shape[-1], right.shape[-2]), problem)
+    shape = (
+        *node.broadcast_shape(left.shape[:-2], right.shape[:-2]),
+        left.shape[-2],
+        right.shape[-1],
+    )
 
     def term(at: Point, inner: Point) -> Expr:
-        def matrix_of(tensor: Tensor) -> Point:
-            outer = zip(at[len(at) - tensor.rank : -2], tensor.shape[:-2], strict=True)
-            return tuple(index * (extent != 1) for index, extent in outer)
+        first, second = (node.broadcast_to(shape, each, at[:-2]) for each in (left, right))
+        return left[*first, at[-2], *inner] * right[*second, *inner, at[-1]]
 
-        return left[*matrix_of(left), at[-2], *inner] * right[*matrix_of(right), *inner, at[-1]]
-
-    return reduce("add", (*batch, left.shape[-2], right.shape[-1]), left.shape[-1:], term)
+    depth = (
+        right.shape[-2]
+        if is_open(left.shape[-1]) and not is_open(right.shape[-2])
+        else left.shape[-1]
+    )
+    return reduce("add", shape, [depth], term)
 
 
 def _scaled(node: Node, tensor: Tensor, factor: float) -> Tensor:

@@ -1,18 +1,30 @@
 """Operators that cut, join, pad and repeat tensors."""
 
 import itertools
-from collections.abc import Sequence
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
-import numpy as np
-
+from stepwell.dialects.extents import Extent, all_of, equal, exceeds_one, is_open, most, provably
 from stepwell.dialects.ir.affine import ceil_div
 from stepwell.dialects.ir.subscripts import clamped
 from stepwell.dialects.ir.tensor import Concat, Pad, Slice, Subscript, Tensor
 from stepwell.dialects.linalg import Point, compute
 from stepwell.dialects.onnx.conversion.node import Node, converts
+from stepwell.dialects.onnx.loading.limits import MOST_ELEMENTS
 from stepwell.dialects.scalar import Const, Expr, Index, select
 
 _OPEN_ENDS = (2**31 - 1, 2**63 - 1)  # ONNX Runtime goes to the axis's end, in either direction
+
+
+class Span(NamedTuple):
+    """Positions along an axis, like a `range` whose parts may be open."""
+
+    start: Extent
+    length: Extent
+    step: Extent = 1
 
 
 @converts("Concat")
@@ -21,8 +33,10 @@ def concat(node: Node) -> Tensor:
 
 
 def joined(node: Node, parts: Sequence[Tensor], axis: int) -> Tensor:
-    if len({(t.rank, t.shape[:axis], t.shape[axis + 1 :]) for t in parts}) > 1:
-        node.invalid(f"shapes {[list(t.shape) for t in parts]} differ beside axis {axis}")
+    problem = f"shapes {[list(t.shape) for t in parts]} differ beside axis {axis}"
+    first, *others = ((t.rank, *t.shape[:axis], *t.shape[axis + 1 :]) for t in parts)
+    for other in others:
+        node.require_equal(first, other, problem)
     return Concat(tuple(parts), axis).build()
 
 
@@ -30,45 +44,72 @@ def joined(node: Node, parts: Sequence[Tensor], axis: int) -> Tensor:
 def split(node: Node) -> list[Tensor]:
     source, count = node.input(), len(node.proto.output)
     axis = node.axis(node.attribute("axis", 0), source.rank)
-    extent, sizes = source.shape[axis], node.integers("split", 1)
+    extent, sizes = source.shape[axis], node.extents("split", 1)
     if not sizes:
         share = ceil_div(extent, count)
-        sizes = [max(0, min(share, extent - part * share)) for part in range(count)]
+        sizes = [node.known.clamped(extent - part * share, 0, share) for part in range(count)]
     if len(sizes) != count:
         node.invalid(f"{sizes} does not split an axis of {extent} into {count} parts")
     return parts_of(node, source, axis, sizes)
 
 
 def parts_of(node: Node, source: Tensor, axis: int, sizes: Sequence[int]) -> list[Tensor]:
-    if min(sizes, default=0) < 0 or sum(sizes) != source.shape[axis]:
-        node.invalid(f"{sizes} does not split an axis of {source.shape[axis]}")
-    bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
-    return [take(source, {axis: range(start, end)}) for start, end in bounds]
+    suits = all_of(size >= 0 for size in sizes) & equal(sum(sizes), source.shape[axis])
+    node.require(suits, f"{sizes} does not split an axis of {source.shape[axis]}")
+    starts = itertools.accumulate(sizes, initial=0)
+    return [take(source, {axis: Span(*pair)}) for pair in zip(starts, sizes, strict=False)]
 
 
 @converts("Slice")
 def slice_of(node: Node) -> Tensor:
     source = node.input()
-    starts, ends = node.integers("starts", 1) or [], node.integers("ends", 2) or []
+    starts, ends = (
+        node.extents(name, n, None) or [] for n, name in enumerate(("starts", "ends"), 1)
+    )
     axes = node.axes(node.integers("axes", 3) or range(len(starts)), source.rank)
-    steps = node.integers("steps", 4) or [1] * len(starts)
-    if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
-        node.invalid("starts, ends, axes and steps must be of one length, and no step may be 0")
-    ranges = {}
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        extent = source.shape[axis]
+    steps = node.extents("steps", 4, None) or [1] * len(starts)
+    node.require(
+        all_of((step > 0) | (step < 0) for step in steps)
+        & (len(starts) == len(ends) == len(axes) == len(steps)),
+        "starts, ends, axes and steps must be of one length, and no step may be 0",
+    )
+    rows = zip(axes, starts, ends, steps, strict=True)
+    return take(source, {axis: _sliced(node, source.shape[axis], *row) for axis, *row in rows})
+
+
+def _sliced(node: Node, extent: Extent, start: Extent, end: Extent, step: Extent) -> Span:
+    known = node.known
+    if not is_open(extent, start, end, step):
         stop = None if end in _OPEN_ENDS and not node.main.as_in_0_1_0 else end
         # Unlike Python, ONNX clamps a start before the axis to 0 for a negative step too.
-        ranges[axis] = range(extent)[max(start, -extent) : stop : step]
-    return take(source, ranges)
+        chosen = range(extent)[max(start, -extent) : stop : step]
+        return Span(chosen.start, len(chosen), chosen.step)
+
+    def position(index: Extent, low: Extent, high: Extent) -> Extent:
+        if not is_open(index) and abs(index) >= MOST_ELEMENTS:
+            return high if index > 0 else known.least(low, high)
+        return known.clamped(known.if_negative(index, index + extent, index), low, high)
+
+    back = known.if_negative(step, 1, 0)
+    first = position(start, 0, extent - back)
+    last = (
+        known.if_negative(step, -1, extent)
+        if end in _OPEN_ENDS
+        else position(end, -back, extent - back)
+    )
+    if is_open(end):
+        node.assume((step > 0) | (end < _OPEN_ENDS[0]), "an end is past the axis")
+    distance, size = known.if_negative(step, first - last, last - first), known.most(step, -step)
+    length = known.most(0, ceil_div(distance, known.least(size, MOST_ELEMENTS)))
+    return Span(node.shortened(known.most(0, first)), node.shortened(length), step)
 
 
-def take(source: Tensor, chosen: dict[int, range]) -> Tensor:
+def take(source: Tensor, chosen: Mapping[int, Span]) -> Tensor:
     """The positions that `chosen` lists along its axes, and all of each other axis."""
-    ranges = [chosen.get(axis, range(extent)) for axis, extent in enumerate(source.shape)]
-    starts, shape = tuple(r.start for r in ranges), tuple(map(len, ranges))
-    steps = tuple(r.step if len(r) > 1 else 1 for r in ranges)
-    if all(step > 0 for step in steps):
+    spans = [chosen.get(axis, Span(0, extent)) for axis, extent in enumerate(source.shape)]
+    starts, shape = tuple(each.start for each in spans), tuple(each.length for each in spans)
+    steps = tuple(each.step if exceeds_one(each.length) else 1 for each in spans)
+    if all(provably(step > 0) for step in steps):
         return Slice(source, starts, shape, steps).build()
     return compute(
         shape, lambda at: source[[i * s + o for i, s, o in zip(at, steps, starts, strict=True)]]
@@ -77,7 +118,7 @@ def take(source: Tensor, chosen: dict[int, range]) -> Tensor:
 
 @converts("Pad")
 def pad(node: Node) -> Tensor:
-    source, pads = node.input(), node.integers("pads", 1) or []
+    source, pads, known = node.input(), node.extents("pads", 1, None) or [], node.known
     axes = node.axes(node.integers("axes", 3) or range(source.rank), source.rank)
     if len(pads) != 2 * len(axes):
         node.invalid(f"pads must have {2 * len(axes)} values, not {pads}")
@@ -85,29 +126,32 @@ def pad(node: Node) -> Tensor:
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
         low[axis], high[axis] = before, after
     shape = tuple(map(sum, zip(low, source.shape, high, strict=True)))
-    if min(shape, default=0) < 0:
-        node.invalid(f"pads {pads} remove more than shape {list(source.shape)} has")
+    problem = f"pads {pads} remove more than shape {list(source.shape)} has"
+    node.require(all_of(extent >= 0 for extent in shape), problem)
+    shape = tuple(map(node.shortened, shape))
     # Negative amounts crop, and cropping comes first.
-    kept = {
-        axis: range(extent)[max(0, -low[axis]) : max(0, extent + min(0, high[axis]))]
-        for axis, extent in enumerate(source.shape)
-    }
-    core = take(source, kept)
-    room = np.subtract(shape, core.shape, dtype=np.int64)
-    low = np.clip(low, 0, room).astype(np.int64).tolist()
+    core = take(source, dict(enumerate(map(partial(_cropped, node), source.shape, low, high))))
+    room = [whole - kept for whole, kept in zip(shape, core.shape, strict=True)]
+    low = [node.shortened(known.clamped(n, 0, free)) for n, free in zip(low, room, strict=True)]
     mode = node.choice("mode", ["constant", "reflect", "edge", "wrap"])
     if mode == "constant":
-        return _pad_with_value(node, core, tuple(low), tuple((room - low).tolist()))
-    if not core.size and 0 not in shape:
-        node.invalid(f"an empty tensor cannot be padded in mode {mode}")
+        return _pad_with_value(node, core, tuple(low), tuple(map(operator.sub, room, low)))
+    has_elements = (core.size > 0) | equal(math.prod(shape), 0)
+    node.require(has_elements, f"an empty tensor cannot be padded in mode {mode}")
     return _pad_from_itself(core, low, shape, mode)
+
+
+def _cropped(node: Node, extent: Extent, low: Extent, high: Extent) -> Span:
+    known = node.known
+    start, end = known.clamped(-low, 0, extent), known.most(0, extent + known.least(0, high))
+    return Span(node.shortened(start), node.shortened(known.most(0, end - start)))
 
 
 def _pad_with_value(
     node: Node, core: Tensor, low: tuple[int, ...], high: tuple[int, ...]
 ) -> Tensor:
     operand = node.optional(2)
-    if operand is None or not operand.size:
+    if operand is None or operand.is_empty:
         return Pad(core, low, high, Const(node.attribute("value", 0), core.dtype)).build()
     if operand.size != 1:
         node.invalid(f"constant_value must be a scalar, not of shape {list(operand.shape)}")
@@ -130,13 +174,13 @@ def _pad_from_itself(core: Tensor, low: Sequence[int], shape: Sequence[int], mod
         extent, index = core.shape[axis], at[axis] - low[axis]
         if shape[axis] == extent:
             return index
-        if extent <= 1:
+        if provably(extent <= 1):
             return 0
         if mode == "wrap":
             return index % extent
         if mode == "edge":
             return clamped(Index(index), extent)
-        period = 2 * extent - 2
+        period = most(1, 2 * extent - 2)
         phase = Index(index % period)
         return select(phase < extent, phase, period - phase)
 
@@ -146,18 +190,20 @@ def _pad_from_itself(core: Tensor, low: Sequence[int], shape: Sequence[int], mod
 @converts("Expand")
 def expand(node: Node) -> Tensor:
     source = node.input()
-    shape = node.broadcast_shape(source.shape, tuple(node.integers("shape", 1) or ()))
-    return source if shape == source.shape else compute(shape, lambda at: node.element(source, at))
+    shape = node.broadcast_shape(source.shape, tuple(node.extents("shape", 1) or ()))
+    if shape == source.shape:
+        return source
+    return compute(shape, lambda at: node.element(source, at, shape))
 
 
 @converts("Tile")
 def tile(node: Node) -> Tensor:
-    source, repeats = node.input(), node.integers("repeats", 1) or []
-    if len(repeats) != source.rank or min(repeats, default=0) < 0:
-        node.invalid(f"repeats {repeats} do not suit shape {list(source.shape)}")
+    source, repeats = node.input(), node.extents("repeats", 1) or []
+    suits = all_of(times >= 0 for times in repeats) & (len(repeats) == source.rank)
+    node.require(suits, f"repeats {repeats} do not suit shape {list(source.shape)}")
 
     def element(at: Point) -> Expr:
         rows = zip(at, source.shape, repeats, strict=True)
-        return source[[index % max(1, n) if times > 1 else index for index, n, times in rows]]
+        return source[[i % most(1, n) if exceeds_one(times) else i for i, n, times in rows]]
 
     return compute([n * times for n, times in zip(source.shape, repeats, strict=True)], element)

@@ -5,7 +5,7 @@ from stepwell.dialects.algorithms.sorting import LONGEST_ROW, sorted_positions
 from stepwell.dialects.ir.tensor import Tensor
 from stepwell.dialects.linalg import compute, transpose
 from stepwell.dialects.onnx.conversion.node import Node, converts
-from stepwell.dialects.onnx.operators.movement import take
+from stepwell.dialects.onnx.operators.movement import Span, take
 
 
 @converts("TopK")
@@ -28,6 +28,7 @@ def top_k(node: Node) -> list[Tensor]:
 def cumulative(node: Node) -> Tensor:
     source = node.input(0, least_rank=1)
     axis = node.axis(node.scalar(1), source.rank)
-    order = {axis: range(source.shape[axis])[:: -1 if node.attribute("reverse") else 1]}
+    length = source.shape[axis]
+    order = {axis: Span(length - 1, length, -1)} if node.attribute("reverse") else {}
     kind, exclusive = "add" if node.op_type == "CumSum" else "mul", node.attribute("exclusive")
     return take(running_total(kind, take(source, order), axis, bool(exclusive)), order)

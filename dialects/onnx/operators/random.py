@@ -133,6 +133,6 @@ def _result_type(node: Node) -> tuple[Shape, DType]:
     like = node.optional(0)
     shape = like.shape if like else tuple(node.attribute("shape"))
     dtype = declared_dtype(node, like.dtype if like else FLOAT32)
-    if working_dtype(dtype).kind != "f" or min(shape, default=0) < 0:
+    if working_dtype(dtype).kind != "f" or (not like and min(shape, default=0) < 0):
         node.invalid(f"cannot draw real numbers for a tensor of {dtype} and shape {list(shape)}")
     return shape, dtype

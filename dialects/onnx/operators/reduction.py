@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from stepwell.dialects.builtin import Shape
+from stepwell.dialects.extents import most
 from stepwell.dialects.ir.tensor import Tensor
 from stepwell.dialects.linalg import Point, compute, reduce
 from stepwell.dialects.onnx.conversion.node import Node, converts
@@ -39,7 +40,7 @@ class Axes:
 
     def mean(self, term: Callable[[Point], Expr]) -> Tensor:
         total = self.reduce("add", term)
-        count = self.count if total.dtype.kind == "f" else max(1, self.count)
+        count = self.count if total.dtype.kind == "f" else most(1, self.count)
         return compute(total.shape, lambda at: total[at] / count)
 
     def result_at(self, result: Tensor, at: Point) -> Expr:
@@ -124,8 +125,7 @@ def arg_extreme(node: Node) -> Tensor:
     source = node.input()
     axis = node.axis(node.attribute("axis", 0), source.rank)
     axes = Axes(source.shape, [axis], bool(node.attribute("keepdims", 1)))
-    if not axes.count:
-        node.invalid(f"axis {axis} is empty")
+    node.require(axes.count > 0, f"axis {axis} is empty")
     last = bool(node.attribute("select_last_index"))
     return position_of_extreme(source, axes, node.op_type[3:].lower(), last)
 

@@ -4,6 +4,7 @@ import math
 
 from stepwell.dialects.algorithms.sorting import sorted_positions
 from stepwell.dialects.builtin import BOOL, INT64
+from stepwell.dialects.extents import is_open
 from stepwell.dialects.ir.affine import ceil_div
 from stepwell.dialects.ir.casts import cast
 from stepwell.dialects.ir.subscripts import last_where
@@ -17,8 +18,11 @@ from stepwell.dialects.scalar import Const, Expr, Index, at_most, compare
 @converts("NonZero")
 def non_zero(node: Node) -> Tensor:
     source = node.input()
-    chosen, _ = compact(node, node.map(lambda x: cast(x, BOOL), source))
-    return coordinates(chosen.positions(), source.shape)
+    if (positions := node.main.selections.get(source)) is None:
+        positions = compact(node, node.map(lambda x: cast(x, BOOL), source))[0].positions()
+    if is_open(positions.size):
+        node.main.selections[source] = positions
+    return coordinates(positions, source.shape)
 
 
 @converts("Compress")

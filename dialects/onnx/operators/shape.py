@@ -2,6 +2,7 @@
 
 import math
 
+from stepwell.dialects.extents import Extent, all_of, equal, if_negative, is_open, most, negated
 from stepwell.dialects.ir.tensor import Tensor, reshape
 from stepwell.dialects.linalg import transpose
 from stepwell.dialects.onnx.conversion.node import Node, converts
@@ -14,16 +15,49 @@ def identity(node: Node) -> Tensor:
 
 @converts("Reshape")
 def reshape_to(node: Node) -> Tensor:
-    source, wanted = node.input(), node.integers("shape", 1) or []
+    source, wanted = node.input(), node.extents("shape", 1, least=-1) or []
+    problem = f"shape {list(source.shape)} cannot be reshaped to {wanted}"
     shape = list(wanted)
     if not node.attribute("allowzero"):
         copied = dict(enumerate(source.shape))
-        shape = [extent or copied.get(axis, -2) for axis, extent in enumerate(shape)]
-    if shape.count(-1) == 1 and 0 not in shape:
-        shape[shape.index(-1)] = source.size // -math.prod(shape)
-    if min(shape, default=0) < 0 or math.prod(shape) != source.size:
-        node.invalid(f"shape {list(source.shape)} cannot be reshaped to {wanted}")
+        shape = [
+            _unless_zero(node, n, copied.get(axis, -2), problem) for axis, n in enumerate(shape)
+        ]
+    if 0 not in shape and not all(node.known.proves(extent >= 0) for extent in shape):
+        shape = _with_inferred(node, shape, source.size, problem)
+    node.require(all_of(extent >= 0 for extent in shape), problem)
+    node.require(equal(math.prod(shape), source.size), problem)
     return reshape(source, shape)
+
+
+def _unless_zero(node: Node, extent: Extent, copied: Extent, problem: str) -> Extent:
+    """A 0 copies the source's extent. An open extent that is 0 is seldom meant to."""
+    if not is_open(extent):
+        return extent or copied
+    if extent != copied and node.known.proves(extent >= 0):
+        node.assume((extent > 0) | equal(copied, 0), problem)
+    elif extent != copied:
+        return if_negative(most(extent, -extent) - 1, copied, extent)
+    return extent
+
+
+def _with_inferred(node: Node, shape: list[Extent], size: Extent, problem: str) -> list[Extent]:
+    """It may be open which extent is -1, if any."""
+    unsure = [axis for axis, extent in enumerate(shape) if not node.known.proves(extent >= 0)]
+    node.require(all_of(shape[axis] >= -1 for axis in unsure), problem)
+    node.require(sum(if_negative(shape[axis], 1, 0) for axis in unsure) <= 1, problem)
+    factors = [node.shortened(most(n, -n)) if axis in unsure else n for axis, n in enumerate(shape)]
+    inferred = size // math.prod(factors)
+    if any(is_open(shape[axis]) for axis in unsure):
+        inferred = node.shortened(inferred)
+    return [
+        n
+        if axis not in unsure
+        else inferred
+        if n == -1
+        else node.shortened(if_negative(n, inferred, n))
+        for axis, n in enumerate(shape)
+    ]
 
 
 @converts("Flatten")
@@ -39,8 +73,10 @@ def squeeze(node: Node) -> Tensor:
     source, listed = node.input(), node.integers("axes", 1)
     units = [axis for axis, extent in enumerate(source.shape) if extent == 1]
     axes = {node.axis(axis, source.rank) for axis in listed or units}
-    if not axes.issubset(units):
-        node.invalid(f"axes {listed} of shape {list(source.shape)} do not all have extent 1")
+    problem = f"axes {listed} of shape {list(source.shape)} do not all have extent 1"
+    node.require(all_of(equal(source.shape[axis], 1) for axis in sorted(axes)), problem)
+    for extent in () if listed else filter(is_open, source.shape):
+        node.assume(negated(equal(extent, 1)), f"the rank depends on whether {extent} is 1")
     return reshape(source, [n for axis, n in enumerate(source.shape) if axis not in axes])
 
 
@@ -66,8 +102,8 @@ def permute(node: Node) -> Tensor:
 def depth_to_space(node: Node) -> Tensor:
     image, block = _image_and_block(node)
     batch, channels, height, width = image.shape
-    if channels % block**2:
-        node.invalid(f"{channels} channels do not make blocks of {block}x{block}")
+    problem = f"{channels} channels do not make blocks of {block}x{block}"
+    node.require(equal(channels % block**2, 0), problem)
     depth = channels // block**2
     if node.choice("mode", ["DCR", "CRD"]) == "DCR":
         split, order = (block, block, depth), (0, 3, 4, 1, 5, 2)
@@ -81,8 +117,8 @@ def depth_to_space(node: Node) -> Tensor:
 def space_to_depth(node: Node) -> Tensor:
     image, block = _image_and_block(node)
     batch, channels, height, width = image.shape
-    if height % block or width % block:
-        node.invalid(f"a {height}x{width} image does not make blocks of {block}x{block}")
+    problem = f"a {height}x{width} image does not make blocks of {block}x{block}"
+    node.require_equal((height % block, width % block), (0, 0), problem)
     rows, columns = height // block, width // block
     order = (
         (0, 3, 5, 1, 2, 4) if node.choice("mode", ["DCR", "CRD"]) == "DCR" else (0, 1, 3, 5, 2, 4)

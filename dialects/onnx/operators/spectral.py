@@ -11,7 +11,7 @@ from stepwell.dialects.ir.tensor import Tensor, reshape
 from stepwell.dialects.linalg import Point, compute, transpose
 from stepwell.dialects.onnx.conversion.node import Node, converts
 from stepwell.dialects.onnx.loading.types import to_dtype
-from stepwell.dialects.onnx.operators.movement import take
+from stepwell.dialects.onnx.operators.movement import Span, take
 from stepwell.dialects.scalar import Expr, Index, compare, select
 
 _LONGEST_TRANSFORM = 1 << 24  # its tables have several entries for each point
@@ -86,7 +86,7 @@ def _inverse(node: Node, spectrum: Tensor, length: int, onesided: bool) -> Tenso
         copies = node.table(np.where(2 * bins % length, 2, 1).astype(spectrum.dtype))
         spectrum = node.map(Expr.__mul__, resized(spectrum, bins.size), copies)
     signal = Fourier(node.table, sign=1).transform(resized(spectrum, length))
-    return node.map(lambda x: x / length, take(signal, {1: range(1)}) if onesided else signal)
+    return node.map(lambda x: x / length, take(signal, {1: Span(0, 1)}) if onesided else signal)
 
 
 @converts("MelWeightMatrix")

@@ -6,6 +6,7 @@ from mlir import ir
 
 from stepwell.dialects.algorithms.winograd_guard import Guard
 from stepwell.dialects.builtin import FLOAT32, INT32
+from stepwell.dialects.extents import Extent
 from stepwell.dialects.ir import affine
 from stepwell.dialects.ir.affine import Affine, ceil_div, delinearize
 from stepwell.dialects.ir.vector import Values
@@ -22,7 +23,7 @@ _CHAINS = 3  # of squares side by side; one long chain would hold up the transfo
 
 class GuardEmitter:
     def __init__(
-        self, evaluator: Evaluator, kernel: WinogradKernel, block: int, machine: Machine
+        self, evaluator: Evaluator, kernel: WinogradKernel, block: Extent, machine: Machine
     ) -> None:
         self._evaluator, self._builder = evaluator, evaluator.builder
         self._kernel, self._layer, self._guard = kernel, kernel.layer, Guard(kernel.layer)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from stepwell.dialects.extents import hint
 from stepwell.dialects.ir.affine import Affine, ceil_div
 from stepwell.dialects.ir.vector import Builder
 from stepwell.dialects.targets.machine import CACHE_LINE
@@ -33,7 +34,7 @@ def prefetch_data(
     """What the next tile of rows will newly read. The `turns` tiles along these rows share that."""
     for access in nest.term_accesses:
         along = [loop for loop in nest.reduced if access.stride(loop) == 1]
-        if along and _next_tile(access, tile) and not access.irregular_loops:
+        if along and _next_tile(access, tile) != 0 and not access.irregular_loops:
             last = {loop: Affine.of(nest.extents[loop] - 1) for loop in nest.reduced}
             ends = [row.at(last | {along[0]: Affine()}) for row in rows]
             share = ceil_div(nest.extents[along[0]], turns)
@@ -48,7 +49,7 @@ def _next_tile(access: Access, tile: RegisterTile) -> int:
 def _fetch(
     builder: Builder, access: Access, rows: Sequence[Lanes], start: Affine, length: int, level: int
 ) -> None:
-    steps = range(0, length, CACHE_LINE // access.dtype.itemsize)[:_MOST_LINES]
+    steps = range(0, hint(length), CACHE_LINE // access.dtype.itemsize)[:_MOST_LINES]
     for row in rows:
         first = access.offset.substitute(row.point) + start
         for step in steps:

@@ -68,7 +68,8 @@ class TileEmitter:
             return width
         whole = 1 << (width - 1).bit_length()
         extents[slot.loop] += max(0, self._columns + whole - slot.width - self._tile.columns)
-        safe = self._nest.product and all(a.stays_inside(extents) for a in self._nest.term_accesses)
+        widened = [a for a in self._nest.term_accesses if slot.loop in a.loops or a.gathered]
+        safe = self._nest.product and all(access.stays_inside(extents) for access in widened)
         return whole if safe else slot.width
 
     def _transposed(self, slots: Sequence[Lanes]) -> list[Given]:

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 from mlir import ir
 
 from stepwell.dialects.builtin import FLOAT32, INT32
+from stepwell.dialects.extents import is_open, most, provably
 from stepwell.dialects.ir import affine
 from stepwell.dialects.ir.affine import Affine, ceil_div, delinearize
 from stepwell.dialects.ir.layout import Strided
@@ -14,12 +16,14 @@ from stepwell.dialects.linalg import Point, Reduction
 from stepwell.dialects.scalar import Const
 from stepwell.dialects.targets.machine import CACHE_LINE, Machine, odd_lines
 from stepwell.passes.cpu.emit.guard import GuardEmitter
+from stepwell.passes.cpu.emit.row_tiles import RowTiles
 from stepwell.passes.cpu.schedules import WinogradSchedule
 from stepwell.passes.nests.accumulate import Accumulator, Prefetch
 from stepwell.passes.nests.evaluator import Evaluator, Lanes
 from stepwell.passes.nests.nest import Access, Buffer, Nest, Reduced
 from stepwell.passes.nests.winograd_reader import WinogradKernel
 from stepwell.passes.nests.winograd_transforms import AxisTransforms
+from stepwell.runtime.memory import round_up
 
 _LINE = CACHE_LINE // FLOAT32.itemsize
 
@@ -40,20 +44,31 @@ class WinogradEmitter:
         self._half_done = self._builder.allocate(layer.points * self._lanes, FLOAT32)
         self._transformed = self._planes(layer.channels)
         self._products = self._planes(layer.chunk)
-        self._guard = GuardEmitter(evaluator, kernel, schedule.block, machine)
+        self._block, self._blocks = self._fitted_blocks(machine.threads)
+        self._guard = GuardEmitter(evaluator, kernel, self._block, machine)
 
     def emit(self) -> None:
         schedule, tiles = self._schedule, math.prod(self._layer.grid)
-        counts = ceil_div(tiles, schedule.block), schedule.parts
+        counts = self._blocks, schedule.parts
         chunks = self._layer.filter_shape[0] // schedule.parts
 
         def item(number: Affine) -> None:
             block, part = delinearize(number, counts)
-            first = self._builder.at_most(block * schedule.block, tiles - schedule.block)
+            first = self._builder.at_most(block * self._block, tiles - self._block)
             safe = self._transform_inputs(first)
             self._builder.for_(chunks, lambda n: self._chunk(first, part * chunks + n, safe))
 
         self._builder.for_(math.prod(counts), item, schedule.parallel)
+
+    def _fitted_blocks(self, threads: int) -> tuple[int, int]:
+        """The tiles in a block, and the blocks. An open number is shared out evenly."""
+        schedule, tiles = self._schedule, math.prod(self._layer.grid)
+        if not is_open(tiles):
+            return schedule.block, ceil_div(tiles, schedule.block)
+        shares = max(1, threads // schedule.parts) if schedule.parallel else 1
+        blocks = round_up(ceil_div(tiles, schedule.block), shares)
+        block = most(1, ceil_div(tiles, blocks))
+        return block, ceil_div(tiles, block)
 
     def _planes(self, columns: int) -> Buffer:
         """A matrix of tiles x `columns` for each point of a tile.
@@ -125,7 +140,7 @@ class WinogradEmitter:
             return [builder.op("arith.addi", *count, self._transform_input(first, number))]
 
         none = builder.constant(Const(0, INT32))
-        return builder.from_int64(*builder.fold(self._schedule.block, [none], tile))
+        return builder.from_int64(*builder.fold(self._block, [none], tile))
 
     def _transform_input(self, first: Affine, tile: Affine) -> ir.Value:
         corner = image, top, left = self._input_corner(first + tile)
@@ -148,7 +163,7 @@ class WinogradEmitter:
 
     def _chunk(self, first: Affine, chunk: Affine, safe: Affine) -> None:
         """`safe` counts the safe tiles. The others' direct sums take their products' place."""
-        layer, builder, block = self._layer, self._builder, self._schedule.block
+        layer, builder, block = self._layer, self._builder, self._block
 
         def point(number: Affine) -> None:
             a, b = delinearize(number, layer.spans)
@@ -177,7 +192,7 @@ class WinogradEmitter:
         row of a few tiles.
         """
         layer, builder, epilogue = self._layer, self._builder, self._kernel.epilogue
-        block, count = self._schedule.block, ceil_div(self._schedule.block, self._across.span)
+        block, count = self._block, ceil_div(self._block, self._across.span)
         image = self._kernel.image.at(*affine.loops(4))
 
         def fetch(access: Access, corner: Point, columns: int, start: Affine, length: int) -> None:
@@ -221,28 +236,38 @@ class WinogradEmitter:
 
     def _multiply(self, panel: tuple[Affine, ...]) -> None:
         """One panel of filters times the whole block, in register tiles of two heights at most."""
-        (nest, weights), block = self._product_nest(), self._schedule.block
-        turns = ceil_div(block, self._schedule.rows)
+        builder, block, height = self._builder, self._block, self._schedule.rows
+        if is_open(block):
+            tiles = RowTiles(block, height, is_product=True)
+
+            def one_turn(turn: Affine) -> None:
+                tiles.emit(builder, turn, partial(self._register_tile, panel, turn, tiles.count))
+
+            return builder.for_(tiles.count, one_turn)
+        turns = ceil_div(block, height)
         rows, taller = divmod(block, turns)
 
-        def register_tile(turn: Affine, top: Affine, height: int) -> None:
-            slots = [
-                Lanes((*panel, top + row, Affine.of(lane), Affine(), Affine()), 5, self._lanes)
-                for row in range(height)
-                for lane in range(0, self._layer.panel, self._lanes)
-            ]
-            prefetch = Prefetch(weights, turn, turns) if self._schedule.prefetch_weights else None
-            totals = Accumulator(
-                self._evaluator, nest, slots, [self._schedule.unroll], prefetch
-            ).run()
-            for slot, total in zip(slots, totals, strict=True):
-                self._evaluator.store(total, nest.output, slot)
+        def from_top(turn: Affine, top: Affine, height: int) -> None:
+            self._register_tile(panel, turn, turns, [top + row for row in range(height)])
 
-        self._builder.for_(taller, lambda n: register_tile(n, n * (rows + 1), rows + 1))
-        self._builder.for_(
-            turns - taller,
-            lambda n: register_tile(n + taller, n * rows + taller * (rows + 1), rows),
+        builder.for_(taller, lambda n: from_top(n, n * (rows + 1), rows + 1))
+        return builder.for_(
+            turns - taller, lambda n: from_top(n + taller, n * rows + taller * (rows + 1), rows)
         )
+
+    def _register_tile(
+        self, panel: tuple[Affine, ...], turn: Affine, turns: int, rows: list[Affine]
+    ) -> None:
+        nest, weights = self._product_nest()
+        slots = [
+            Lanes((*panel, row, Affine.of(lane), Affine(), Affine()), 5, self._lanes)
+            for row in rows
+            for lane in range(0, self._layer.panel, self._lanes)
+        ]
+        prefetch = Prefetch(weights, turn, turns) if self._schedule.prefetch_weights else None
+        totals = Accumulator(self._evaluator, nest, slots, [self._schedule.unroll], prefetch).run()
+        for slot, total in zip(slots, totals, strict=True):
+            self._evaluator.store(total, nest.output, slot)
 
     def _transform_output(self, first: Affine, tile: Affine, chunk: Affine) -> None:
         layer, builder = self._layer, self._builder
@@ -252,7 +277,7 @@ class WinogradEmitter:
         def features(start: Affine, width: int, _: Values) -> Values:
             def write(i: Affine, j: int, value: ir.Value) -> None:
                 point = image, top + i, left + j, chunk * layer.chunk + start
-                always = j <= (layer.width - 1) % self._across.tile
+                always = provably(j <= (layer.width - 1) % self._across.tile)
                 is_real = always or builder.within(left + j, layer.width)
                 builder.if_([is_real], lambda: self._finish(value, Lanes(point, 3, width)))
 
@@ -282,7 +307,7 @@ class WinogradEmitter:
 
     def _real(self, start: Affine, tile: int, extent: int) -> Affine | int:
         """How many outputs of a tile lie within the image, along one axis."""
-        return self._builder.at_most(extent - start, tile) if extent % tile else tile
+        return self._builder.at_most(extent - start, tile) if extent % tile != 0 else tile
 
     def _finish(self, total: ir.Value, lanes: Lanes) -> None:
         epilogue = self._kernel.epilogue

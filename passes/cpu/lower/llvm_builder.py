@@ -37,6 +37,10 @@ class LlvmBuilder:
 
     # Blocks
 
+    @property
+    def here(self) -> ir.InsertionPoint:
+        return self._end
+
     def new_block(self, *arguments: ir.Type) -> ir.Block:
         return self._region.blocks.append(*arguments)
 
@@ -54,8 +58,9 @@ class LlvmBuilder:
     def return_(self, value: ir.Value | None = None) -> None:
         llvm.ReturnOp(arg=value, ip=self._end)
 
-    def call(self, name: str, *operands: ir.Value, result: ir.Type | None = None) -> None:
-        llvm.CallOp(result, operands, [], [], callee=name, ip=self._end)
+    def call(self, name: str, *operands: ir.Value, result: ir.Type | None = None) -> ir.Value:
+        """None, without a `result`."""
+        return llvm.CallOp(result, operands, [], [], callee=name, ip=self._end).result
 
     # Values
 
@@ -69,6 +74,12 @@ class LlvmBuilder:
     def compare(self, predicate: str, left: ir.Value, right: ir.Value) -> ir.Value:
         number = to_attribute(int(llvm.ICmpPredicate[predicate]))
         return self._value("icmp", [left, right], integer_type(1), predicate=number)
+
+    def select(self, condition: ir.Value, then: ir.Value, otherwise: ir.Value) -> ir.Value:
+        return self._value("select", [condition, then, otherwise], then.type)
+
+    def null(self) -> ir.Value:
+        return self._value("mlir.zero", [], self.pointer)
 
     def address_of(self, symbol: str) -> ir.Value:
         name = ir.FlatSymbolRefAttr.get(symbol)

@@ -1,16 +1,23 @@
 """Lowers @main and @prepare to the calling convention of compiled programs."""
 
+import contextlib
+import functools
+import itertools
 import time
 from dataclasses import dataclass
 
 from mlir import ir
 
 from stepwell.dialects.builtin import operations
+from stepwell.dialects.extents import Extent, is_open, parse
 from stepwell.dialects.ir import control, func
 from stepwell.dialects.ir.affine import Affine, Atom
 from stepwell.dialects.ir.func import Function
+from stepwell.dialects.ir.sizes import Definition, Requirement, read_extent
 from stepwell.passes.base import Pass
+from stepwell.passes.cpu.lower.add_launchers import WORKSPACE
 from stepwell.passes.cpu.lower.llvm_builder import LlvmBuilder, declare, integer_type, pointer_type
+from stepwell.passes.cpu.lower.sizing import Sizing
 from stepwell.runtime.cpu.program import PREPARE_SYMBOL, RUN_SYMBOL
 
 _WORD_BYTES = 8
@@ -21,7 +28,8 @@ _SYMBOLS = {func.MAIN: RUN_SYMBOL, func.PREPARE: PREPARE_SYMBOL}
 class LowerEntryPoints(Pass):
     """Replace the module by `int f(weights, inputs[], outputs[], scratch, pool)` for each entry.
 
-    Kernels are compiled apart, so only their declarations stay.
+    Kernels are compiled apart, so only their declarations stay. With open extents, the last
+    input is the table of `runtime/sizes.py`.
     """
 
     name = "lower-entry-points"
@@ -34,6 +42,8 @@ class LowerEntryPoints(Pass):
         with ir.InsertionPoint(lowered.body):
             for kernel in func.kernels(module):
                 declare(kernel.name, [pointer] * 3)
+                if kernel.symbols:
+                    declare(kernel.name + WORKSPACE, [pointer, integer_type()], integer_type())
             if self.timed:
                 declare("clock_gettime", [integer_type(32), pointer], integer_type(32))
             for function in func.entry_points(module):
@@ -53,11 +63,17 @@ class _EntryPoint:
 
     def build(self, timed: bool) -> None:
         function, llvm = self._function, self._llvm
-        *_, outputs, scratch, self._pool = llvm.arguments
+        _, inputs, outputs, self._scratch, self._pool = llvm.arguments
         self._blocks = self._load_arguments()
         most = max([1, *(len(call.operands) for call in function.calls)])
         self._buffers = llvm.allocate(most, llvm.pointer)
-        self._workspace = self._offset(scratch, function.arguments[-1].type.shape[0])
+        self._stages = list(map(parse, function.argument_roles[-1].get(func.ARENA, ())))
+        if self._stages:
+            count = sum(func.INPUT in role for role in function.argument_roles)
+            words = llvm.load(llvm.slot(inputs, count), llvm.pointer)
+            self._sizing = Sizing(llvm, function, words, self._buffers)
+        else:
+            self._workspace = self._offset(self._scratch, function.arguments[-1].type.shape[0])
         self._clock = _Clock(llvm, function, outputs) if timed else None
         self._build_block(function.block)
         llvm.return_(self._status())
@@ -82,6 +98,37 @@ class _EntryPoint:
                 self._build_for(op)
             elif op.name == control.WHILE:
                 self._build_while(op)
+            elif requirement := Requirement.of(op):
+                self._sizing.check(requirement)
+            elif definition := Definition.of(op):
+                self._define(definition, op)
+
+    # Open extents
+
+    def _define(self, definition: Definition, op: ir.Operation) -> None:
+        llvm = self._llvm
+        self._sizing.define(definition, lambda view: llvm.load(self._address(view), llvm.int64))
+        if definition.symbol in self._stages:
+            self._sizing.reserve(definition.symbol, self._calls_of_stage(op))
+            self._workspace = self._offset(self._scratch, definition.symbol)
+
+    def _calls_of_stage(self, start: ir.Operation) -> list[ir.Operation]:
+        """Definitions stand only between stages."""
+        ops = self._graph_operations
+        stage = itertools.takewhile(lambda op: not Definition.of(op), ops[ops.index(start) + 1 :])
+        return [op for op in stage if op.name == "func.call"]
+
+    @functools.cached_property
+    def _graph_operations(self) -> list[ir.Operation]:
+        return self._function.graph_operations
+
+    def _extent(self, extent: Extent) -> ir.Value:
+        """It is no larger than a size that was checked."""
+        return self._sizing.unchecked(extent) if is_open(extent) else self._llvm.integer(extent)
+
+    def _build_body(self, block: ir.Block) -> None:
+        with self._sizing.in_a_branch() if self._stages else contextlib.nullcontext():
+            self._build_block(block)
 
     # Control flow
 
@@ -91,7 +138,7 @@ class _EntryPoint:
         llvm.branch(self._condition(op), then, otherwise)
         for block, branch in zip((then, otherwise), control.bodies(op), strict=True):
             llvm.enter(block)
-            self._build_block(branch)
+            self._build_body(branch)
             llvm.jump(end)
         llvm.enter(end)
 
@@ -101,9 +148,9 @@ class _EntryPoint:
         llvm.jump(test, llvm.integer(0))
         llvm.enter(test)
         self._indices.append(index := test.arguments[0])
-        llvm.branch(llvm.compare("slt", index, llvm.integer(control.trip_count(op))), body, end)
+        llvm.branch(llvm.compare("slt", index, self._extent(control.trip_count(op))), body, end)
         llvm.enter(body)
-        self._build_block(control.bodies(op)[0])
+        self._build_body(control.bodies(op)[0])
         llvm.jump(test, llvm.arithmetic("add", self._indices.pop(), llvm.integer(1)))
         llvm.enter(end)
 
@@ -114,7 +161,7 @@ class _EntryPoint:
         llvm.enter(test)
         llvm.branch(self._condition(op), body, end)
         llvm.enter(body)
-        self._build_block(control.bodies(op)[0])
+        self._build_body(control.bodies(op)[0])
         llvm.jump(test)
         llvm.enter(end)
 
@@ -127,7 +174,9 @@ class _EntryPoint:
     def _launch(self, call: ir.Operation) -> None:
         llvm = self._llvm
         for position, operand in enumerate(call.operands):
-            llvm.store(self._address(operand), llvm.slot(self._buffers, position))
+            extent = read_extent(operand)
+            value = self._address(operand) if extent is None else self._extent(extent)
+            llvm.store(value, llvm.slot(self._buffers, position))
         llvm.call(func.callee(call), self._buffers, self._workspace, self._pool)
         if self._clock:
             self._clock.charge(call)
@@ -146,9 +195,9 @@ class _EntryPoint:
 
     def _formula(self, formula: Affine) -> ir.Value:
         llvm = self._llvm
-        total = llvm.integer(formula.constant)
+        total = self._extent(formula.constant)
         for atom, factor in formula.terms:
-            term = llvm.arithmetic("mul", self._atom(atom), llvm.integer(factor))
+            term = llvm.arithmetic("mul", self._atom(atom), self._extent(factor))
             total = llvm.arithmetic("add", total, term)
         return total
 
@@ -156,7 +205,7 @@ class _EntryPoint:
         """No planned offset divides a negative number."""
         if isinstance(atom, int):
             return self._indices[atom]
-        operands = self._formula(atom.numerator), self._llvm.integer(atom.divisor)
+        operands = self._formula(atom.numerator), self._extent(atom.divisor)
         return self._llvm.arithmetic("urem" if atom.kind == "mod" else "udiv", *operands)
 
 

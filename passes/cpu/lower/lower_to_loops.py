@@ -31,6 +31,7 @@ class LowerToLoops(Pass):
     def _lower(self, module: ir.Module, ops: list[ir.Operation]) -> None:
         for op in ops:
             _widen_sum(op)
+        _drop_encodings(module)
         _BUFFERIZE.apply(module)
         # A strided memref.copy would call a support library that the bindings do not have.
         for op in nested_operations(module.operation):
@@ -39,6 +40,16 @@ class LowerToLoops(Pass):
                     linalg.copy(op.operands[0], outs=[op.operands[1]])
                 op.erase()
         _TO_LOOPS.apply(module)
+
+
+def _drop_encodings(module: ir.Module) -> None:
+    """Upstream's patterns make types without them."""
+    ops = nested_operations(module.operation)
+    blocks = [block for op in ops for region in op.regions for block in region]
+    values = [*(r for op in ops for r in op.results), *(a for b in blocks for a in b.arguments)]
+    found = [v for v in values if isinstance(v.type, ir.RankedTensorType) and v.type.encoding]
+    for value in found:
+        value.set_type(ir.RankedTensorType.get(value.type.shape, value.type.element_type))
 
 
 def _widen_sum(op: ir.Operation) -> None:

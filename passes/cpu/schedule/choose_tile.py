@@ -1,8 +1,9 @@
 """The default register tile: the legal one with the fewest estimated cycles."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from stepwell.dialects.extents import is_open
 from stepwell.dialects.ir import affine
 from stepwell.dialects.ir.affine import Affine, ceil_div, delinearize
 from stepwell.dialects.targets.machine import Machine
@@ -17,6 +18,8 @@ _LOADS_PER_CYCLE = 2
 _FMA_LATENCY = 4
 _SCATTERED_CYCLES = 1.5  # for each element that is loaded or stored on its own
 _TILE_OVERHEAD = 12
+_DIVISION_CYCLES = 14  # to find a row, where a tile runs on across an open extent
+_LEAST_OPEN_ROWS = 12
 _FAR_ROW_CYCLES = 3
 _PAGE = 4096
 
@@ -94,8 +97,10 @@ class TileModel:
         repackable: Collection[Buffer] = (),
         every_tile: bool = False,
     ) -> None:
-        self._every_tile = every_tile
-        self._nest, self._machine, self._repackable = nest, machine, repackable
+        self._every_tile, self._machine = every_tile, machine
+        self._open = {loop for loop, extent in enumerate(nest.extents) if is_open(extent)}
+        self._nest = nest = _with_enough_rows(nest.typical, self._open)
+        self._repackable = [buffer.typical for buffer in repackable]
         self._lanes = machine.lanes((nest.term or nest.result).dtype)
         self._term_ops = 1 if nest.product else 1 + formula_size(nest.term)
         self._result_ops = formula_size(nest.result)
@@ -158,7 +163,7 @@ class TileModel:
         nest = self._nest
         # A loop over packed panels stays outside the tile, so that its last panel can be short.
         panels = [
-            g.index for g in nest.guards if column_loop in g.index.loops and not g.index.constant
+            g.index for g in nest.guards if column_loop in g.index.loops and g.index.constant == 0
         ]
         others = [
             n for n in nest.parallel if n != column_loop and not any(n in p.loops for p in panels)
@@ -238,11 +243,25 @@ class TileModel:
 
     def cycles(self, tile: RegisterTile) -> float:
         direction = self._direction(tile)
-        tiles = direction.other_points * ceil_div(direction.rows, tile.rows)
-        tiles *= ceil_div(self._nest.extents[tile.column_loop], tile.columns)
+        tiles = direction.other_points * self._row_tiles(tile, direction.rows)
+        tiles *= self._column_tiles(tile)
         reducing = direction.steps * self._step_cycles(tile, direction.operands)
         finish = direction.finish_cycles + self._far_row_cycles(tile)
-        return tiles * (reducing + tile.slots * finish + _TILE_OVERHEAD)
+        divisions = tile.rows * len(self._open.intersection(tile.row_loops[1:]))
+        overhead = _TILE_OVERHEAD + divisions * _DIVISION_CYCLES
+        return tiles * (reducing + tile.slots * finish + overhead)
+
+    def _row_tiles(self, tile: RegisterTile, rows: int) -> float:
+        """Of open extents, the average around the typical size, whatever divides that one."""
+        if self._open.isdisjoint(tile.row_loops):
+            return ceil_div(rows, tile.rows)
+        return (rows + (tile.rows - 1) / (5 if self._nest.product else 2)) / tile.rows
+
+    def _column_tiles(self, tile: RegisterTile) -> float:
+        extent = self._nest.extents[tile.column_loop]
+        if tile.column_loop not in self._open:
+            return ceil_div(extent, tile.columns)
+        return (extent + tile.columns - 1) / tile.columns  # more than average, for shorter calls
 
     def _step_cycles(self, tile: RegisterTile, operands: Mapping[Access, _Operand]) -> float:
         rows, vectors = tile.rows, tile.vectors
@@ -280,6 +299,16 @@ class TileModel:
         output = self._nest.output
         distance = output.offset.factor(tile.row_loops[-1]) if tile.rows > 1 else 0
         return _FAR_ROW_CYCLES if distance * output.dtype.itemsize > 2 * _PAGE else 0
+
+
+def _with_enough_rows(nest: Nest, open_loops: set[int]) -> Nest:
+    """A tile for a batch of one would read a matrix again for each row of a larger batch."""
+    for loop in open_loops.intersection(nest.parallel) if nest.product else ():
+        if any(each.loops.intersection(nest.parallel) == {loop} for each in nest.term_accesses):
+            extents = list(nest.extents)
+            extents[loop] = max(extents[loop], _LEAST_OPEN_ROWS)
+            nest = replace(nest, extents=tuple(extents))
+    return nest
 
 
 def _power_of_two_below(limit: int) -> int:

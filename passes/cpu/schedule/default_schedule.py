@@ -4,6 +4,7 @@ import math
 
 from stepwell.dialects.algorithms.winograd import WinogradLayer
 from stepwell.dialects.builtin import FLOAT32
+from stepwell.dialects.extents import hint, is_open
 from stepwell.dialects.ir.affine import ceil_div
 from stepwell.dialects.targets.machine import Machine
 from stepwell.passes.cpu.kernel import Kernel
@@ -46,10 +47,12 @@ def schedule_around(
 ) -> TileSchedule:
     """Only a nest that is `alone` in its kernel can be shared among threads."""
     outer, sweep, inner = _loop_order(nest, tile)
+    has_open_rows, nest = nest.has_open((*sweep, *tile.row_loops)), nest.typical
     shared = alone and machine.threads > 1 and math.prod(nest.extents) >= _LEAST_SHARED_WORK
-    block = _row_block(nest, tile, sweep, inner, machine)
+    block = _row_block(nest, tile, sweep, inner, machine, has_open_rows)
     # With one tile of rows, a panel is read once, and fetching ahead only doubles the traffic.
-    is_reused = bool(block) and nest.count((*sweep, *tile.row_loops)) > tile.rows
+    has_more_rows = has_open_rows or nest.count((*sweep, *tile.row_loops)) > tile.rows
+    is_reused = bool(block) and has_more_rows
     return TileSchedule(
         tile=tile,
         outer_loops=outer,
@@ -108,7 +111,12 @@ def can_prefetch_weights(nest: Nest, tile: RegisterTile) -> bool:
 
 
 def _row_block(
-    nest: Nest, tile: RegisterTile, sweep: tuple[int, ...], inner: tuple[int, ...], machine: Machine
+    nest: Nest,
+    tile: RegisterTile,
+    sweep: tuple[int, ...],
+    inner: tuple[int, ...],
+    machine: Machine,
+    has_open_rows: bool,
 ) -> int | None:
     """None where all the weights stay in L2 while rows go by. Else the rows that stay there."""
     if (weights := _streamed_weights(nest, tile)) is None:
@@ -122,10 +130,11 @@ def _row_block(
     data_bytes = min(data.buffer.layout.span, tiles * tile.rows * nest.count(nest.reduced))
     blocks = ceil_div(data_bytes * data.dtype.itemsize, machine.l2_bytes // 2)
     # Threads that have too few panels to share are given different rows.
-    blocks = max(
-        blocks,
-        machine.threads // math.gcd(panels, machine.threads) if panels < 4 * machine.threads else 1,
-    )
+    shares = machine.threads // math.gcd(panels, machine.threads)
+    if panels < 4 * machine.threads and shares > 1:
+        blocks = max(blocks, shares)
+    elif has_open_rows:  # as many as fit, since the emitter evens the blocks out
+        return max(2, tiles * (machine.l2_bytes // 2) // max(1, data_bytes * data.dtype.itemsize))
     return ceil_div(tiles, min(tiles, blocks))
 
 
@@ -160,25 +169,28 @@ def _chain_schedule(chain: Chain, machine: Machine) -> ChainSchedule:
 def chain_block(chain: Chain, machine: Machine) -> int:
     """Threads play no part, since the block decides the tiles and so the order of sums."""
     rows, last = chain.run_length, chain.stages[-1].nest
-    result_bytes = last.count(last.parallel) // math.prod(chain.rows) * last.output.dtype.itemsize
+    within = [loop for loop in last.parallel if loop not in chain.stages[-1].row_loops]
+    result_bytes = max(1, hint(last.count(within))) * last.output.dtype.itemsize
     row_bytes = sum(chain.inner_bytes(1)) + 2 * result_bytes  # an input is about as large
     in_l2 = machine.l2_bytes // 2 // row_bytes
     if chain.has_products:
         most, tile_rows = max(_LEAST_PRODUCT_BLOCK, min(_PRODUCT_BLOCK, in_l2)), 6
     else:
         most, tile_rows = max(1, min(_ROW_BLOCK, in_l2), machine.l1_bytes // 2 // row_bytes), 4
+    if is_open(rows):
+        return most // tile_rows * tile_rows or most
     fitting = [size for size in even_shares(rows) if size <= most]
     large = [size for size in reversed(fitting) if 2 * size > fitting[-1]]
     return min(large, key=lambda size: ceil_div(rows, size) * round_up(size, tile_rows))
 
 
 def is_chain_shared(chain: Chain, machine: Machine) -> bool:
-    work = sum(math.prod(stage.nest.extents) for stage in chain.stages)
+    work = sum(hint(math.prod(stage.nest.extents)) for stage in chain.stages)
     return machine.threads > 1 and work >= _LEAST_SHARED_WORK
 
 
 def winograd_schedule(layer: WinogradLayer, machine: Machine) -> WinogradSchedule:
-    tiles, points, size = math.prod(layer.grid), layer.points, FLOAT32.itemsize
+    tiles, points, size = max(1, hint(math.prod(layer.grid))), layer.points, FLOAT32.itemsize
     vectors = layer.panel // machine.lanes(FLOAT32)
     # Three quarters of the registers hold totals. More would spill.
     rows = min(_MOST_WINOGRAD_ROWS, machine.vector_registers * 3 // 4 // vectors)
@@ -204,7 +216,7 @@ def winograd_schedule(layer: WinogradLayer, machine: Machine) -> WinogradSchedul
     read, written = down.step * across.step, down.tile * across.tile
     image_bytes = tiles * (read * layer.channels + written * layer.features) * size
     return WinogradSchedule(
-        block=ceil_div(tiles, blocks),
+        block=most // rows * rows if is_open(*layer.grid) else ceil_div(tiles, blocks),
         rows=rows,
         parts=parts,
         unroll=max(1, _UNROLLED_STEPS // (rows * vectors)),

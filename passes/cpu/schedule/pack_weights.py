@@ -8,6 +8,7 @@ from mlir import ir
 
 from stepwell.dialects.algorithms import winograd
 from stepwell.dialects.builtin import before, erase_unused
+from stepwell.dialects.extents import hint
 from stepwell.dialects.ir.tensor import Load
 from stepwell.dialects.linalg import Generic
 from stepwell.dialects.scalar import Expr, loops_of
@@ -109,7 +110,7 @@ def _large_matrix(contraction: Contraction, machine: Machine) -> Load | None:
         return None
     size = generic.window[0] * generic.shape[-1] * matrix.dtype.itemsize
     rows = math.prod(n for loop, n in enumerate(generic.shape) if loop not in loops_of(matrix))
-    return matrix if size > machine.l2_bytes // 4 and rows >= _LEAST_ROWS else None
+    return matrix if hint(size) > machine.l2_bytes // 4 and hint(rows) >= _LEAST_ROWS else None
 
 
 def _packed_for_dots(contraction: Contraction, panels: _Panels) -> Generic | None:

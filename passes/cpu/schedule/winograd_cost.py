@@ -5,6 +5,7 @@ import math
 from stepwell.dialects.algorithms.toom_cook import Conv1d
 from stepwell.dialects.algorithms.winograd import ConvolutionShape, WinogradLayer
 from stepwell.dialects.builtin import FLOAT32
+from stepwell.dialects.extents import hint, is_open
 from stepwell.dialects.ir.affine import ceil_div
 from stepwell.dialects.targets.machine import Machine
 
@@ -21,11 +22,12 @@ def choose_algorithm(
     shape: ConvolutionShape, machine: Machine, is_copied: bool = False
 ) -> WinogradLayer | None:
     """The best Winograd layer, or None for the direct algorithm. Threads play no part."""
-    if not (layers := [layer_with_tile(shape, tile, machine) for tile in shape.tiles]):
+    if is_open(shape.channels, shape.features, *shape.kernel) or not shape.tiles:
         return None
+    layers = [layer_with_tile(shape, tile, machine) for tile in shape.tiles]
     best = min(layers, key=lambda layer: _winograd_cycles(layer, machine))
     image_bytes = shape.batch * shape.height * shape.width * shape.channels * FLOAT32.itemsize
-    copying = is_copied * image_bytes / _COPIED_BYTES_PER_CYCLE
+    copying = is_copied * hint(image_bytes) / _COPIED_BYTES_PER_CYCLE
     wins = (_winograd_cycles(best, machine) + copying) * _REQUIRED_GAIN < _direct_cycles(
         shape, machine
     )
@@ -42,15 +44,25 @@ def layer_with_tile(shape: ConvolutionShape, tile: int, machine: Machine) -> Win
 
 
 def _direct_cycles(shape: ConvolutionShape, machine: Machine) -> float:
-    pixels = shape.batch * shape.height * shape.width
+    pixels = hint(shape.batch * shape.height * shape.width)
     return _product_cycles(pixels, math.prod(shape.kernel), shape, machine)
 
 
 def _winograd_cycles(layer: WinogradLayer, machine: Machine) -> float:
-    tiles, points, lanes = math.prod(layer.grid), layer.points, machine.lanes(FLOAT32)
+    tiles, points, lanes = _tile_count(layer), layer.points, machine.lanes(FLOAT32)
     vectors = ceil_div(layer.channels, lanes) + ceil_div(layer.features, lanes)
     transforming = tiles * points * vectors * sum(map(_axis_cycles, layer.axes))
     return transforming + _product_cycles(tiles, points, layer, machine)
+
+
+def _tile_count(layer: WinogradLayer) -> float:
+    """Along an open axis, half of the last tile is wasted on average."""
+    sides = zip((layer.height, layer.width), layer.axes, strict=True)
+    counts = [
+        (hint(n) + (a.tile - 1) / 2) / a.tile if is_open(n) else ceil_div(n, a.tile)
+        for n, a in sides
+    ]
+    return hint(layer.batch) * math.prod(counts)
 
 
 def _axis_cycles(axis: Conv1d) -> float:
@@ -59,7 +71,7 @@ def _axis_cycles(axis: Conv1d) -> float:
 
 
 def _product_cycles(
-    rows: int, matrices: int, shape: ConvolutionShape | WinogradLayer, machine: Machine
+    rows: float, matrices: int, shape: ConvolutionShape | WinogradLayer, machine: Machine
 ) -> float:
     """`matrices` products of `rows` x channels x features. Prefetch hides most of one cost."""
     steps = matrices * shape.channels * ceil_div(shape.features, machine.lanes(FLOAT32))

@@ -108,7 +108,7 @@ def _program(
         tuple(objects[:-1]),
         pool_object=objects[-1],
         pool_layout=hashlib.sha256(pool_source(machine).encode()).hexdigest()[:16],
-        is_parallel=any(launch.items > 1 for launch in launches),
+        is_parallel=any(launch.is_parallel for launch in launches),
         threads=machine.threads,
         cpu=cpu_of(machine),
     )

@@ -1,4 +1,4 @@
-"""Packs the chosen elements of a tensor together. Their number is a shape, so it cuts the graph."""
+"""Packs the chosen elements of a tensor together. Their number is an open extent."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from stepwell.dialects.algorithms.prefix import running_total
 from stepwell.dialects.algorithms.scatter import Scatter
 from stepwell.dialects.algorithms.sorting import LONGEST_ROW
 from stepwell.dialects.builtin import INT32, INT64, Shape
+from stepwell.dialects.extents import hint, is_open, provably
 from stepwell.dialects.ir.casts import cast
 from stepwell.dialects.ir.layout import row_major_strides
 from stepwell.dialects.ir.subscripts import last_where
@@ -30,9 +31,11 @@ class Compaction:
     def positions(self) -> Tensor:
         """Of the chosen elements, in order, as int64."""
         size = self.flags.size
-        if not self.count:
+        if self.count == 0:
             return empty((0,), INT64)
         # A search is parallel, and folds where the flags are constant, but it gathers many times.
+        if is_open(size, self.count):
+            return self._scattered()
         if size <= _LONGEST_SEARCHED or self.count * size.bit_length() <= size:
             return self._searched()
         return self._scattered()
@@ -61,18 +64,25 @@ def compact(
     node: Node, flags: Tensor, needed: Sequence[Tensor] = ()
 ) -> tuple[Compaction, list[Tensor]]:
     """Also gives stand-ins for the node's own tensors that are `needed` after the cut."""
-    if flags.size > LONGEST_ROW:
+    if provably(flags.size > LONGEST_ROW):
         node.unsupported(f"a choice among {flags.size} elements", "Split the tensor")
+    node.require(flags.size <= LONGEST_ROW, f"it chooses among over {LONGEST_ROW:,} elements")
     flags = reshape(flags, [flags.size])
     count = reduce("add", (), flags.shape, lambda _, at: cast(flags[at], INT32))
-    known, (flags, *kept) = value_and_results(node.main.folder, count, [flags, *needed], node.label)
+    if node.main.takes_open_extents:
+        known, kept = node.measure(count, hint(flags.size)), list(needed)
+    else:
+        value, (flags, *kept) = value_and_results(
+            node.main.folder, count, [flags, *needed], node.label
+        )
+        known = int(value)
     ones = compute(flags.shape, lambda at: cast(flags[at], INT32))
-    return Compaction(flags, int(known), running_total("add", ones, 0, exclusive=True)), kept
+    return Compaction(flags, known, running_total("add", ones, 0, exclusive=True)), kept
 
 
 def coordinates(positions: Tensor, shape: Shape) -> Tensor:
     """Of flat positions in a tensor of `shape`, with a row for each axis."""
-    if not shape or not positions.size:
+    if not shape or positions.is_empty:
         return empty((len(shape), positions.size), INT64)
 
     def row(stride: int, extent: int) -> Tensor:

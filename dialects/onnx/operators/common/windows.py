@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from stepwell.dialects.extents import all_of, least
 from stepwell.dialects.ir.affine import Affine
 from stepwell.dialects.ir.tensor import Pad, Tensor
 from stepwell.dialects.linalg import Point
@@ -43,13 +44,13 @@ def sliding_axes(node: Node, image: Tensor, kernel: Sequence[int]) -> list[Windo
     axes = declared_axes(node, image, kernel)
     if (mode := auto_pad(node)).startswith("SAME"):
         axes = [axis.same_padded(odd_after=mode == "SAME_UPPER") for axis in axes]
-    if any(axis.output_size < min(1, axis.size) for axis in axes):
-        node.invalid(f"kernel {list(kernel)} is larger than the padded input {list(image.shape)}")
+    problem = f"kernel {list(kernel)} is larger than the padded input {list(image.shape)}"
+    node.require(all_of(axis.output_size >= least(1, axis.size) for axis in axes), problem)
     return axes
 
 
 def output_sizes(axes: Sequence[WindowAxis]) -> tuple[int, ...]:
-    return tuple(max(0, axis.output_size) for axis in axes)
+    return tuple(axis.output_size for axis in axes)
 
 
 def padded(image: Tensor, axes: Sequence[WindowAxis], fill: Const) -> Tensor:

@@ -1,0 +1,100 @@
+"""The open extents of a graph that is being imported: their symbols, and what nodes require."""
+
+from collections.abc import Iterable
+
+from mlir import ir
+
+from stepwell.dialects.builtin import INT64
+from stepwell.dialects.extents import (
+    Condition,
+    Extent,
+    OpenExtentError,
+    Truth,
+    hint,
+    symbol,
+)
+from stepwell.dialects.ir import func
+from stepwell.dialects.ir.casts import cast
+from stepwell.dialects.ir.sizes import Definition, Requirement, index_value
+from stepwell.dialects.ir.tensor import Tensor
+from stepwell.dialects.linalg import compute
+from stepwell.dialects.onnx.conversion.constraints import Constraints
+from stepwell.dialects.onnx.conversion.cuts import RegionValueError
+from stepwell.dialects.onnx.conversion.folding import Folder
+from stepwell.dialects.onnx.conversion.open_folding import OpenFolder, Unknown
+from stepwell.dialects.onnx.loading.dimensions import unused_name
+from stepwell.dialects.onnx.loading.limits import MOST_ELEMENTS
+from stepwell.dialects.scalar import at_least, at_most
+
+_LONGEST_FORMULA = 80  # characters
+
+
+class OpenSizes:
+    def __init__(self, folder: Folder, symbols: Iterable[str]) -> None:
+        self.constraints = Constraints()
+        self.names = set(symbols)
+        self.is_in_a_loop = False
+        self._folder = OpenFolder(folder, self.constraints)
+        self._measured: dict[Unknown, Extent] = {}
+
+    def require(self, condition: Condition, fault: str, is_assumed: bool = False) -> None:
+        """A pass may move a check out of a loop that never runs, so there it is no verdict."""
+        if not self.constraints.proves(condition):
+            Requirement(condition, fault, is_assumed or self.is_in_a_loop).build()
+            self.constraints.add(condition)
+
+    def assume(self, condition: Truth, fault: str) -> None:
+        if isinstance(condition, Condition):
+            self.require(condition, fault, is_assumed=True)
+        elif not condition:
+            raise OpenExtentError(fault)
+
+    def fold(self, tensor: Tensor, label: str) -> list[float | Unknown]:
+        """A tensor's flat elements as numbers or formulas, where they follow from sizes alone."""
+        values, exactness = self._folder.fold(tensor)
+        for condition in exactness:
+            self.assume(condition, f"{label}: a size is too large for the type that holds it")
+        return [self._measured.get(v, v) if isinstance(v, Unknown) else v for v in values]
+
+    def measure(
+        self, element: Unknown, name: str, typical: int, least: int | None, fault: str
+    ) -> Extent:
+        """An integer that a kernel computes. With `least`, a lower one is that `fault`.
+
+        Values are cut off at plus and minus 2**40, which no extent exceeds.
+        """
+        if element not in self._measured:
+            _require_top_level(fault)
+            low = -MOST_ELEMENTS if least is None else least
+            value = at_most(cast(element.tensor[element.at], INT64), MOST_ELEMENTS)
+            shifted = compute((), lambda _: at_least(value, low - (least is not None)) - low)
+            new = self._new_symbol(name, max(0, typical - low))
+            Definition(new, shifted.value).build()
+            if least is not None:
+                Requirement(Condition(new), fault).build()
+            self._measured[element] = new + low
+        return self._measured[element]
+
+    def named(self, extent: Extent, name: str) -> Extent:
+        """A symbol for a formula that is not negative, so that its products stay short."""
+        if len(repr(extent)) <= _LONGEST_FORMULA or not _is_top_level():
+            return extent
+        new = self._new_symbol(name, max(0, hint(extent)))
+        Definition(new, index_value(extent)).build()
+        return new
+
+    def _new_symbol(self, name: str, typical: int) -> Extent:
+        self.names.add(name := unused_name(name, self.names))
+        return symbol(name, typical)
+
+
+def _is_top_level() -> bool:
+    return func.is_function(ir.InsertionPoint.current.block.owner.operation)
+
+
+def _require_top_level(fault: str) -> None:
+    if not _is_top_level():
+        raise RegionValueError(
+            f"{fault.partition('): ')[0]}): a shape depends on a value that is computed inside a "
+            "loop or a branch. Compute that value outside it."
+        )
