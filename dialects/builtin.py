@@ -146,6 +146,13 @@ def nested_operations(op: ir.Operation) -> list[ir.Operation]:
     return list(found)
 
 
+def nested_values(op: ir.Operation) -> list[ir.Value]:
+    """Every result and block argument in `op`."""
+    ops = nested_operations(op)
+    blocks = (block for each in ops for region in each.regions for block in region)
+    return [*(r for each in ops for r in each.results), *(a for b in blocks for a in b.arguments)]
+
+
 def producer(value: ir.Value) -> ir.Operation | None:
     """The op that makes `value`; None for a block argument."""
     owner = value.owner

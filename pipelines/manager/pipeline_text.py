@@ -14,6 +14,7 @@ from typing import Any
 from mlir.passmanager import PassManager
 
 import stepwell.passes
+import stepwell.passes.graph.bind_extents
 from stepwell.dialects.builtin import new_context
 from stepwell.passes.base import REGISTRY, Pass, Upstream
 from stepwell.runtime.errors import UsageError

@@ -98,11 +98,11 @@ def require_roles(module: ir.Module) -> None:
         main.arguments + main.results, main.argument_roles + main.result_roles, strict=True
     )
     for number, (value, role) in enumerate(values):
-        is_tensor = isinstance(value.type, ir.RankedTensorType) and value.type.has_static_shape
+        is_tensor = isinstance(value.type, ir.RankedTensorType)
         known = role.keys() & {func.WEIGHT, func.PREPARED, func.FAULTS}
         if not is_tensor or not (known or _describes(role, Tensor.of(value))):
             raise ModelError(
-                f"value {number} among @main's arguments and results must be a static tensor "
+                f"value {number} among @main's arguments and results must be a tensor "
                 f"with a role, such as {func.INPUT} and a {func.DTYPE} to suit. Restore it."
             )
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from mlir import ir
 from mlir.dialects import linalg
 
-from stepwell.dialects.builtin import FLOAT32, FLOAT64, before, nested_operations
+from stepwell.dialects.builtin import FLOAT32, FLOAT64, before, nested_operations, nested_values
 from stepwell.dialects.ir import func
 from stepwell.dialects.ir.casts import cast
 from stepwell.dialects.linalg import Generic, Reduction, compute
@@ -31,7 +31,8 @@ class LowerToLoops(Pass):
     def _lower(self, module: ir.Module, ops: list[ir.Operation]) -> None:
         for op in ops:
             _widen_sum(op)
-        _drop_encodings(module)
+        if any(kernel.symbols for kernel in func.kernels(module)):
+            _drop_encodings(module)
         _BUFFERIZE.apply(module)
         # A strided memref.copy would call a support library that the bindings do not have.
         for op in nested_operations(module.operation):
@@ -44,12 +45,9 @@ class LowerToLoops(Pass):
 
 def _drop_encodings(module: ir.Module) -> None:
     """Upstream's patterns make types without them."""
-    ops = nested_operations(module.operation)
-    blocks = [block for op in ops for region in op.regions for block in region]
-    values = [*(r for op in ops for r in op.results), *(a for b in blocks for a in b.arguments)]
-    found = [v for v in values if isinstance(v.type, ir.RankedTensorType) and v.type.encoding]
-    for value in found:
-        value.set_type(ir.RankedTensorType.get(value.type.shape, value.type.element_type))
+    for value in nested_values(module.operation):
+        if isinstance(value.type, ir.RankedTensorType) and value.type.encoding:
+            value.set_type(ir.RankedTensorType.get(value.type.shape, value.type.element_type))
 
 
 def _widen_sum(op: ir.Operation) -> None:
