@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import onnx
 
 from stepwell.dialects.onnx.conversion.validation import node_name
-from stepwell.dialects.onnx.dynamic.shape_arithmetic import ShapeArithmetic
 from stepwell.dialects.onnx.loading.library import Library, subgraphs
 from stepwell.dialects.onnx.loading.types import to_array
 from stepwell.runtime.errors import ModelError
@@ -36,7 +35,6 @@ class OpenGraph:
             for tensor in graph.initializer
             if tensor.name in self._last_use
         }
-        self.arithmetic = ShapeArithmetic()
         _require_single_definitions(graph)
 
     def is_read_from(self, position: int, name: str) -> bool:

@@ -72,7 +72,7 @@ class _SegmentScope(Scope):
         self.main, self._graph, self._start = main, graph, start
         self._specs = {spec.name: spec for spec in start.inputs}
         self.answers = Answers(self._specs, arrays, main.add_input)
-        self._constants = dict(start.constants)
+        self._constants = start.constants
         self._outside: dict[str, Tensor] = {}
         self._computed: dict[str, Tensor] = {}
         with ir.InsertionPoint(main.function.block):
@@ -110,30 +110,10 @@ class _SegmentScope(Scope):
         return None, [(name, self.get(name, "the graph's output")) for name in graph.output_names]
 
     def _convert(self, node: onnx.NodeProto, position: int) -> None:
-        name, arithmetic = validation.node_name(node, position), self._graph.arithmetic
-        key = arithmetic.key(
-            node, position, self._constant, lambda used: self.get(used, f"node {name!r}").shape
-        )
-        if key is not None and (result := arithmetic.recall(key)) is not None:
-            self._constants[node.output[0]] = result
-            return
         with self.answers.for_node(position, self.main.folder):
-            convert_node(node, name, self._graph.opset, self, self.main)
-        tensor = None if key is None else self._computed.get(node.output[0])
-        if tensor is None or isinstance(tensor, Rounded):
-            return
-        if not arithmetic.is_worth_folding(node, tensor.size):
-            return
-        if (result := self.main.folder.fold(tensor)) is not None:
-            # A constant here too, so that the IR does not depend on what was remembered.
-            arithmetic.remember(key, result)
-            self._constants[node.output[0]] = result
-            del self._computed[node.output[0]]
-
-    def _constant(self, name: str) -> Array | None:
-        if name in self._specs:
-            return None
-        return self._constants.get(name, self._graph.initializers.get(name))
+            convert_node(
+                node, validation.node_name(node, position), self._graph.opset, self, self.main
+            )
 
     def _end(self, position: int, cut: CutError) -> tuple[Boundary, list[tuple[str, Tensor]]]:
         tensors, sequences = taken_apart(self.answers.inputs | self._computed)
