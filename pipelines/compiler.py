@@ -29,6 +29,7 @@ from stepwell.runtime.model import Model
 from stepwell.runtime.origin import name_for
 from stepwell.runtime.process.entries import enters_compiler
 from stepwell.runtime.process.forks import forks_deferred
+from stepwell.runtime.program import DeclaredSpec
 
 
 @enters_compiler
@@ -45,8 +46,12 @@ def compile_with(source: Source, settings: Settings, name: str | None = None) ->
     is_open = isinstance(usual, SpecializedModel) or usual._manifest.sizes
     if not (is_open or signature.defaults):
         return usual
-    described = signature if is_open else usual
-    interface = Interface(described.inputs, described.outputs, frozenset(signature.defaults))
+    declared = (
+        tuple(DeclaredSpec(**vars(spec)) for spec in side)
+        for side in (signature.inputs, signature.outputs)
+    )
+    inputs, outputs = declared if is_open else (usual.inputs, usual.outputs)
+    interface = Interface(inputs, outputs, frozenset(signature.defaults))
     kept = copy.deepcopy(model) if model is source else model
     embed_external_data(kept)
     return OpenModel(usual, interface, functools.partial(compile_variant, lambda: kept, settings))

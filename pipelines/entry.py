@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stepwell.pipelines.cache.log_warnings import noting_warnings
 from stepwell.pipelines.cache.models import ModelEntry, Options, is_cacheable
 from stepwell.pipelines.cache.source import HashedSource
+from stepwell.pipelines.dynamic.open_model import INTERFACE, Interface, OpenModel, Variant
 from stepwell.runtime.model import Model
 from stepwell.runtime.origin import name_for
 from stepwell.runtime.process.entries import enters_compiler, import_native
@@ -17,6 +19,8 @@ from stepwell.runtime.process.forks import forks_deferred
 from stepwell.runtime.random_keys import require_seed
 
 if TYPE_CHECKING:
+    import onnx
+
     from stepwell.dialects.onnx.loading.dimensions import Typical
     from stepwell.dialects.onnx.loading.models import Source
     from stepwell.dialects.onnx.loading.signature import Shapes
@@ -77,8 +81,12 @@ def compile(
 def _through_cache(source: HashedSource, options: Options, name: str) -> Model:
     if (entry := ModelEntry.of(source, options)) is None:
         return _compiled(source.for_compiler(), options, name)
-    if model := entry.get(name):
-        return model
+    if cached := entry.get(name):
+        model, fields = cached
+        if INTERFACE not in fields:
+            return model
+        variant = functools.partial(_compiled_variant, entry.reloader(), entry.options)
+        return OpenModel(model, Interface.from_fields(fields[INTERFACE], model), variant)
     with noting_warnings() as warnings:
         model = _compiled(source.for_compiler(), entry.options, name)
     entry.put(model, warnings)
@@ -91,3 +99,15 @@ def _compiled(source: Source, options: Options, name: str) -> Model:
     from stepwell.pipelines.driver.settings import Settings
 
     return compile_with(source, Settings(**options), name)
+
+
+@enters_compiler
+@forks_deferred()
+def _compiled_variant(
+    load: Callable[[], onnx.ModelProto], options: Options, variant: Variant
+) -> Model:
+    import_native("stepwell.pipelines.compiler")
+    from stepwell.pipelines.compiler import compile_variant
+    from stepwell.pipelines.driver.settings import Settings
+
+    return compile_variant(load, Settings(**options), variant)

@@ -5,12 +5,14 @@ import hashlib
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from stepwell.runtime.memory import Array
 from stepwell.runtime.sizes import OpenSizes
+
+OpenShape: TypeAlias = tuple[int | str | None, ...]
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,25 @@ class TensorSpec:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def __str__(self) -> str:
-        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+        return f"{self.dtype}{shape_text(self.shape)}"
+
+
+@dataclass(frozen=True)
+class DeclaredSpec:
+    """An input or output as a graph declares it. An open dimension is its name, or None."""
+
+    name: str
+    dtype: np.dtype[Any] | None
+    """None where the graph declares none, as it may for an output."""
+    shape: OpenShape | None
+    """None where even the rank is open."""
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{'' if self.shape is None else shape_text(self.shape)}"
+
+
+def shape_text(shape: OpenShape) -> str:
+    return f"[{', '.join('?' if extent is None else str(extent) for extent in shape)}]"
 
 
 RANDOM_KEY = TensorSpec("<random key>", np.dtype(np.uint64), (2,))

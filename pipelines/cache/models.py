@@ -20,6 +20,7 @@ from stepwell.pipelines.cache.host import host_facts
 from stepwell.pipelines.cache.log_warnings import warn_of_records
 from stepwell.pipelines.cache.source import HashedSource
 from stepwell.pipelines.cache.store import cache_key
+from stepwell.runtime.bundles.bundle import Fields
 from stepwell.runtime.errors import ModelError
 from stepwell.runtime.files.beside import find_beside
 from stepwell.runtime.files.permissions import is_public
@@ -65,7 +66,8 @@ class ModelEntry:
         key = cache_key("model", source.key, [each.digest for each in data], settings, host)
         return ModelEntry(source, fixed, data, key)
 
-    def get(self, name: str) -> Model | None:
+    def get(self, name: str) -> tuple[Model, Fields] | None:
+        """With all the fields of its snapshot."""
         if (snapshot := self.source.cache.get(self.key)) is None:
             return None
         for message in snapshot.fields["warnings"]:
@@ -75,7 +77,7 @@ class ModelEntry:
         model.origin = Origin(**own | {"name": name, "graph": tuple(own["graph"])}, sources=sources)
         model.reseed(self.options["seed"])
         self.source.store_declarations()  # which may have been evicted by themselves
-        return model
+        return model, snapshot.fields
 
     def put(self, model: Model, warnings: Sequence[str]) -> None:
         # The importer read the data files for itself, so they must not have changed meanwhile.

@@ -1,1 +1,1 @@
-"""Models with open shapes, which are compiled as they are called."""
+"""Models that may need more than one program."""

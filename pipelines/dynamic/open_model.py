@@ -1,15 +1,21 @@
 """A model's usual program, and the others that a rare call may need. It imports no compiler."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from stepwell.runtime.bundles.bundle import Fields, dtype_named
 from stepwell.runtime.feeds import is_on_a_device
 from stepwell.runtime.model import Model
+from stepwell.runtime.program import DeclaredSpec
 from stepwell.runtime.sizes import UnequalNamesakesError, UnmetAssumptionError
+from stepwell.runtime.snapshot import Snapshot
+
+INTERFACE = "interface"  # among the fields of a snapshot
+_SIDES = "inputs", "outputs"
 
 
 @dataclass(frozen=True)
@@ -27,11 +33,20 @@ class Variant:
 
 @dataclass(frozen=True)
 class Interface:
-    """As the graph declares them: an open dimension is its name, or None."""
-
-    inputs: Sequence[Any]
-    outputs: Sequence[Any]
+    inputs: tuple[Any, ...]
+    outputs: tuple[Any, ...]
     defaults: frozenset[str]
+
+    def fields(self) -> Fields:
+        sides = {side: list(map(_spec_fields, getattr(self, side))) for side in _SIDES}
+        return {**sides, "defaults": sorted(self.defaults)}
+
+    @staticmethod
+    def from_fields(fields: Fields, usual: Model) -> "Interface":
+        """A static program's own specs stand for the declared ones."""
+        declared = (tuple(map(_spec_from, fields[side])) for side in _SIDES)
+        inputs, outputs = declared if usual._manifest.sizes else (usual.inputs, usual.outputs)
+        return Interface(inputs, outputs, frozenset(fields["defaults"]))
 
 
 class OpenModel(Model):
@@ -51,11 +66,11 @@ class OpenModel(Model):
 
     @property
     def inputs(self) -> tuple[Any, ...]:
-        return tuple(self.interface.inputs)
+        return self.interface.inputs
 
     @property
     def outputs(self) -> tuple[Any, ...]:
-        return tuple(self.interface.outputs)
+        return self.interface.outputs
 
     @property
     def processor(self) -> str:
@@ -83,6 +98,10 @@ class OpenModel(Model):
         self.usual.origin = self.origin
         self.usual.save(folder, *args, **options)
 
+    def snapshot(self) -> Snapshot | None:
+        own = self.usual.snapshot()
+        return own and replace(own, fields=own.fields | {INTERFACE: self.interface.fields()})
+
     def _variant_for(self, feeds: Mapping[str, Any]) -> Variant:
         fed = self.interface.defaults.intersection(feeds)
         if not fed and not self._rankless:
@@ -98,6 +117,18 @@ class OpenModel(Model):
 
 
 _USUAL = Variant()
+
+
+def _spec_fields(spec: DeclaredSpec) -> Fields:
+    dtype = None if spec.dtype is None else spec.dtype.name
+    return {"name": spec.name, "dtype": dtype, "shape": spec.shape}
+
+
+def _spec_from(fields: Fields) -> DeclaredSpec:
+    dtype, shape = fields["dtype"], fields["shape"]
+    return DeclaredSpec(
+        fields["name"], dtype and dtype_named(dtype), None if shape is None else tuple(shape)
+    )
 
 
 def _rank(feed: Any) -> int:

@@ -11,9 +11,9 @@ import numpy as np
 
 from stepwell.dialects.extents import Extent, symbol
 from stepwell.dialects.onnx.loading.limits import MOST_ELEMENTS
-from stepwell.dialects.onnx.loading.signature import OpenShape, OpenSpec
+from stepwell.dialects.onnx.loading.signature import OpenSpec
 from stepwell.runtime.errors import UsageError
-from stepwell.runtime.program import TensorSpec
+from stepwell.runtime.program import OpenShape, TensorSpec
 
 Typical: TypeAlias = Mapping[str, int | Sequence[int]]
 """A size for a dimension's name, or a shape for an input's."""

@@ -9,16 +9,15 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx
 
-from stepwell.dialects.builtin import DType, Shape
+from stepwell.dialects.builtin import Shape
 from stepwell.dialects.onnx.loading.types import to_dtype
 from stepwell.runtime.errors import InputError, UnsupportedError, UsageError
 from stepwell.runtime.feeds import check_names, input_array, is_on_a_device
 from stepwell.runtime.memory import Array
-from stepwell.runtime.program import TensorSpec
+from stepwell.runtime.program import DeclaredSpec, OpenShape, TensorSpec, shape_text
 
 Shapes: TypeAlias = Mapping[str, Sequence[int | str | None]]
 """A dimension that is None, or a name, stays open."""
-OpenShape: TypeAlias = tuple[int | str | None, ...]
 
 
 class OpenShapeError(UsageError):
@@ -26,15 +25,7 @@ class OpenShapeError(UsageError):
 
 
 @dataclass(frozen=True)
-class OpenSpec:
-    """An input or output as a graph declares it. An open dimension is its name, or None."""
-
-    name: str
-    dtype: DType | None
-    """None where the graph declares none, as it may for an output."""
-    shape: OpenShape | None
-    """None where even the rank is open."""
-
+class OpenSpec(DeclaredSpec):
     @staticmethod
     def of(value: onnx.ValueInfoProto) -> "OpenSpec":
         """Any value. `required` checks an input that must be fed."""
@@ -53,9 +44,6 @@ class OpenSpec:
             raise UnsupportedError(f"{label} is not a tensor. Stepwell takes tensors only.")
         return replace(OpenSpec.of(value), dtype=to_dtype(value.type.tensor_type.elem_type, label))
 
-    def __str__(self) -> str:
-        return f"{self.dtype}{'' if self.shape is None else _spelled(self.shape)}"
-
     @property
     def is_fixed(self) -> bool:
         return self.shape is not None and all(isinstance(each, int) for each in self.shape)
@@ -66,7 +54,7 @@ class OpenSpec:
         if known == self.shape:
             return TensorSpec(self.name, np.dtype(self.dtype), known)
         example = tuple(e if isinstance(e, int) else 1 for e in extents) or (1, 3, 224, 224)
-        described = f"the open shape {_spelled(extents)}" if extents else "no shape"
+        described = f"the open shape {shape_text(extents)}" if extents else "no shape"
         raise OpenShapeError(
             f"input {self.name!r} has {described}. Bind it, for example with "
             f"shapes={{{self.name!r}: {example}}} or "
@@ -84,7 +72,7 @@ class OpenSpec:
         if self.shape is not None and not _fits(shape, self.shape):
             raise InputError(
                 f"input {self.name!r} has shape {list(shape)}, but the model takes "
-                f"{_spelled(self.shape)}. Reshape it, or compile for its shape with shapes=."
+                f"{shape_text(self.shape)}. Reshape it, or compile for its shape with shapes=."
             )
         return TensorSpec(self.name, np.dtype(self.dtype), shape)
 
@@ -165,10 +153,6 @@ def _fits(shape: Shape, declared: OpenShape) -> bool:
         extent == wanted or not isinstance(wanted, int)
         for extent, wanted in zip(shape, declared, strict=True)
     )
-
-
-def _spelled(shape: OpenShape) -> str:
-    return f"[{', '.join('?' if extent is None else str(extent) for extent in shape)}]"
 
 
 def _checked_shapes(inputs: Mapping[str, OpenSpec], shapes: Shapes) -> dict[str, OpenShape]:
