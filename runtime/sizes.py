@@ -36,6 +36,8 @@ class OpenSizes:
     """An open dimension of an input is the name of its symbol, and of an output its formula."""
 
     symbols: tuple[str, ...]
+    typical: tuple[int, ...]
+    """The size of each that the program is fastest at."""
     computes_sizes: bool
     """Whether any size depends on data."""
     computed_outputs: tuple[str, ...]
@@ -57,7 +59,8 @@ class OpenSizes:
             for name, extent in zip(spec.shape, array.shape, strict=True):
                 if isinstance(name, str) and values.setdefault(name, extent) != extent:
                     raise UnequalNamesakesError(
-                        f"the dimension {name} must have one size. {described(inputs, arrays)}"
+                        f"the dimension {name} must have one size. {described(inputs, arrays)} "
+                        "To let them differ, compile with other names for them in shapes=."
                     )
         blanks = [0 for spec in outputs for extent in spec.shape if isinstance(extent, str)]
         blanks += [0] * len(self.computed_outputs)

@@ -7,13 +7,14 @@ from typing import Protocol
 import numpy as np
 from mlir import ir
 
-from stepwell.dialects.extents import is_open
+from stepwell.dialects.extents import is_open, symbols_of
 from stepwell.dialects.ir import func
 from stepwell.dialects.ir.func import Function
 from stepwell.runtime.program import Manifest, ScratchSize, TensorSpec
 from stepwell.runtime.sizes import OpenSizes
 
 _TOO_LARGE = "a size is negative, or a tensor would be too large for any memory."
+_ASSUMED = " The program for open shapes cannot take that. Compile for this call's shapes."
 
 
 class Launch(Protocol):
@@ -48,11 +49,15 @@ def _with_sizes(manifest: Manifest, main: Function) -> Manifest:
     required = list(enumerate(func.requirements(main), len(manifest.faults) + 1))
     computed = (role[func.OUTPUT] for role in main.argument_roles if func.IN_ARENA in role)
     assumed = (status for status, each in required if each.is_assumed)
+    faults = (f"{each.fault}.{_ASSUMED * each.is_assumed}" for _, each in required)
+    shapes = (func.shape_in(role) for role in main.argument_roles if func.INPUT in role)
+    typical = {each.name: each.typical for shape in shapes for each in symbols_of(*shape)}
     return replace(
         manifest,
-        faults=(*manifest.faults, *(f"{each.fault}." for _, each in required), _TOO_LARGE),
+        faults=(*manifest.faults, *faults, _TOO_LARGE),
         sizes=OpenSizes(
-            symbols=tuple(func.input_symbols(main)),
+            symbols=(symbols := tuple(func.input_symbols(main))),
+            typical=tuple(typical[name] for name in symbols),
             computes_sizes=len(main.argument_roles[-1][func.ARENA]) > 1,
             computed_outputs=tuple(computed),
             assumptions=tuple(assumed),

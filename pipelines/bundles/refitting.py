@@ -6,8 +6,8 @@ import onnx
 
 from stepwell.dialects.builtin import new_context
 from stepwell.dialects.onnx.importer import import_model
+from stepwell.dialects.onnx.loading.dimensions import OpenDimensions
 from stepwell.dialects.onnx.loading.models import Source, load_model
-from stepwell.dialects.onnx.loading.signature import Shapes
 from stepwell.dialects.onnx.loading.types import to_array
 from stepwell.pipelines.backends.registry import BACKENDS
 from stepwell.pipelines.driver.provenance import (
@@ -45,25 +45,27 @@ def _weights_for(bundle: Bundle, source: Source) -> Weights:
     model = load_model(source)
     if difference := first_difference(bundle.origin.graph, outline(model)):
         raise _refusal(bundle, difference)
-    shapes = {spec.name: spec.shape for spec in manifest_from(bundle.fields).fed_inputs}
     table = WeightTable.from_fields(bundle.fields)
     initializers = {tensor.name: tensor for tensor in model.graph.initializer}
     for name, value in table.fixed.items():
         if fingerprint(to_array(initializers[name], f"initializer {name!r}")) != value:
             raise _refusal(bundle, f"{name!r} was compiled into the code with another value")
-    arrays = _imported_weights(bundle, model, shapes)
+    arrays = _imported_weights(bundle, model)
     for name in {spec.name for spec in table.specs} - arrays.keys():
         arrays[name] = to_array(initializers[name], f"initializer {name!r}")
     return Weights({s.name: arrays[s.name] for s in table.specs}, table.replaceable, table.fixed)
 
 
-def _imported_weights(bundle: Bundle, model: onnx.ModelProto, shapes: Shapes) -> Weights:
+def _imported_weights(bundle: Bundle, model: onnx.ModelProto) -> Weights:
     """Equal IR proves that the code suits the model. So do equal folded values, in any version.
 
     0.1.0 did not record those. Its bundles need that only where their outline leaves some out.
     """
-    origin = bundle.origin
-    module, weights = import_model(model, shapes)
+    origin, manifest = bundle.origin, manifest_from(bundle.fields)
+    shapes, sizes = {spec.name: spec.shape for spec in manifest.fed_inputs}, manifest.sizes
+    typical = dict(zip(sizes.symbols, sizes.typical, strict=True)) if sizes else {}
+    dimensions = OpenDimensions(typical) if sizes else None
+    module, weights = import_model(model, shapes, dimensions=dimensions)
     if imported_digest(module) == origin.imported:
         return weights
     recorded = origin.folded or {"types": sorted(weights.folded), "sha256": None}

@@ -21,7 +21,9 @@ from stepwell.runtime.origin import Origin
 from stepwell.runtime.program import Manifest, ScratchSize, TensorSpec
 from stepwell.runtime.sizes import OpenSizes
 
-FORMAT, VERSION = "stepwell-bundle", 1
+FORMAT = "stepwell-bundle"
+# A bundle has the first version that can describe it, so that older releases read what they can.
+_FIXED_SHAPES, _OPEN_SHAPES = VERSIONS = 1, 2
 MANIFEST, EXAMPLE = "manifest.json", "main.c"
 _PLANNED = "planned.mlir"
 _SHA256, _XXH3 = "sha256", "xxh3_128"
@@ -167,7 +169,8 @@ def _manifest_text(
         kind = _XXH3 if name == quick else _SHA256
         listed[name] = {"size": sum(map(len, parts)), kind: _digest(parts, kind)}
     own = {name: getattr(origin, name) for name in ("name", "opt_level", "graph", "imported")}
-    content = {"format": FORMAT, "format_version": VERSION, **fields}
+    version = _OPEN_SHAPES if "sizes" in fields else _FIXED_SHAPES
+    content = {"format": FORMAT, "format_version": version, **fields}
     content |= {"origin": own, "folded": origin.folded, "files": listed}
     return json.dumps({**content, _SHA256: digest_of_fields(content)}, indent=1) + "\n"
 
@@ -182,10 +185,11 @@ def _manifest_fields(content: bytes, folder: Path) -> Fields:
         raise ModelError(
             f"{path} is truncated, or is not a bundle's. Copy or save the bundle again."
         )
-    if fields.get("format_version") != VERSION:
+    if fields.get("format_version") not in VERSIONS:
         raise ModelError(
             f"{folder} has format version {fields.get('format_version')!r}, but this Stepwell "
-            f"reads version {VERSION}. Upgrade Stepwell, or save the bundle again with this one."
+            f"reads versions up to {VERSIONS[-1]}. Upgrade Stepwell, or save the bundle again "
+            "with this one."
         )
     if fields.pop("sha256", None) != digest_of_fields(fields):
         raise ModelError(f"{path} has been altered. Copy or save the bundle again.")

@@ -19,13 +19,14 @@ class Status(enum.IntEnum):
     ERROR_PROCESSOR = -2
     ERROR_WEIGHTS = -3
     ERROR_RESOURCES = -4
+    NEEDS_SCRATCH = -5
     ERROR_DRIVER = -1000
 
 
 @dataclass(frozen=True)
 class Interface:
     kind: str
-    """cpu or cuda, which begins the names of its templates."""
+    """cpu, cpu_open or cuda, which begins the names of its templates."""
     libraries: str
     """What a program links beside the bundle."""
     origin: Origin
@@ -67,11 +68,18 @@ class Interface:
 
     @property
     def serial_scratch(self) -> int:
-        """Never 0, for which an allocator may give no address."""
+        """With fixed shapes it is never 0, for which an allocator may give no address."""
+        if self.manifest.sizes:
+            return 0
         return max(self.alignment, self.manifest.scratch.total(1), self.least_scratch)
 
     def alignment_of(self, spec: TensorSpec) -> int:
         return self.tensor_alignment or spec.dtype.itemsize
+
+
+def c_shape(spec: TensorSpec) -> list[int]:
+    """With -1 for an open dimension."""
+    return [-1 if isinstance(extent, str) else extent for extent in spec.shape]
 
 
 def filled(template: str, **values: object) -> str:

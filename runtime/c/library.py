@@ -4,7 +4,14 @@ from collections.abc import Iterator, Sequence
 
 from stepwell.runtime.bundles.bundle import EXAMPLE
 from stepwell.runtime.c.header import example, header
-from stepwell.runtime.c.interface import Interface, array_constant, filled, row, string_constant
+from stepwell.runtime.c.interface import (
+    Interface,
+    array_constant,
+    c_shape,
+    filled,
+    row,
+    string_constant,
+)
 from stepwell.runtime.llvm import archive
 from stepwell.runtime.llvm.codegen import Effort, machine_code
 from stepwell.runtime.program import RANDOM_KEY, TensorSpec
@@ -15,6 +22,7 @@ _STATUS_TEXTS = {
     "ERROR_PROCESSOR": "this processor lacks features that the model was compiled for",
     "ERROR_WEIGHTS": "the weights are truncated, altered, or another bundle's",
     "ERROR_RESOURCES": "there is not enough memory, or there are too many threads",
+    "NEEDS_SCRATCH": "the scratch is smaller than the plan's scratch_size",
     "ERROR_DRIVER": "the CUDA driver reported a failure",
     "unknown": "an unknown status",
 }
@@ -76,7 +84,8 @@ def _table(symbol: str, specs: Sequence[TensorSpec], interface: Interface) -> It
         own = f"{symbol}.{number}"
         yield string_constant(f"{own}.name", spec.name)
         yield string_constant(f"{own}.dtype", spec.dtype.name)
-        yield array_constant(f"{own}.shape", "i64", spec.shape)
-        numbers = len(spec.shape), spec.dtype.itemsize, spec.size, interface.alignment_of(spec)
+        yield array_constant(f"{own}.shape", "i64", c_shape(spec))
+        size = 0 if spec.is_open else spec.size
+        numbers = len(spec.shape), spec.dtype.itemsize, size, interface.alignment_of(spec)
         rows.append(row(f"@{own}.name", f"@{own}.dtype", f"@{own}.shape", *numbers))
     yield array_constant(symbol, "%tensor", rows)

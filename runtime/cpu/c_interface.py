@@ -4,7 +4,14 @@ from collections.abc import Iterator
 
 from stepwell.runtime.bundles.weights_file import sealed_size
 from stepwell.runtime.c.interface import Interface, filled
-from stepwell.runtime.cpu.program import POOL_START_SYMBOL, POOL_STOP_SYMBOL, RUN_SYMBOL, Program
+from stepwell.runtime.c.plan import plan_code
+from stepwell.runtime.cpu.program import (
+    POOL_START_SYMBOL,
+    POOL_STOP_SYMBOL,
+    POOL_THREADS_SYMBOL,
+    RUN_SYMBOL,
+    Program,
+)
 from stepwell.runtime.llvm.processor import CPUID_BITS, HWCAP_BITS, Cpu, mask_of
 from stepwell.runtime.memory import ALIGNMENT
 from stepwell.runtime.origin import Origin
@@ -16,20 +23,23 @@ _SAVED_STATE = {"avx": 0x06, "avx512f": 0xE6}
 
 def cpu_interface(program: Program, origin: Origin, random_seed: int | None) -> Interface:
     manifest, cpu = program.manifest, program.cpu
-    code = filled(
-        "cpu.ll",
-        name=origin.name,
-        main=program.prefix + RUN_SYMBOL,
-        pool_start=program.prefix + POOL_START_SYMBOL,
-        pool_stop=program.prefix + POOL_STOP_SYMBOL,
-        most_threads=MAX_THREADS,
-        arena=manifest.scratch.arena,
-        thread_workspace=manifest.scratch.thread_workspace,
-        readers=filled(f"{cpu.architecture}.ll"),
-        probes="\n  ".join(_probes(cpu)),
-    )
+    kind = "cpu_open" if manifest.sizes else "cpu"
+    values = {
+        "name": origin.name,
+        "main": program.prefix + RUN_SYMBOL,
+        "pool_start": program.prefix + POOL_START_SYMBOL,
+        "pool_stop": program.prefix + POOL_STOP_SYMBOL,
+        "pool_threads": program.prefix + POOL_THREADS_SYMBOL,
+        "most_threads": MAX_THREADS,
+        "alignment": ALIGNMENT,
+        **vars(manifest.scratch),
+        "readers": filled(f"{cpu.architecture}.ll"),
+        "probes": "\n  ".join(_probes(cpu)),
+        **(plan_code(manifest) if manifest.sizes else {}),
+    }
+    code = filled("cpu_common.ll", **values) + filled(f"{kind}.ll", **values)
     return Interface(
-        "cpu",
+        kind,
         "-lm -pthread",
         origin,
         cpu.target,

@@ -13,6 +13,7 @@ RUN_SYMBOL = "stepwell_main"
 PREPARE_SYMBOL = "stepwell_prepare"
 POOL_START_SYMBOL = "stepwell_pool_start"
 POOL_STOP_SYMBOL = "stepwell_pool_stop"
+POOL_THREADS_SYMBOL = "stepwell_pool_threads"
 
 
 @dataclass(frozen=True)

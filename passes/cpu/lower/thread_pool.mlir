@@ -212,6 +212,12 @@ llvm.func @stepwell_parallel_for(%pool: !ptr, %task: !ptr, %buffers: !ptr, %work
   llvm.return
 }
 
+llvm.func @stepwell_pool_threads(%pool: !ptr) -> i64 {
+  $fields
+  %threads = llvm.load %threads_at : !ptr -> i64
+  llvm.return %threads : i64
+}
+
 // Ends the workers of a pool that has no job, and frees it. A worker's pthread_t follows its
 // ticket, and is 0 if it never started.
 llvm.func @stepwell_pool_stop(%pool: !ptr) {

@@ -1,10 +1,10 @@
 /* Runs $name. Start your own program from a copy: the bundle checks that this file is unchanged.
  *
  *   cc -O2 main.c lib$name.a $libraries -o ../run_$name
- *   ../run_$name [-w WEIGHTS] [-t THREADS] [-r RUNS] [-i FILE]... [-o FILE]...
+ *   ../run_$name [-w WEIGHTS] [-t THREADS] [-r RUNS]$size_flag [-i FILE]... [-o FILE]...
  *
  * Each -i names the raw bytes of the next input, and each -o a file for those of the next output.
- * Inputs that are not given are zeros, or ones if they are integers. -r times further runs.
+ * Inputs that are not given are zeros, or ones if they are integers. -r times further runs.$size_help
  */
 
 #define _GNU_SOURCE 1
@@ -67,8 +67,7 @@ static void *default_input(const stepwell_tensor_t *tensor) {
   return content;
 }
 
-static void print_output(size_t number, const void *content) {
-  const stepwell_tensor_t *tensor = &model->outputs[number];
+static void print_output(size_t number, const stepwell_tensor_t *tensor, const void *content) {
   printf("output %zu: %s[", number, tensor->dtype);
   for (size_t axis = 0; axis < tensor->rank; axis++)
     printf("%s%lld", axis ? ", " : "", (long long)tensor->shape[axis]);
@@ -142,42 +141,4 @@ static int usual_threads(long threads) {
   return (int)threads;
 }
 
-int main(int argc, char **argv) {
-  const char *weights_path = "$name.weights";
-  const char *input_paths[INPUT_SLOTS] = {0}, *output_paths[OUTPUT_SLOTS] = {0};
-  size_t inputs_given = 0, outputs_given = 0;
-  int threads = usual_threads((long)model->threads), runs = 0, flag;
-  while ((flag = getopt(argc, argv, "w:t:r:i:o:")) != -1) {
-    if (flag == 'w') weights_path = optarg;
-    else if (flag == 't') threads = atoi(optarg);
-    else if (flag == 'r') runs = atoi(optarg);
-    else if (flag == 'i' && inputs_given < model->input_count) input_paths[inputs_given++] = optarg;
-    else if (flag == 'o' && outputs_given < model->output_count) output_paths[outputs_given++] = optarg;
-    else break;
-  }
-  if (flag != -1 || optind < argc)
-    fail("usage", "[-w WEIGHTS] [-t THREADS] [-r RUNS], then -i or -o FILE for each input or output");
-
-  void *weights = read_file(weights_path, model->weights_size);
-  check(${name}_check_weights(weights, model->weights_size), weights_path);
-  void *inputs[INPUT_SLOTS] = {0}, *outputs[OUTPUT_SLOTS] = {0};
-  for (size_t n = 0; n < model->input_count; n++)
-    inputs[n] = input_paths[n] ? read_file(input_paths[n], model->inputs[n].size)
-                               : default_input(&model->inputs[n]);
-  for (size_t n = 0; n < model->output_count; n++) outputs[n] = allocate(model->outputs[n].size);
-
-  struct session session;
-  open_session(&session, weights, inputs, outputs, threads);
-  run(&session);
-  if (runs > 0) time_runs(&session, (size_t)runs);
-  close_session(&session);
-
-  for (size_t n = 0; n < model->output_count; n++) {
-    print_output(n, outputs[n]);
-    if (output_paths[n]) write_file(output_paths[n], outputs[n], model->outputs[n].size);
-    free(outputs[n]);
-  }
-  for (size_t n = 0; n < model->input_count; n++) free(inputs[n]);
-  free(weights);
-  return 0;
-}
+$main

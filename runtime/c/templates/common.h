@@ -40,7 +40,7 @@ typedef struct {
 
 #endif
 
-/* A SHAPE initialises an array. C has no empty ones, so a scalar's is {1}. */
+/* A SHAPE initialises an array. C has no empty ones, so a scalar's is {1}.$open_note */
 $tensors
 #define ${NAME}_WEIGHTS_SIZE ${weights_size}u /* of $name.weights */
 #define ${NAME}_ALIGNMENT ${alignment}u /* of weights and scratch */

@@ -18,12 +18,14 @@ define ptr @${name}_status_text(i32 %status) {
     i32 $ERROR_PROCESSOR, label %processor
     i32 $ERROR_WEIGHTS, label %weights
     i32 $ERROR_RESOURCES, label %resources
+    i32 $NEEDS_SCRATCH, label %scratch
   ]
 ok: ret ptr @text.OK
 argument: ret ptr @text.ERROR_ARGUMENT
 processor: ret ptr @text.ERROR_PROCESSOR
 weights: ret ptr @text.ERROR_WEIGHTS
 resources: ret ptr @text.ERROR_RESOURCES
+scratch: ret ptr @text.NEEDS_SCRATCH
 other:
   %number = sub i32 %status, 1
   %is_fault = icmp ult i32 %number, $fault_count
@@ -80,7 +82,8 @@ define private i1 @is_aligned(ptr %pointer, i64 %alignment) {
 }
 
 ; A tensor of no elements may be anywhere, and a list of no tensors too.
-define private i1 @tensors_suit(ptr %pointers, ptr %table, i64 %count) {
+; Each has its size at `sizes`, `stride` bytes after the one before.
+define private i1 @tensors_suit(ptr %pointers, ptr %table, i64 %count, ptr %sizes, i64 %stride) {
 entry:
   br label %next
 next:
@@ -93,7 +96,8 @@ listed:
 look:
   %slot = getelementptr ptr, ptr %pointers, i64 %number
   %pointer = load ptr, ptr %slot
-  %size_at = getelementptr %tensor, ptr %table, i64 %number, i32 5
+  %skipped = mul i64 %number, %stride
+  %size_at = getelementptr i8, ptr %sizes, i64 %skipped
   %size = load i64, ptr %size_at
   %alignment_at = getelementptr %tensor, ptr %table, i64 %number, i32 6
   %alignment = load i64, ptr %alignment_at
@@ -106,6 +110,14 @@ yes: ret i1 true
 no: ret i1 false
 }
 
+define private i1 @fixed_tensors_suit(ptr %pointers, ptr %table, i64 %count) {
+  %sizes = getelementptr %tensor, ptr %table, i64 0, i32 5
+  %second = getelementptr %tensor, ptr null, i64 1
+  %stride = ptrtoint ptr %second to i64
+  %suit = call i1 @tensors_suit(ptr %pointers, ptr %table, i64 %count, ptr %sizes, i64 %stride)
+  ret i1 %suit
+}
+
 define private i1 @blocks_suit(ptr %weights, ptr %scratch) {
   %first = call i1 @is_aligned(ptr %weights, i64 $alignment)
   %second = call i1 @is_aligned(ptr %scratch, i64 $alignment)
@@ -115,8 +127,8 @@ define private i1 @blocks_suit(ptr %weights, ptr %scratch) {
 
 define private i1 @arguments_suit(ptr %weights, ptr %inputs, ptr %outputs, ptr %scratch) {
   %blocks = call i1 @blocks_suit(ptr %weights, ptr %scratch)
-  %read = call i1 @tensors_suit(ptr %inputs, ptr @inputs, i64 $input_count)
-  %written = call i1 @tensors_suit(ptr %outputs, ptr @outputs, i64 $output_count)
+  %read = call i1 @fixed_tensors_suit(ptr %inputs, ptr @inputs, i64 $input_count)
+  %written = call i1 @fixed_tensors_suit(ptr %outputs, ptr @outputs, i64 $output_count)
   %tensors = and i1 %read, %written
   %all = and i1 %blocks, %tensors
   ret i1 %all

@@ -145,8 +145,8 @@ def test_every_damaged_or_missing_file_is_refused(saved):
 
 def test_a_newer_format_is_neither_loaded_nor_replaced(original, saved):
     path = saved / "manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
-    with pytest.raises(stepwell.ModelError, match=r"format version 2.*Upgrade"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
+    with pytest.raises(stepwell.ModelError, match=r"format version 3.*Upgrade"):
         stepwell.load(saved)
     with pytest.raises(stepwell.UsageError, match="would be lost"):
         original[0].save(saved)
@@ -180,14 +180,11 @@ def test_a_full_disk_leaves_the_old_bundle(saved, room):
     assert (contents(saved), list(saved.parent.iterdir())) == (before, [saved])
 
 
-@pytest.mark.parametrize(
-    ("inputs", "node", "message"),
-    [("float[n] x", "Neg", "open shape"), ("float[5] x", "NonZero", "node 'culprit'")],
-)
-def test_only_one_static_program_is_saved(inputs, node, message, command):
-    onnx.save(graph(inputs, f"[culprit] y = {node} (x)").model, "m.onnx")
-    assert message in command("compile m.onnx -o bundle", status=2)
-    with pytest.raises(stepwell.UsageError, match=message):
+def test_only_one_program_is_saved(command):
+    case = graph("float[5] x, int64 n", "s = Range (n, n, n)  [culprit] y = Reshape (x, s)")
+    onnx.save(case.model, "m.onnx")
+    assert "node 'culprit'" in command("compile m.onnx -o bundle", status=2)
+    with pytest.raises(stepwell.UsageError, match="cannot be saved as a bundle"):
         stepwell.compile("m.onnx").save("bundle")
     assert not Path("bundle").exists()
 

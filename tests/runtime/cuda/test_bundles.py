@@ -128,7 +128,7 @@ def test_a_manifest_may_be_reformatted_but_not_changed(saved):
     assert stepwell.load(saved).inputs[0].name == "x"
     for change, message in (
         ({"weights_size": 1}, "has been altered"),
-        ({"format_version": 2}, "Upgrade"),
+        ({"format_version": 3}, "Upgrade"),
     ):
         path.write_text(json.dumps(fields | change))
         with pytest.raises(stepwell.ModelError, match=message):
