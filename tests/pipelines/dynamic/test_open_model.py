@@ -20,7 +20,7 @@ from support.reference import assert_agree, expected_outputs
 from support.sweeps import runs_here
 
 RANDOM = np.random.default_rng(0)
-CASES = sorted((Path(__file__).parents[2] / "cases/open").glob("*.onnxtxt"))
+CASES = sorted((Path(__file__).parent / "cases").glob("*.onnxtxt"))
 
 
 class Compilations(stepwell.Instrument):
