@@ -81,7 +81,8 @@ class _NotFoldableError(Exception):
 class Folder:
     """Computes tensors from the constants that it was told of, and remembers the results."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_limited: bool = True) -> None:
+        self._is_limited = is_limited
         self._known: dict[ir.Value, Array] = {}
         self._unknown: set[ir.Value] = set()  # what depends on open extents
         self._folded = 0
@@ -138,7 +139,7 @@ class Folder:
         if part := Slice.of(op):
             box = zip(part.starts, part.shape, part.steps, strict=True)
             return known[part.source.value][tuple(slice(o, o + n * s, s) for o, n, s in box)]
-        if result.size > min(_LARGEST_FOLD, _MOST_FOLDED - self._folded):
+        if self._is_limited and result.size > min(_LARGEST_FOLD, _MOST_FOLDED - self._folded):
             raise _NotFoldableError
         self._folded += result.size
         if op.name in ("tensor.empty", "linalg.fill"):
@@ -149,9 +150,10 @@ class Folder:
         if pad := Pad.of(op):
             amounts = list(zip(pad.low, pad.high, strict=True))
             return np.pad(known[pad.source.value], amounts, constant_values=pad.fill.value)
-        if generic := Generic.of(op):
-            return _run_generic(generic, known)
-        raise _NotFoldableError
+        generic = Generic.of(op)
+        if generic is None or (self._is_limited and math.prod(generic.extents) > _LARGEST_FOLD):
+            raise _NotFoldableError
+        return _run_generic(generic, known)
 
 
 def run_scalar(node: Apply, operands: Sequence[float]) -> float | None:
@@ -167,13 +169,15 @@ def run_scalar(node: Apply, operands: Sequence[float]) -> float | None:
 
 
 def _run_generic(generic: Generic, known: Mapping[ir.Value, Array]) -> Array:
-    if math.prod(generic.extents) > _LARGEST_FOLD:
-        raise _NotFoldableError
     grid = np.indices(generic.extents, np.int64, sparse=True)
     values: dict[Expr, Array] = {}
-    for node in walk(generic.body):
+    nodes = list(walk(generic.body))
+    last_users = {child: node for node in nodes for child in node.children}
+    for node in nodes:
         operands = [values[child] for child in node.children]
         values[node] = np.asarray(_run_node(node, operands, grid, known)).astype(node.dtype)
+        for child in {child for child in node.children if last_users[child] is node}:
+            del values[child]  # a large table has dozens of steps
     terms = np.broadcast_to(values[generic.body], generic.extents)
     if generic.reduction is None:
         return terms.copy()

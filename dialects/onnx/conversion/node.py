@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 import onnx
 
-from stepwell.dialects.builtin import INT32, Shape
+from stepwell.dialects.builtin import FLOAT64, INT32, Shape
 from stepwell.dialects.extents import (
     Condition,
     Extent,
@@ -23,6 +23,7 @@ from stepwell.dialects.extents import (
     negated,
 )
 from stepwell.dialects.ir.affine import Affine
+from stepwell.dialects.ir.casts import cast
 from stepwell.dialects.ir.tensor import Tensor
 from stepwell.dialects.linalg import Point, compute, reduce
 from stepwell.dialects.onnx.conversion.builder import MainBuilder
@@ -114,6 +115,18 @@ class Node:
             return self.integers(name, position)
         values = self.formulas(tensor)
         return [self._measured(v, least) if isinstance(v, Unknown) else v for v in values]
+
+    def reals(self, position: int) -> list[float | Expr]:
+        """A short operand's elements: numbers where they are known, else float64 expressions."""
+        if (tensor := self.optional(position)) is None:
+            return []
+        if not self.main.takes_open_extents and (array := self.constant(position)) is not None:
+            return list(map(float, array.ravel()))
+        elements = zip(self.formulas(tensor), np.ndindex(*tensor.shape), strict=True)
+        return [
+            float(value) if isinstance(value, int | float) else cast(tensor[at], FLOAT64)
+            for value, at in elements
+        ]
 
     def formulas(self, tensor: Tensor) -> list[Any]:
         """A short tensor's elements: numbers, open extents, or else `Unknown`."""
@@ -232,7 +245,7 @@ class Node:
 
     def require_small_table(self, entries: int) -> None:
         """Call this before working out a table whose size the model decides."""
-        if entries > LARGEST_TABLE:
+        if not is_open(entries) and entries > LARGEST_TABLE:
             self.unsupported(
                 f"a table of {entries:,} entries, over the limit of 2**27,", "Check its sizes"
             )

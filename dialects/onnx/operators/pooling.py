@@ -8,17 +8,19 @@ import numpy as np
 
 from stepwell.dialects.algorithms.scatter import Scatter
 from stepwell.dialects.builtin import INT64
+from stepwell.dialects.extents import Extent
 from stepwell.dialects.ir.affine import linearize
+from stepwell.dialects.ir.casts import cast
 from stepwell.dialects.ir.layout import row_major_strides
 from stepwell.dialects.ir.tensor import Tensor, filled, reshape
-from stepwell.dialects.linalg import Point, Reduction, reduce
+from stepwell.dialects.linalg import Point, Reduction, compute, reduce
 from stepwell.dialects.onnx.conversion.node import Node, converts
 from stepwell.dialects.onnx.operators.common import windows
+from stepwell.dialects.onnx.operators.common.tables import baked, fixed_entries
 from stepwell.dialects.onnx.operators.indexing import checked_indices
 from stepwell.dialects.onnx.operators.reduction import is_extreme, lp_norm
-from stepwell.dialects.scalar import Const, Expr, Index, select
+from stepwell.dialects.scalar import Const, Expr, Index, at_least, at_most, select
 from stepwell.dialects.views.window import WindowAxis
-from stepwell.runtime.memory import Array
 
 
 @converts("MaxPool")
@@ -31,13 +33,17 @@ def max_pool(node: Node) -> list[Tensor]:
 @converts("AveragePool")
 def average_pool(node: Node) -> Tensor:
     image, axes = _read(node)
-    with_padding = bool(node.attribute("count_include_pad"))
-    node.require_small_table(max(axis.output_size for axis in axes))
-    by_axis = [_taps_counted(axis, with_padding) for axis in axes]
-    node.require_small_table(math.prod(map(len, by_axis)))
-    counts = functools.reduce(np.multiply.outer, by_axis)
-    divisor = node.table(np.maximum(counts, 1).astype(image.dtype))
-    return node.map(lambda total, count: total / count, _pool("add", image, axes), divisor)
+    for axis in axes:
+        node.require_small_table(axis.output_size)
+    by_axis = [_taps_counted(axis, bool(node.attribute("count_include_pad"))) for axis in axes]
+    node.require_small_table(math.prod(counts.size for counts in by_axis))
+
+    def count(at: Point) -> Expr:
+        product = functools.reduce(Expr.__mul__, map(Tensor.__getitem__, by_axis, at))
+        return cast(at_least(product, 1), image.dtype)
+
+    divisor = baked(node, compute([counts.size for counts in by_axis], count))
+    return node.map(Expr.__truediv__, _pool("add", image, axes), divisor)
 
 
 @converts("LpPool")
@@ -80,13 +86,20 @@ def _pool(
     )
 
 
-def _taps_counted(axis: WindowAxis, with_padding: bool) -> Array:
+def _taps_counted(axis: WindowAxis, with_padding: bool) -> Tensor:
     """How many taps each window averages; one number if all agree. Overhang never counts."""
-    starts = np.arange(axis.output_size) * axis.stride - axis.pad_before
+    if not axis.ceil_mode and (with_padding or axis.pad_before == axis.pad_after == 0):
+        return filled([1], Const(axis.taps, INT64))
     low, high = (-axis.pad_before, axis.size + axis.pad_after) if with_padding else (0, axis.size)
-    first, end = (np.clip(-((starts - n) // axis.dilation), 0, axis.taps) for n in (low, high))
-    counts: Array = end - first
-    return counts[:1] if np.all(counts == counts[:1]) else counts
+
+    def taps_before(edge: Extent, at: Point) -> Expr:
+        distance = at_least(Index(edge + axis.pad_before - at[0] * axis.stride), 0)
+        return at_most((distance + (axis.dilation - 1)) / axis.dilation, axis.taps)
+
+    counts = compute([axis.output_size], lambda at: taps_before(high, at) - taps_before(low, at))
+    entries = fixed_entries(counts)
+    is_uniform = entries is not None and entries.size and np.all(entries == entries[0])
+    return compute([1], counts.__getitem__) if is_uniform else counts
 
 
 def _positions_of(node: Node, largest: Tensor, axes: Sequence[WindowAxis]) -> Tensor:
@@ -114,4 +127,4 @@ def _column_major(index: Expr, sizes: Sequence[int]) -> Expr:
     reordered: Expr = Const(0, INT64)
     for size in reversed(sizes):
         reordered, index = reordered * size + (index - index / size * size), index / size
-    return index * int(np.prod(sizes)) + reordered
+    return index * math.prod(sizes) + reordered

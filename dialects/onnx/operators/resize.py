@@ -1,17 +1,34 @@
 """Resize and Upsample, as gathers through tables of source pixels and weights."""
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
 
 import numpy as np
 
-from stepwell.dialects.builtin import FLOAT64
+from stepwell.dialects.builtin import FLOAT32, FLOAT64, INT64
+from stepwell.dialects.extents import Extent, all_of, equal, hint, is_open, provably
+from stepwell.dialects.ir.affine import Affine
 from stepwell.dialects.ir.casts import cast
-from stepwell.dialects.ir.tensor import Subscript, Tensor, empty
+from stepwell.dialects.ir.tensor import Subscript, Tensor, empty, reshape
 from stepwell.dialects.linalg import Point, compute, reduce
 from stepwell.dialects.onnx.conversion.node import Node, converts
-from stepwell.dialects.onnx.operators.common.sampling import NEAREST_MODES, TRANSFORMS, ResizedAxis
-from stepwell.dialects.scalar import Const, Expr, apply, at_least, at_most, select
-from stepwell.runtime.memory import Array
+from stepwell.dialects.onnx.operators.common.sampling import (
+    CEIL_IF_FEWER,
+    ROUNDINGS,
+    TRANSFORMS,
+    WHOLE_AXIS,
+    Real,
+    ResizedAxis,
+    filter_weight,
+    real,
+)
+from stepwell.dialects.onnx.operators.common.tables import baked, fixed_entries
+from stepwell.dialects.scalar import Const, Expr, apply, at_least, at_most, compare, number, select
+
+_SIMPLEST_SCALE = 64  # the largest denominator of a scale that a formula stands for
+_EXACT_PRODUCTS = 1 << 22  # up to which float32 cannot round a size past a whole number
 
 
 @converts("Resize", "Upsample")
@@ -21,9 +38,16 @@ def resize(node: Node) -> Tensor:
     shape = [axis.output_size for axis in axes]
     if 0 in shape:
         return empty(shape, image.dtype)
-    if not image.size:
-        node.invalid(f"shape {list(image.shape)} cannot be resized to {shape}")
-    node.require_small_table(max([0, *shape, *image.shape]))  # each axis has a row per pixel
+    has_sources = all_of(
+        (axis.size > 0) | equal(axis.output_size, 0)
+        for axis in axes
+        if axis.size != axis.output_size and not isinstance(axis.scale, float)
+    )
+    node.require(has_sources, f"shape {list(image.shape)} cannot be resized to {shape}")
+    if image.is_empty:
+        return empty(shape, image.dtype)
+    for extent in *shape, *image.shape:  # each axis has a row per pixel
+        node.require_small_table(extent)
     mode = node.choice("mode", ["nearest", "linear", "cubic", "bilinear"])
     sampled = _nearest(node, image, axes) if mode == "nearest" else _blend(node, image, axes)
     return _extrapolate(node, sampled, axes)
@@ -35,73 +59,119 @@ def _resized_axes(node: Node, image: Tensor) -> list[ResizedAxis]:
     transform = "asymmetric" if early else node.choice("coordinate_transformation_mode", TRANSFORMS)
     chosen = node.axes(node.attribute("axes") or range(image.rank), image.rank)
     extents = [image.shape[axis] for axis in chosen]
-    scales = _listed(node, "scales", 1 if early else 2, len(chosen)) or node.attribute("scales")
-    sizes = _listed(node, "sizes", 3, len(chosen))
-    if bool(scales) == bool(sizes) or len(scales or sizes) != len(chosen):
+    given, sizes = _scales(node, 1 if early else 2, len(chosen)), node.extents("sizes", 3) or []
+    if bool(given) == bool(sizes) or len(given or sizes) != len(chosen):
         node.invalid(f"exactly one of scales and sizes must be given, with {len(chosen)} values")
-    if min(sizes, default=0) < 0 or not all(0 < scale < 2**31 for scale in scales or ()):
-        node.invalid(f"{scales or sizes} are not valid scales or sizes")
-    sizes, scales = _fit(node, extents, sizes) if sizes else (_scaled(extents, scales), scales)
+    node.require(all_of(size >= 0 for size in sizes), f"{sizes} are not valid scales or sizes")
+    sizes, scales = _fit(node, extents, sizes) if sizes else (_scaled(node, extents, given), given)
     crop = _listed(node, "roi", 1, 2 * len(chosen)) if transform == "tf_crop_and_resize" else []
     axes = [ResizedAxis(extent, extent, "asymmetric") for extent in image.shape]
     for n, axis in enumerate(chosen):
-        region = (crop[n], crop[len(chosen) + n]) if crop else (0.0, 1.0)
-        axes[axis] = ResizedAxis(extents[n], int(sizes[n]), transform, scales[n], region)
+        region = (crop[n], crop[len(chosen) + n]) if crop else WHOLE_AXIS
+        axes[axis] = ResizedAxis(extents[n], sizes[n], transform, scales[n], region)
     return axes
 
 
-def _listed(node: Node, name: str, position: int, count: int) -> list[float]:
+def _listed(node: Node, name: str, position: int, count: int) -> list[Real]:
     """An operand's values. Opset 11 marks an absent operand by making it empty."""
-    array = node.constant(position)
-    values: list[float] = [] if array is None else array.ravel().tolist()
-    if values and (len(values) != count or not np.isfinite(values).all()):
-        node.invalid(f"{name} must have {count} finite values, not {values}")
+    values = node.reals(position)
+    known = [each for each in values if not isinstance(each, Expr)]
+    if values and (len(values) != count or not np.isfinite(known).all()):
+        node.invalid(f"{name} must have {count} finite values, not {known}")
+    if len(known) < len(values):
+        fault = f"{name} must have finite values"
+        node.check(node.input(position), lambda x: apply("math.absf", x) < math.inf, fault)
     return values
 
 
-def _scaled(extents: Sequence[int], scales: Sequence[float]) -> list[float]:
-    # In float32, as exporters compute it: 10 * 0.7 is then 7, not 6.99999988.
-    return [int(np.float32(n) * np.float32(s)) for n, s in zip(extents, scales, strict=True)]
+def _scales(node: Node, position: int, count: int) -> list[Real]:
+    scales = _listed(node, "scales", position, count) or node.attribute("scales") or []
+    known = [each for each in scales if not isinstance(each, Expr)]
+    if not all(0 < scale < 2**31 for scale in known):
+        node.invalid(f"{known} are not valid scales or sizes")
+    if len(known) < len(scales):
+        node.check(node.input(position), _is_valid_scale, "a scale is not valid")
+    return scales
+
+
+def _is_valid_scale(scale: Expr) -> Expr:
+    return (scale > 0) & (scale < 2**31)
+
+
+def _scaled(node: Node, extents: Sequence[Extent], scales: Sequence[Real]) -> list[Extent]:
+    """In float32, as exporters compute it: 10 * 0.7 is then 7, not 6.99999988."""
+
+    def scaled(extent: Extent, scale: Real) -> Extent:
+        if not isinstance(scale, Expr):
+            if not is_open(extent):
+                return int(np.float32(extent) * np.float32(scale))
+            if ratio := _as_ratio(scale):
+                product = extent * ratio.numerator
+                if ratio != scale or 1 not in ratio.as_integer_ratio():
+                    node.assume(product <= _EXACT_PRODUCTS, "float32 rounds its size")
+                return product // ratio.denominator
+        size = number(extent, FLOAT32) * cast(real(scale), FLOAT32)
+        return _measured(node, select(_is_valid_scale(real(scale)), size, 0), hint(extent))
+
+    return list(map(scaled, extents, scales))
+
+
+def _as_ratio(scale: float) -> Fraction | None:
+    """A simple fraction, whose whole multiples float32 never rounds down."""
+    ratio = Fraction(scale).limit_denominator(_SIMPLEST_SCALE)
+    return ratio if ratio * (1 - 2.0**-25) < scale <= ratio * (1 + 2.0**-24) else None
+
+
+def _measured(node: Node, size: Expr, typical: int) -> Extent:
+    return node.measure(compute((), lambda _: cast(size, INT64)), typical)
 
 
 def _fit(
-    node: Node, extents: Sequence[int], sizes: list[float]
-) -> tuple[list[float], Sequence[float | None]]:
+    node: Node, extents: Sequence[Extent], sizes: list[Extent]
+) -> tuple[list[Extent], Sequence[Real | None]]:
     policy = node.choice("keep_aspect_ratio_policy", ["stretch", "not_larger", "not_smaller"])
     if policy == "stretch" or 0 in extents:
         return sizes, [None] * len(sizes)
-    ratios = [size / extent for size, extent in zip(sizes, extents, strict=True)]
-    scale = min(ratios) if policy == "not_larger" else max(ratios)
-    return [int(scale * extent + 0.5) for extent in extents], [scale] * len(sizes)
+    pairs = list(zip(sizes, extents, strict=True))
+    if not is_open(*sizes, *extents):
+        ratio = (min if policy == "not_larger" else max)(size / extent for size, extent in pairs)
+        return [int(ratio * extent + 0.5) for extent in extents], [ratio] * len(sizes)
+    ratios = (real(size) / extent for size, extent in pairs)
+    scale = functools.reduce(at_most if policy == "not_larger" else at_least, ratios)
+    has_ratios = real(math.prod(extents)) > 0
+    fitted = [select(has_ratios, scale * extent + 0.5, size) for size, extent in pairs]
+    measured = [_measured(node, each, hint(n)) for each, n in zip(fitted, sizes, strict=True)]
+    return measured, [scale] * len(sizes)
 
 
 def _nearest(node: Node, image: Tensor, axes: Sequence[ResizedAxis]) -> Tensor:
-    tables: dict[int, Tensor] = {}
-    for number, axis in enumerate(axes):
-        if node.opset < 11:  # the text is silent; this is what the opset's own tests expect
-            rounding = "ceil" if axis.output_size < axis.size else "floor"
-        else:
-            rounding = node.choice("nearest_mode", NEAREST_MODES)
-        sources = axis.nearest_sources(rounding)
-        if not np.array_equal(sources, np.arange(axis.size)):
-            tables[number] = node.table(sources)
+    sources = {n: each for n, axis in enumerate(axes) if (each := _nearest_source(node, axis))}
 
     def element(at: Point) -> Expr:
-        return image[[tables[n][index] if n in tables else index for n, index in enumerate(at)]]
+        return image[[sources[n](index) if n in sources else index for n, index in enumerate(at)]]
 
-    return compute([axis.output_size for axis in axes], element) if tables else image
+    return compute([axis.output_size for axis in axes], element) if sources else image
+
+
+def _nearest_source(node: Node, axis: ResizedAxis) -> Callable[[Affine], Subscript] | None:
+    """None where each pixel is its own source."""
+    # Before opset 11 the text is silent, and this is what the opset's own tests expect.
+    rounding = CEIL_IF_FEWER if node.opset < 11 else node.choice("nearest_mode", list(ROUNDINGS))
+    if axis.is_unchanged() or (repeats := axis.repeats(rounding)) == 1:
+        return None
+    if repeats and is_open(axis.size):
+        return lambda index: index // repeats
+    sources = axis.nearest_sources(rounding)
+    return None if axis.keeps_pixels(sources) else baked(node, sources).__getitem__
 
 
 def _blend(node: Node, image: Tensor, axes: Sequence[ResizedAxis]) -> Tensor:
     """Linear and cubic filters are separable, so the axes are resized one after another."""
     exact = image.dtype.kind == "f"
     result = image if exact else node.map(lambda x: cast(x, FLOAT64), image)
-    cubic = node.attribute("cubic_coeff_a", -0.75) if node.attribute("mode") == "cubic" else None
-    antialias, inside_only = (bool(node.attribute(n)) for n in ("antialias", "exclude_outside"))
-    for number, axis in reversed(list(enumerate(axes))):
-        if not np.array_equal(axis.coordinates(), np.arange(axis.size)):
-            node.require_small_table(int(2 * axis.stretch(antialias) * axis.output_size))
-            result = _filter_axis(node, result, number, *axis.taps(cubic, antialias, inside_only))
+    for position, axis in reversed(list(enumerate(axes))):
+        if not axis.is_unchanged():
+            result = _filter_axis(node, result, position, axis)
     if exact:
         return result
     limits = np.iinfo(image.dtype)
@@ -113,22 +183,44 @@ def _blend(node: Node, image: Tensor, axes: Sequence[ResizedAxis]) -> Tensor:
     return node.map(rounded, result)
 
 
-def _filter_axis(node: Node, image: Tensor, axis: int, sources: Array, weights: Array) -> Tensor:
-    source_table, weight_table = node.table(sources), node.table(weights.astype(image.dtype))
+def _filter_axis(node: Node, image: Tensor, position: int, axis: ResizedAxis) -> Tensor:
+    sources, exact = _taps(node, axis)
+    sources = baked(node, sources)
+    weights = baked(node, compute(exact.shape, lambda at: cast(exact[at], image.dtype)))
+    may_be_unchanged = not isinstance(axis.scale, float) and is_open(axis.size, axis.output_size)
 
     def term(at: Point, tap: Point) -> Expr:
         subscripts: list[Subscript] = list(at)
-        subscripts[axis] = source_table[at[axis], *tap]
-        return image[subscripts] * weight_table[at[axis], *tap]
+        subscripts[position], weight = sources[at[position], *tap], weights[at[position], *tap]
+        if not may_be_unchanged or provably(axis.output_size > axis.size):
+            return image[subscripts] * weight
+        # Along an axis that a call leaves alone, an infinity must not spread as 0 * inf.
+        is_idle = compare("eq", weight, 0) & compare("eq", real(axis.size), axis.output_size)
+        return select(is_idle, 0, image[subscripts]) * weight
 
-    shape = (*image.shape[:axis], len(sources), *image.shape[axis + 1 :])
+    shape = (*image.shape[:position], axis.output_size, *image.shape[position + 1 :])
     return reduce("add", shape, sources.shape[1:], term)
+
+
+def _taps(node: Node, axis: ResizedAxis) -> tuple[Tensor, Tensor]:
+    cubic = node.attribute("cubic_coeff_a", -0.75) if node.attribute("mode") == "cubic" else None
+    radius = reach = 1 if cubic is None else 2
+    if antialias := node.attribute("antialias"):
+        radius = axis.radius(reach, lambda taps: _measured(node, taps, reach))
+    node.require_small_table(2 * radius * axis.output_size // reach)
+
+    def weight(distance: Expr) -> Expr:
+        return filter_weight(distance / axis.stretch() if antialias else distance, cubic)
+
+    return axis.taps(radius, weight, inside_only=bool(node.attribute("exclude_outside")))
 
 
 def _extrapolate(node: Node, sampled: Tensor, axes: Sequence[ResizedAxis]) -> Tensor:
     fill = Const(node.attribute("extrapolation_value", 0.0), sampled.dtype)
-    for number, axis in enumerate(axes):
-        if (outside := axis.outside()).any():
-            mask = node.table(outside.reshape(-1, *[1] * (len(axes) - number - 1)))
-            sampled = node.map(lambda x, beyond: select(beyond, fill, x), sampled, mask)
+    for position, axis in enumerate(axes):
+        if axis.region == WHOLE_AXIS:
+            continue
+        mask = reshape(axis.outside(), (axis.output_size, *[1] * (len(axes) - position - 1)))
+        if (entries := fixed_entries(mask)) is None or entries.any():
+            sampled = node.map(lambda x, out: select(out, fill, x), sampled, baked(node, mask))
     return sampled
