@@ -15,7 +15,7 @@ from stepwell.dialects.builtin import (
     operations,
     users,
 )
-from stepwell.dialects.extents import Extent, hint, is_open
+from stepwell.dialects.extents import Extent, hint, is_open, most, provably
 from stepwell.dialects.ir import affine
 from stepwell.dialects.ir.tensor import Load, Tensor
 from stepwell.dialects.linalg import Generic
@@ -56,7 +56,8 @@ class DeferSoftmaxScale(Pass):
             if parts := _powers_and_factor(product):
                 with before(op):
                     replace_result(op, _scaled_afterwards(product, *parts))
-                _shrink(parts[0].tensor, math.prod(generic.window))
+                _shrink(parts[0].tensor, count := math.prod(generic.window))
+                _keep_finite(parts[1].tensor, count)
         erase_unused(main.block)
 
 
@@ -104,6 +105,17 @@ def _shrink(powers: Tensor, count: Extent) -> None:
     with before(op):
         shrunk = generic.body * _share(count, generic.body.dtype)
         replace_result(op, replace(generic, body=shrunk).build())
+
+
+def _keep_finite(factor: Tensor, count: Extent) -> None:
+    """A product with no terms is 0, and must stay so, though the factor is 1 over nothing."""
+    op, generic = factor.producer, Generic.of(factor.producer)
+    assert op is not None and generic is not None and isinstance(generic.body, Apply)
+    if not provably(count > 0):
+        one, total = generic.body.operands
+        with before(op):
+            finite = one / (total + number(most(0, 1 - count), total.dtype))
+            replace_result(op, replace(generic, body=finite).build())
 
 
 def _share(count: Extent, dtype: DType) -> Expr:

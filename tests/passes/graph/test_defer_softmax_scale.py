@@ -49,3 +49,9 @@ def test_the_largest_values_do_not_overflow_before_they_are_scaled():
     case = attention()
     case.feeds["v"][...] = -3e38
     np.testing.assert_allclose(stepwell.compile(case.model).run(case.feeds)["y"], -3e38, 1e-5)
+
+
+def test_attention_over_no_keys_is_zero():
+    source = graph("float[3,keys] x, float[keys,8] v", "p = Softmax (x)  y = MatMul (p, v)").model
+    feeds = {"x": np.zeros((3, 0), np.float32), "v": np.zeros((0, 8), np.float32)}
+    np.testing.assert_array_equal(stepwell.compile(source).run(feeds)["y"], np.zeros((3, 8)))
