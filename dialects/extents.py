@@ -176,7 +176,7 @@ def broadcast(*extents: Extent) -> Extent:
 
 
 def floordiv(numerator: Extent, divisor: Extent) -> Extent:
-    """A divisor below 1 counts as 1, so that no size can make a division trap."""
+    """A divisor below 1 never traps, but gives no particular number: `n * m // m` is always n."""
     if isinstance(divisor, Symbolic):
         exact = exact_quotient(numerator, divisor)
         return _of_atom(Call("floordiv", (numerator, divisor))) if exact is None else exact

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from mlir import ir
 
+from stepwell.dialects import extents
 from stepwell.dialects.builtin import INT64
 from stepwell.dialects.extents import (
     Condition,
@@ -72,7 +73,9 @@ class OpenSizes:
             Definition(new, shifted.value).build()
             if least is not None:
                 Requirement(Condition(new), fault).build()
-            self._measured[element] = new + low
+            # As one atom, or products would multiply out its huge offset, and overflow.
+            is_shifted = least is None
+            self._measured[element] = extents.least(new + low, -low) if is_shifted else new + low
         return self._measured[element]
 
     def named(self, extent: Extent, name: str) -> Extent:

@@ -40,8 +40,8 @@ class Formulas:
         return self._known[extent]
 
     def _sum(self, extent: Extent) -> ir.Value:
-        if not isinstance(extent, Symbolic):
-            number = ir.IntegerAttr.get(_integer(64), max(-_LARGEST, min(extent, _LARGEST)))
+        if not isinstance(extent, Symbolic):  # a limit past 64 bits compares as the nearest does
+            number = ir.IntegerAttr.get(_integer(64), max(~_LARGEST, min(extent, _LARGEST)))
             return create("llvm.mlir.constant", [], [number.type], value=number).result
         products = [
             functools.reduce(
