@@ -53,11 +53,14 @@ class OpenArena:
         by_size = sorted(allocations, key=lambda each: -hint(each.size))
         homes = [(allocation, self._home(allocation)) for allocation in by_size]
         for slot in (each for each in self._slots if each.offset is None):
-            slot.offset = self._named(self._end, "slot")
-            self._end = slot.offset + round_up(most(0, *slot.sizes), self._alignment)
+            self._lay(slot)
         for allocation, slot in homes:
             assert slot.offset is not None
             allocation.offset = slot.offset
+
+    def _lay(self, slot: _Slot) -> None:
+        slot.offset = self._named(self._end, "slot")
+        self._end = slot.offset + round_up(most(0, *slot.sizes), self._alignment)
 
     def _home(self, allocation: Allocation) -> _Slot:
         free = [slot for slot in reversed(self._slots) if slot.steps.isdisjoint(allocation.steps)]

@@ -28,15 +28,15 @@ _libc.mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 @contextlib.contextmanager
-def checked_mode(guard="trailing"):
+def checked_mode(guard="trailing", fences=None):
     """Checks every run on the CPU, and the preparing of weights when a model is compiled or loaded.
 
     A buffer can be flush against one guard only, and `guard` says which. Between it and the other
-    is NaN, to which a write raises an AssertionError.
+    is NaN, to which a write raises an AssertionError. `fences` puts guards inside the arena too.
     """
     assert guard in GUARDS
     with (
-        mock.patch.object(Executable, "_call", lambda *call: _checked_call(guard, *call)),
+        mock.patch.object(Executable, "_call", lambda *call: _checked_call(guard, fences, *call)),
         mock.patch.object(OpenCall, "_new_scratch", lambda call: allocate(call.scratch_size, "")),
         mock.patch.object(ModelEntry, "of", lambda *_: None),  # its weights are prepared already
     ):
@@ -67,6 +67,13 @@ class _Guarded:
         _protect(self._pages, mmap.PROT_READ)
         return self
 
+    @contextlib.contextmanager
+    def fenced(self, spans):
+        for span in spans:
+            _protect(self.bytes[span], _NO_ACCESS)
+        yield
+        _protect(self._pages, mmap.PROT_READ | mmap.PROT_WRITE)
+
     def require_no_stray_write(self):
         assert self._slack_bytes() == self._untouched, f"a kernel wrote outside {self._role}"
 
@@ -74,7 +81,7 @@ class _Guarded:
         return b"".join(map(bytes, self._slack))
 
 
-def _checked_call(guard, executable, entry, weights, inputs, outputs, scratch):
+def _checked_call(guard, fences, executable, entry, weights, inputs, outputs, scratch):
     size, prepares = executable._program.manifest.weights_size, entry is not executable._run
     blob = np.frombuffer((ctypes.c_char * size).from_address(weights), np.uint8)
     own_blob = _Guarded("the weights", size, guard, ALIGNMENT).fill(blob)
@@ -85,11 +92,15 @@ def _checked_call(guard, executable, entry, weights, inputs, outputs, scratch):
     if has_sizes:  # the last input, which the program fills in
         own_inputs[-1] = _Guarded("the sizes", inputs[-1].nbytes, guard).fill(inputs[-1])
     own_outputs = [_Guarded(f"output {n}", a.nbytes, guard) for n, a in enumerate(outputs)]
-    own_scratch = _Guarded("the scratch", scratch.nbytes, guard, ALIGNMENT)
+    is_fenced = fences and has_sizes and scratch.size
+    alignment = mmap.PAGESIZE if is_fenced else ALIGNMENT
+    own_scratch = _Guarded("the scratch", scratch.nbytes, guard, alignment)
+    spans = fences.spans(executable._program.manifest.sizes, inputs[-1]) if is_fenced else ()
     tables = ([each.bytes for each in listed] for listed in (own_inputs, own_outputs))
-    status = _unchecked_call(
-        executable, entry, address_of(own_blob.bytes), *tables, own_scratch.bytes
-    )
+    with own_scratch.fenced(spans):
+        status = _unchecked_call(
+            executable, entry, address_of(own_blob.bytes), *tables, own_scratch.bytes
+        )
     for each in own_blob, *own_outputs, own_scratch:
         each.require_no_stray_write()
     for array, own in zip(outputs, own_outputs, strict=True):

@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from fuzzing import campaign
-from fuzzing.graphs.search import example, failure_of, shrunk, write_failure
+from fuzzing.graphs.search import OPEN, example, failure_of, shrunk, write_failure
 from fuzzing.graphs.trial import trial, warm_up
 from fuzzing.graphs.ways import Way, every_way
 
@@ -21,7 +21,11 @@ def main():
     ways = parser.add_mutually_exclusive_group()
     ways.add_argument("--every-way", action="store_true", help="not one drawn way for each graph")
     ways.add_argument("--defaults", action="store_true", help="only the default level and options")
-    parser.add_argument("--target", choices=["cpu", "cuda"], help="default: mostly cpu")
+    family = parser.add_mutually_exclusive_group()
+    family.add_argument("--target", choices=["cpu", "cuda"], help="default: mostly cpu")
+    family.add_argument(
+        "--open", dest="target", action="store_const", const=OPEN, help="with open dimensions"
+    )
     parser.add_argument("--failures", type=Path, default=Path("build/fuzz"), help="a folder")
     parser.add_argument("--shrink", type=float, default=30, help="seconds; default: %(default)s")
     arguments = parser.parse_args()
@@ -39,7 +43,9 @@ def main():
 
 
 def _fixed_way(arguments):
-    return Way(target=arguments.target or "cpu") if arguments.defaults else None
+    return (
+        Way(target="cuda" if arguments.target == "cuda" else "cpu") if arguments.defaults else None
+    )
 
 
 def _examine(arguments, seed):

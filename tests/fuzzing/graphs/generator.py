@@ -29,23 +29,37 @@ def _steps(draw, g):
 @strategies.composite
 def graphs(draw, most_steps=4):
     """Each step is an element of a list, so Hypothesis can drop any of them."""
-    opset, seed = draw(strategies.sampled_from(OPSETS)), draw(strategies.integers(0, 99))
-    g = Growth(draw, opset, seed, draw(strategies.sampled_from(_MIXES)))
-    shapes = [lambda g: g.shape(g.integer(0, 4)), windows.image_shape, products.rows_shape]
-    shape = g.pick([*shapes, windows.image_shape])(g)
-    g.in_scope.append(first := g.input(g.data(shape, g.pick(_FIRST_TYPES))))
+    g = Growth(draw, *draw_settings(draw))
+    first = first_input(g)
     draw(strategies.lists(_steps(g), min_size=2, max_size=most_steps))
     g.draw = draw
     if not g.nodes:
         g.node("Identity", first)
+    return finished(g, outputs_of(g))
+
+
+def draw_settings(draw):
+    """The opset, the seed of the data, and its flavours."""
+    opset, seed = draw(strategies.sampled_from(OPSETS)), draw(strategies.integers(0, 99))
+    return opset, seed, draw(strategies.sampled_from(_MIXES))
+
+
+def first_input(g):
+    shapes = [lambda g: g.shape(g.integer(0, 4)), windows.image_shape, products.rows_shape]
+    shape = g.pick([*shapes, windows.image_shape])(g)
+    g.in_scope.append(first := g.input(g.data(shape, g.pick(_FIRST_TYPES))))
+    return first
+
+
+def finished(g, outputs):
     values = g.inputs, g.weights, g.computed
     is_finite = all(each.is_finite for each in itertools.chain(*values, g.in_bodies))
-    bears = is_finite and not g.jumps and "outliers" not in g.flavours
+    bears = g.meets_tensor_cores and is_finite and not g.jumps and "outliers" not in g.flavours
     bears = bears and all(each.bears_tensor_cores for each in g.computed + g.in_bodies)
-    return Graph(g.opset, g.nodes, *values, _outputs(g), bears, is_finite, g.flavours)
+    return Graph(g.opset, g.nodes, *values, outputs, bears, is_finite, g.flavours)
 
 
-def _outputs(g):
+def outputs_of(g):
     """What no node reads, and at times an intermediate or an input."""
     read = set(names_read(g.nodes))
     outputs = [each for each in g.computed if each.name not in read]

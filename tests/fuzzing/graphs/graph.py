@@ -24,15 +24,15 @@ class Graph:
 
     @functools.cached_property
     def model(self):
-        weights = [onnx.numpy_helper.from_array(v.stored, v.name) for v in self._used(self.weights)]
+        weights = [onnx.numpy_helper.from_array(v.stored, v.name) for v in self.used(self.weights)]
         inputs, outputs = (
-            [v.info for v in each] for each in (self._used(self.inputs), self.outputs)
+            [v.info for v in each] for each in (self.used(self.inputs), self.outputs)
         )
         return model_of(self.nodes, inputs, outputs, self.opset, weights)
 
     @property
     def feeds(self):
-        return {each.name: each.stored for each in self._used(self.inputs)}
+        return {each.name: each.stored for each in self.used(self.inputs)}
 
     @property
     def digest(self):
@@ -53,7 +53,7 @@ class Graph:
         inputs = self.inputs + lost
         return replace(self, nodes=nodes, inputs=inputs, computed=computed, outputs=outputs)
 
-    def _used(self, values):
+    def used(self, values):
         read = {*names_read(self.nodes), *(each.name for each in self.outputs)}
         return [each for each in values if each.name in read]
 

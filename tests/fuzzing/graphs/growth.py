@@ -32,6 +32,8 @@ _PLAIN = str, onnx.TensorProto
 class Growth:
     """Every choice is a draw from Hypothesis, and the first option is the simplest."""
 
+    meets_tensor_cores = True
+
     def __init__(self, draw, opset, seed, flavours):
         self.draw, self.opset, self._seed, self.flavours = draw, opset, seed, flavours
         self.nodes, self.inputs, self.weights = [], [], []
@@ -71,7 +73,22 @@ class Growth:
         shape = [self.pick(EXTENTS[: len(EXTENTS) - max(0, rank - 2) * 2]) for _ in range(rank)]
         if rank and self.one_in(25):
             shape[self.integer(0, rank - 1)] = 0
+        return self.opened(shape, "l" * rank)
+
+    def opened(self, shape, roles):
+        """Where a graph grows at several sizes, some of these differ between them.
+
+        A role is a letter for each axis: batch, length or channels, or `.` for one that is fixed.
+        """
         return shape
+
+    def agreed(self, value):
+        """What must be the same at every size, though it follows from the data."""
+        return value
+
+    def reused(self, values):
+        """One of them, or None."""
+        return self.pick(values) if values and self.one_in(2) else None
 
     def random(self):
         """For data, which there is too much of to draw."""
@@ -98,16 +115,14 @@ class Growth:
     def partner(self, shape, dtype, scale=1.0):
         """A second operand: a weight, a tensor that is there already, or an input."""
         earlier = [v for v in self.in_scope if (v.shape, v.dtype) == (tuple(shape), dtype)]
-        if earlier and self.one_in(2):
-            return self.pick(earlier)
-        return self.parameter(shape, dtype, scale, fed=self.one_in(4))
+        return self.reused(earlier) or self.parameter(shape, dtype, scale, fed=self.one_in(4))
 
     def parameter(self, shape, dtype=FLOAT, scale=1.0, fed=None):
         """Mostly a weight, which is often shared with an earlier layer."""
         shape, dtype = tuple(shape), np.dtype(dtype)
         shared = [w for w in self.weights if (w.shape, w.dtype, w.name[0]) == (shape, dtype, "w")]
-        if shared and self.one_in(2):
-            return self.pick(shared)
+        if found := self.reused(shared):
+            return found
         fed = self.one_in(10) if fed is None else fed
         return (self.input if fed else self.weight)(self.data(shape, dtype, scale, not fed))
 
@@ -157,7 +172,8 @@ class Growth:
         reference = reference or node_reference(node, operands, self.opset)
         rounds, terms = not (exact or op in _MOVES), terms or RULES.get(op)
         reference = with_special_values(node, reference)
-        evaluation = Evaluation(node, dtypes, reference, rounds, terms, self._noise)
+        noise = self._noise, self.meets_tensor_cores
+        evaluation = Evaluation(node, dtypes, reference, rounds, terms, *noise)
 
         def evaluate(values):
             require_defined(node, values)
@@ -191,13 +207,19 @@ class Growth:
 
     @contextlib.contextmanager
     def tentatively(self):
-        lists = self.nodes, self.inputs, self.weights, self.computed, self.in_scope, self.jumps
-        lengths = list(map(len, lists))
+        mark = self.mark()
         try:
             yield
         except UnfitError:
-            for each, length in zip(lists, lengths, strict=True):
-                del each[length:]
+            self.go_back(mark)
+
+    def mark(self):
+        lists = self.nodes, self.inputs, self.weights, self.computed, self.in_scope, self.jumps
+        return [(each, len(each)) for each in lists]
+
+    def go_back(self, mark):
+        for each, length in mark:
+            del each[length:]
 
     def _arguments(self, schema, operands, settings):
         operands, attributes = list(operands), {}

@@ -43,6 +43,7 @@ class Evaluation:
     rounds: bool
     terms: Callable | None
     random: np.random.Generator
+    wants_coarse: bool
 
     def __call__(self, operands):
         with np.errstate(all="ignore"):
@@ -58,8 +59,9 @@ class Evaluation:
                 for value, *shadows in zip(made, *runs, strict=True):
                     unbounded = ~(sizes < _HEADROOM * np.finfo(value.array.dtype).max)
                     value.shadows = opened(shadows, are_open(value.array, shadows) | unbounded)
-            for value, coarse in zip(made, self._coarse(operands), strict=True):
-                value.coarse = coarse
+            if self.wants_coarse:
+                for value, coarse in zip(made, self._coarse(operands), strict=True):
+                    value.coarse = coarse
         return made
 
     def _run(self, arrays):

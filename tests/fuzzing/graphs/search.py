@@ -16,7 +16,13 @@ from hypothesis.internal.conjecture.providers import HypothesisProvider
 
 from fuzzing import campaign
 from fuzzing.graphs.generator import graphs
+from fuzzing.graphs.opened import checks
+from fuzzing.graphs.opened.generator import open_graphs
+from fuzzing.graphs.opened.graph import OpenGraph
 from fuzzing.graphs.ways import check, ways
+
+OPEN = "open"
+"""The family of graphs with open dimensions, beside those of each target."""
 
 
 class _TimeIsUp(BaseException):
@@ -29,9 +35,14 @@ def example(seed, family=None):
     return drawn[-1]
 
 
+def checked(graph, way):
+    """Raises if anything is wrong. Otherwise it gives more to count."""
+    return (checks.check if isinstance(graph, OpenGraph) else check)(graph, way) or ()
+
+
 def failure_of(graph, way):
     """What goes wrong, if anything does. It is tried in a fork, since it may crash."""
-    return campaign.run(lambda _: check(graph, way) or (), [0]).failures.get(0)
+    return campaign.run(lambda _: checked(graph, way), [0]).failures.get(0)
 
 
 def shrunk(seed, family=None, way=None, seconds=120, fails=failure_of):
@@ -64,9 +75,8 @@ def _pruned(graph, way, failure, fails):
     for node in reversed(graph.nodes):
         smaller = graph.without(node)
         # As an input, the first may decide a shape, and the second would be rounded.
-        can_be_fed = all(
-            v.dtype not in (np.int64, np.float16) for v in smaller.inputs[len(graph.inputs) :]
-        )
+        fed = set(smaller.inputs) - set(graph.inputs)
+        can_be_fed = all(each.dtype not in (np.int64, np.float16) for each in fed)
         if smaller.outputs and can_be_fed and (found := fails(smaller, way)):
             graph, failure = smaller, found
     return graph, way, failure
@@ -74,7 +84,8 @@ def _pruned(graph, way, failure, fails):
 
 def write_failure(path, graph, way, failure):
     """As ONNX text under a comment on what went wrong, with its feeds in a file beside it."""
-    heading = textwrap.indent(f"{way}\n{failure.strip()}", "# ")
+    typical = f" typical={graph.typical}" if isinstance(graph, OpenGraph) else ""
+    heading = textwrap.indent(f"{way}{typical}\n{failure.strip()}", "# ")
     path.write_text(f"{heading}\n{onnx.printer.to_text(graph.model)}\n")
     np.savez(path.with_suffix(".npz"), **graph.feeds)
 
@@ -99,4 +110,6 @@ def _search(seed, family, condition):
 @functools.cache
 def _examples(family):
     """Hypothesis starts with its simplest example, None. The seed decides the second."""
+    if family == OPEN:
+        return strategies.none() | strategies.tuples(ways("cpu"), open_graphs())
     return strategies.none() | strategies.tuples(ways(family), graphs())

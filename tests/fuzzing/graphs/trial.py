@@ -4,7 +4,7 @@ import gc
 from pathlib import Path
 
 from fuzzing.graphs.firings import firings
-from fuzzing.graphs.search import example
+from fuzzing.graphs.search import checked, example
 from fuzzing.graphs.ways import Way, check, every_way
 
 
@@ -22,8 +22,9 @@ def trial(seed, family=None, in_every_way=False, ledger=None, way=None):
     counted += [(f"data with {each}", drawn.family) for each in graph.flavours]
     for each in [w.suited_to(graph) for w in every_way(seed)] if in_every_way else [drawn]:
         with firings() as fired:
-            check(graph, each)
-        counted += [(name, each.family) for name in (*fired, *(f"way {t}" for t in each.traits))]
+            found = checked(graph, each)
+        names = (*found, *fired, *(f"way {trait}" for trait in each.traits))
+        counted += [(name, each.family) for name in names]
     return counted
 
 

@@ -91,14 +91,22 @@ def every_way(seed):
 
 
 def check(graph, way):
-    outputs = _outputs(graph, way)
+    judge(outputs := _outputs(graph, way), graph, way)
+    if way.against_one_thread:
+        alone = _outputs(graph, replace(way, threads=1, bundle=False))
+        require_same_bits(outputs, alone, "the threads")
+
+
+def judge(outputs, graph, way):
     assert list(outputs) == [v.name for v in graph.outputs], f"the outputs are {list(outputs)}"
     for value in graph.outputs:
         fault = _fault(outputs[value.name], value, way)
         assert not fault, f"{value.name}: {fault}"
-    if way.against_one_thread:
-        for name, alone in _outputs(graph, replace(way, threads=1, bundle=False)).items():
-            assert alone.tobytes() == outputs[name].tobytes(), f"{name} depends on the threads"
+
+
+def require_same_bits(outputs, others, cause):
+    for name, other in others.items():
+        assert other.tobytes() == outputs[name].tobytes(), f"{name} depends on {cause}"
 
 
 def _fault(got, value, way):

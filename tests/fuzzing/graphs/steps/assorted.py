@@ -42,7 +42,7 @@ def _local_norm(g):
 
 def _interpolate(g):
     """To any size. Unlike the nearest pixel, the result does not jump with a coordinate."""
-    x = g.operand((4,), FLOAT, new=lambda: [1, g.pick(windows.CHANNELS), 5, 6])
+    x = g.operand((4,), FLOAT, new=lambda: g.opened([1, g.pick(windows.CHANNELS), 5, 6], "bcll"))
     require(x.array.size and g.opset >= 13)
     sizes = [*x.shape[:2], g.integer(2, 17), g.integer(2, 17)]
     how = g.pick(["half_pixel", "asymmetric", "align_corners"])
@@ -76,7 +76,10 @@ def _mark_maxima(g):
 
 
 def _recur(g):
-    x = g.operand((3,), FLOAT, new=lambda: [g.integer(1, 4), g.pick([1, 2]), g.pick([3, 16])])
+    def new():
+        return g.opened([g.integer(1, 4), g.pick([1, 2]), g.pick([3, 16])], "bb.")
+
+    x = g.operand((3,), FLOAT, new=new)
     require(x.array.size and x.shape[0] < 6)
     op, gates = g.pick([("RNN", 1), ("GRU", 3), ("LSTM", 4)])
     direction, count = g.pick([("forward", 1), ("reverse", 1), ("bidirectional", 2)])

@@ -13,7 +13,8 @@ WIDTHS = [1, 2, 3, 7, 8, 16, 17, 24, 31, 40, 64, 67, 130]
 
 
 def rows_shape(g):
-    return [*g.pick([[], [], [2], [1, 3]]), g.pick(WIDTHS[:-1]), g.pick(WIDTHS)]
+    shape = [*g.pick([[], [], [2], [1, 3]]), g.pick(WIDTHS[:-1]), g.pick(WIDTHS)]
+    return g.opened(shape, "bblc"[-len(shape) :])
 
 
 def matmul(g, x=None):
@@ -30,7 +31,7 @@ def matmul(g, x=None):
 def deep_matmul(g):
     """Few results and a long sum, which a GPU splits, and a CPU adds in runs."""
     shape = [g.pick([8, 1, 9, 16, 19]), g.pick([512, 1024, 577, 1280])]
-    return matmul(g, g.input(g.data(shape, FLOAT)))
+    return matmul(g, g.input(g.data(g.opened(shape, "l."), FLOAT)))
 
 
 def gemm(g):
@@ -120,17 +121,19 @@ def normalisation(g):
 
 def attention(g):
     def new():
-        return [g.pick([1, 2]), g.pick([5, 1, 16, 19, 37]), g.pick([1, 2, 3]), g.pick(WIDTHS[2:7])]
+        shape = [g.pick([1, 2]), g.pick([5, 1, 16, 19, 37]), g.pick([1, 2, 3]), g.pick(WIDTHS[2:7])]
+        return g.opened(shape, "blcc")
 
     x = g.operand((4,), FLOAT, new=new)
     require(x.array.size)
     (batch, queries, heads, depth), keys = x.shape, g.pick([x.shape[1], 1, 7, 16, 24, 35])
+    keys = g.opened([keys], "l")[0] if g.agreed(keys != queries) else keys
     widths = depth, g.pick([depth, depth, 4])
     shapes = [[batch, keys, g.pick([heads, heads, 1]), n] for n in widths]
     k, v = (g.parameter(shape, fed=not g.one_in(4)) for shape in shapes)
     q, v = (g.node("Transpose", each, perm=[0, 2, 1, 3]) for each in (x, v))
     scores = g.node("MatMul", q, g.node("Transpose", k, perm=[0, 2, 3, 1]))
-    scores = g.node("Mul", scores, g.constant(_scale(depth) / 2, FLOAT))
+    scores = g.node("Mul", scores, g.constant(g.agreed(_scale(depth) / 2), FLOAT))
     if (mask := g.pick([None, "added", "chosen"])) == "added":
         scores = g.node("Add", scores, g.partner([batch, 1, 1, keys], FLOAT))
     elif mask and g.opset >= 9:

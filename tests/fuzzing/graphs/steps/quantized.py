@@ -22,7 +22,8 @@ def _byte_type(g):
 
 def rounded(g, x):
     """Quantised and dequantised, over most of its range. The scale comes with it."""
-    scale = 2.0 ** math.ceil(math.log2(min(max(x.largest, 1), 1e3) / g.pick([128, 400])))
+    largest = g.agreed(min(max(x.largest, 1), 1e3))
+    scale = 2.0 ** math.ceil(math.log2(largest / g.pick([128, 400])))
     both = _parameters(g, scale, _byte_type(g))
     integers = g.node("QuantizeLinear", x, *both)
     return g.node("DequantizeLinear", integers, *both, exact=True), scale

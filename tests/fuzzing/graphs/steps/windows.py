@@ -63,7 +63,7 @@ class Geometry:
 def image_shape(g):
     rank = g.pick([2, 2, 2, 2, 1, 3])
     sizes = [g.integer(1, [40, 14, 6][rank - 1]) for _ in range(rank)]
-    return [g.pick([1, 1, 1, 2, 3]), g.pick(CHANNELS), *sizes]
+    return g.opened([g.pick([1, 1, 1, 2, 3]), g.pick(CHANNELS), *sizes], "bc" + "l" * rank)
 
 
 def image(g, **wanted):
@@ -147,7 +147,8 @@ def _large_image(g, rank):
     plane = [g.integer(12, 28), g.integer(12, 28)]
     volume = [g.integer(2, 4), g.integer(12, 17), g.integer(12, 17)]
     channels = g.pick([32, 48, 35] if rank < 3 else [16, 32, 19])
-    return g.input(g.data([1, channels, *[[math.prod(plane)], plane, volume][rank - 1]], FLOAT))
+    shape = [1, channels, *[[math.prod(plane)], plane, volume][rank - 1]]
+    return g.input(g.data(g.opened(shape, "b." + "l" * rank), FLOAT))
 
 
 def large_winograd_layer(g):
