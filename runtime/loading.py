@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from stepwell.runtime.bundles.bundle import Bundle, read_bundle
+from stepwell.runtime.bundles.bundle import Bundle, declared_from, read_bundle
 from stepwell.runtime.cpu.model import CpuModel
 from stepwell.runtime.cuda.model import CudaModel
 from stepwell.runtime.errors import ModelError
@@ -42,6 +42,8 @@ def load(
         bundle, {} if weights is None else weights, device, threads
     )
     model.origin = bundle.origin
+    for side, specs in (bundle.origin.declared or {}).items():
+        model._shown[side] = tuple(map(declared_from, specs))
     model.reseed(bundle.fields.get("random_seed") if seed is None else seed)
     return model
 

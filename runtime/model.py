@@ -21,16 +21,17 @@ class Model(ABC):
     def __init__(self, manifest: Manifest, threads: int = 1) -> None:
         self._manifest, self._threads = manifest, threads
         self._keys = RandomKeys()
+        self._shown: dict[str, tuple[Any, ...]] = {}
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
         """The name, dtype and shape of each input, in graph order."""
-        return self._manifest.fed_inputs
+        return self._shown.get("inputs", self._manifest.fed_inputs)
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
         """The name, dtype and shape of each output, in graph order."""
-        return self._manifest.outputs
+        return self._shown.get("outputs", self._manifest.outputs)
 
     @property
     def threads(self) -> int:

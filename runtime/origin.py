@@ -26,6 +26,8 @@ class Origin:
     """A hash of the `imported` stage. Two models with the same one can share their code."""
     folded: dict[str, Any] | None = None
     """What else the code depends on, in ONNX's terms, which outlast changes to the importer."""
+    declared: dict[str, Any] | None = None
+    """The `inputs` and `outputs` as the graph declares them, for a program with open extents."""
     sources: tuple[Path, ...] = field(default=(), compare=False)
     """The files that it was read from, which saving must spare. A bundle does not list them."""
 

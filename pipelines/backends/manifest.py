@@ -14,7 +14,7 @@ from stepwell.runtime.program import Manifest, ScratchSize, TensorSpec
 from stepwell.runtime.sizes import OpenSizes
 
 _TOO_LARGE = "a size is negative, or a tensor would be too large for any memory."
-_ASSUMED = " The program for open shapes cannot take that. Compile for this call's shapes."
+_ASSUMED = " If the model allows that, it needs a program for just this call's shapes."
 
 
 class Launch(Protocol):

@@ -17,7 +17,12 @@ from stepwell.dialects.onnx.loading.signature import Shapes
 from stepwell.dialects.targets.target import Target
 from stepwell.pipelines.backends.registry import AnyBackend, backend_of, saved_backend
 from stepwell.pipelines.cache.store import CompiledObject, ObjectCache
-from stepwell.pipelines.driver.provenance import folded_values, imported_digest, outline
+from stepwell.pipelines.driver.provenance import (
+    declared_sides,
+    folded_values,
+    imported_digest,
+    outline,
+)
 from stepwell.pipelines.driver.settings import Settings
 from stepwell.pipelines.driver.sources import model_files
 from stepwell.pipelines.driver.stages import print_module
@@ -147,6 +152,7 @@ def _imported(source: Source, settings: Settings) -> Compilation:
         graph=outline(model),
         imported=imported_digest(module),
         folded=folded_values(model, weights.folded),
+        declared=declared_sides(module, model, settings.shapes or {}),
         sources=model_files(source, model),
     )
     return Compilation(module, pipeline, lambda: weights, settings.device, origin, settings.seed)

@@ -15,8 +15,11 @@ import onnx
 from mlir import ir
 
 from stepwell.dialects.builtin import operations
+from stepwell.dialects.ir import sizes
 from stepwell.dialects.onnx.loading.library import domain_of
+from stepwell.dialects.onnx.loading.signature import Shapes, Signature
 from stepwell.dialects.onnx.loading.types import to_array, to_dtype
+from stepwell.runtime.bundles.bundle import Fields, declared_fields
 from stepwell.runtime.errors import ModelError, UnsupportedError
 from stepwell.runtime.program import fingerprint, type_text
 
@@ -41,6 +44,15 @@ def outline(model: onnx.ModelProto) -> tuple[str, ...]:
         for line in (f"function {each.name!r}", *itertools.chain(*map(_node_lines, each.node)))
     )
     return (*opsets, *_graph_lines(model.graph), *functions)
+
+
+def declared_sides(module: ir.Module, model: onnx.ModelProto, shapes: Shapes) -> Fields | None:
+    """None for a module with fixed shapes, whose own inputs and outputs say more."""
+    if sizes.OPEN not in module.operation.attributes:
+        return None
+    signature = Signature(model.graph, shapes)
+    sides = {"inputs": signature.inputs, "outputs": signature.outputs}
+    return {side: list(map(declared_fields, specs)) for side, specs in sides.items()}
 
 
 def folded_values(model: onnx.ModelProto, types: Collection[str]) -> dict[str, Any]:

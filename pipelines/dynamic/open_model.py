@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from stepwell.runtime.bundles.bundle import Fields, dtype_named
+from stepwell.runtime.bundles.bundle import Fields, declared_fields, declared_from
 from stepwell.runtime.feeds import is_on_a_device
 from stepwell.runtime.model import Model
-from stepwell.runtime.program import DeclaredSpec
 from stepwell.runtime.sizes import UnequalNamesakesError, UnmetAssumptionError
 from stepwell.runtime.snapshot import Snapshot
 
@@ -38,13 +37,13 @@ class Interface:
     defaults: frozenset[str]
 
     def fields(self) -> Fields:
-        sides = {side: list(map(_spec_fields, getattr(self, side))) for side in _SIDES}
+        sides = {side: list(map(declared_fields, getattr(self, side))) for side in _SIDES}
         return {**sides, "defaults": sorted(self.defaults)}
 
     @staticmethod
     def from_fields(fields: Fields, usual: Model) -> "Interface":
         """A static program's own specs stand for the declared ones."""
-        declared = (tuple(map(_spec_from, fields[side])) for side in _SIDES)
+        declared = (tuple(map(declared_from, fields[side])) for side in _SIDES)
         inputs, outputs = declared if usual._manifest.sizes else (usual.inputs, usual.outputs)
         return Interface(inputs, outputs, frozenset(fields["defaults"]))
 
@@ -117,18 +116,6 @@ class OpenModel(Model):
 
 
 _USUAL = Variant()
-
-
-def _spec_fields(spec: DeclaredSpec) -> Fields:
-    dtype = None if spec.dtype is None else spec.dtype.name
-    return {"name": spec.name, "dtype": dtype, "shape": spec.shape}
-
-
-def _spec_from(fields: Fields) -> DeclaredSpec:
-    dtype, shape = fields["dtype"], fields["shape"]
-    return DeclaredSpec(
-        fields["name"], dtype and dtype_named(dtype), None if shape is None else tuple(shape)
-    )
 
 
 def _rank(feed: Any) -> int:

@@ -18,7 +18,7 @@ from stepwell.runtime.files.lfs import POINTER_START, refuse_lfs_pointer
 from stepwell.runtime.files.writing import check_folder, open_current, require_apart, write_folder
 from stepwell.runtime.memory import Array
 from stepwell.runtime.origin import Origin
-from stepwell.runtime.program import Manifest, ScratchSize, TensorSpec
+from stepwell.runtime.program import DeclaredSpec, Manifest, ScratchSize, TensorSpec
 from stepwell.runtime.sizes import OpenSizes
 
 FORMAT = "stepwell-bundle"
@@ -93,6 +93,19 @@ def spec_fields(spec: TensorSpec) -> Fields:
 
 def spec_from(fields: Fields) -> TensorSpec:
     return TensorSpec(fields["name"], dtype_named(fields["dtype"]), tuple(fields["shape"]))
+
+
+def declared_fields(spec: DeclaredSpec) -> Fields:
+    dtype = None if spec.dtype is None else spec.dtype.name
+    shape = None if spec.shape is None else list(spec.shape)
+    return {"name": spec.name, "dtype": dtype, "shape": shape}
+
+
+def declared_from(fields: Fields) -> DeclaredSpec:
+    dtype, shape = fields["dtype"], fields["shape"]
+    return DeclaredSpec(
+        fields["name"], dtype and dtype_named(dtype), None if shape is None else tuple(shape)
+    )
 
 
 def dtype_named(name: str) -> np.dtype[Any]:
@@ -170,6 +183,7 @@ def _manifest_text(
         listed[name] = {"size": sum(map(len, parts)), kind: _digest(parts, kind)}
     own = {name: getattr(origin, name) for name in ("name", "opt_level", "graph", "imported")}
     version = _OPEN_SHAPES if "sizes" in fields else _FIXED_SHAPES
+    own |= {"declared": origin.declared} if version == _OPEN_SHAPES else {}
     content = {"format": FORMAT, "format_version": version, **fields}
     content |= {"origin": own, "folded": origin.folded, "files": listed}
     return json.dumps({**content, _SHA256: digest_of_fields(content)}, indent=1) + "\n"

@@ -1,5 +1,7 @@
 """A model for bundles, and the C programs that run them."""
 
+import json
+import re
 import shutil
 import subprocess
 
@@ -12,6 +14,7 @@ from stepwell.runtime.bundles.bundle import manifest_from, read_bundle
 from support.models import graph
 
 STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]
+EMBEDDER_INPUTS = "input_ids", "attention_mask", "token_type_ids"
 
 
 def network(seed=0, last="Relu"):
@@ -27,6 +30,35 @@ def network(seed=0, last="Relu"):
     )
     case.feeds["i"] = np.array([4, -2])
     return with_weight(case, "w_folded", np.float32(0.5))
+
+
+def embedder(seed=0):
+    """It has MiniLM's inputs, a table to look up, a packed product and threads."""
+    inputs = (f"int64[batch_size,sequence_length] {name}" for name in EMBEDDER_INPUTS)
+    return graph(
+        f"{', '.join(inputs)}, float[50,64] w_table, float[64,96] w_matrix",
+        """m = Mul (input_ids, attention_mask)  i = Add (m, token_type_ids)
+           [pick] g = Gather (w_table, i)  p = MatMul (g, w_matrix)  y = Softmax (p)""",
+        seed=seed,
+    )
+
+
+def sentences(*shape):
+    tokens = np.random.default_rng(0).integers(0, 50, shape)
+    return dict(zip(EMBEDDER_INPUTS, (tokens, tokens * 0 + 1, tokens * 0), strict=True))
+
+
+def voice():
+    """It has piper's inputs. The length of its first output is computed, and partly drawn."""
+    return graph(
+        "int64[batch_size,phonemes] input, int64[batch_size] input_lengths, float[3] scales",
+        """f = Cast <to = 1> (input)  noise = RandomUniformLike (f)
+           zero = Constant <value_int = 0> ()  one = Constant <value_int = 1> ()
+           loudness = Gather (scales, zero)  n = Mul (noise, loudness)  durations = Add (f, n)
+           total = ReduceSum <keepdims = 0> (durations)  count = Cast <to = 7> (total)
+           times = Range (zero, count, one)  t = Cast <to = 1> (times)  sound = Sqrt (t)""",
+        outputs="sound, durations",
+    )
 
 
 def with_weight(case, name, array):
@@ -74,10 +106,13 @@ def run_example(folder, feeds, run):
         feeds[spec.name].tofile(path := folder.with_suffix(f".in{number}"))
         arguments += ["-i", path]
     paths = [folder.with_suffix(f".out{number}") for number in range(len(manifest.outputs))]
-    run(*arguments, *(each for path in paths for each in ("-o", path)))
+    printed = run(*arguments, *(each for path in paths for each in ("-o", path)))
+    shapes = [spec.shape for spec in manifest.outputs]
+    if manifest.sizes:
+        shapes = map(json.loads, re.findall(r"^output \d+: \w+(\[.*\])", printed, re.M))
     return {
-        spec.name: np.fromfile(path, spec.dtype).reshape(spec.shape)
-        for spec, path in zip(manifest.outputs, paths, strict=True)
+        spec.name: np.fromfile(path, spec.dtype).reshape(shape)
+        for spec, path, shape in zip(manifest.outputs, paths, shapes, strict=True)
     }
 
 

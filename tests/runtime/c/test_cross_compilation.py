@@ -9,14 +9,17 @@ import onnx
 import pytest
 
 import stepwell
+from stepwell.pipelines.bundles.refitting import refit
 from support.bundles import (
     build_example,
     contents,
+    embedder,
     execute,
     network,
     require_tools,
     run_example,
     save,
+    sentences,
 )
 from support.reference import assert_agree, expected_outputs
 from support.sweeps import runs_here
@@ -38,6 +41,15 @@ def test_aarch64_code_is_right(for_aarch64):
     run = partial(execute, "qemu-aarch64", "-cpu", "cortex-a53", program)
     assert_agree(run_example(folder, case.feeds, run), expected_outputs(case))
     assert (folder / "libmodel.so").exists()
+
+
+def test_an_open_bundle_for_aarch64_is_refitted_and_right(tmp_path):
+    require_tools(*AARCH64_TOOLS)
+    save(embedder(), folder := tmp_path / "open", "cpu:aarch64")
+    refit((case := replace(embedder(seed=1), feeds=sentences(3, 7))).model, folder, folder)
+    program = build_example(folder, "aarch64-linux-gnu-gcc", "-static")
+    run = partial(execute, "qemu-aarch64", program, "-sbatch_size=3", "-ssequence_length=7", "-t2")
+    assert_agree(run_example(folder, case.feeds, run), expected_outputs(case))
 
 
 def test_an_aarch64_cpu_without_a_feature_gets_a_status(for_aarch64, tmp_path, monkeypatch):
