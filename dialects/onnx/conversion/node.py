@@ -32,7 +32,7 @@ from stepwell.dialects.onnx.conversion.cuts import value_of
 from stepwell.dialects.onnx.conversion.open_folding import Unknown
 from stepwell.dialects.onnx.conversion.scope import Scope
 from stepwell.dialects.onnx.loading.limits import LARGEST_TABLE, LONGEST_LIST
-from stepwell.dialects.scalar import Const, Expr, select
+from stepwell.dialects.scalar import Const, Expr, maximum, select
 from stepwell.runtime.errors import ModelError, UnsupportedError, UsageError
 from stepwell.runtime.memory import Array
 
@@ -319,9 +319,11 @@ class Node:
 
         if tensor.is_empty:
             return
-        status = reduce("max", (), tensor.shape, term)
+        status = largest = reduce("max", (), tensor.shape, term)
         known = self.main.folder.fold(status)
         if known is None:
+            if is_open(*tensor.shape):  # the largest of no statuses is the least integer
+                status = compute((), lambda at: maximum(largest[at], 0))
             self.main.add_check(status, f"{self.label}: {fault}. Check the values of the inputs.")
         elif known:
             self.invalid(fault)
