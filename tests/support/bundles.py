@@ -48,7 +48,7 @@ def sentences(*shape):
     return dict(zip(EMBEDDER_INPUTS, (tokens, tokens * 0 + 1, tokens * 0), strict=True))
 
 
-def voice():
+def voice(outputs="sound, durations"):
     """It has piper's inputs. The length of its first output is computed, and partly drawn."""
     return graph(
         "int64[batch_size,phonemes] input, int64[batch_size] input_lengths, float[3] scales",
@@ -57,7 +57,7 @@ def voice():
            loudness = Gather (scales, zero)  n = Mul (noise, loudness)  durations = Add (f, n)
            total = ReduceSum <keepdims = 0> (durations)  count = Cast <to = 7> (total)
            times = Range (zero, count, one)  t = Cast <to = 1> (times)  sound = Sqrt (t)""",
-        outputs="sound, durations",
+        outputs,
     )
 
 

@@ -62,19 +62,8 @@ def build(source, *folders, flags=()):
     program = folders[0].with_name(source.stem)
     paths = f"-I{folders[0]}", f"-I{folders[0].parent}"
     libraries = (each / f"lib{each.name}.a" for each in folders)
-    execute(
-        "cc",
-        "-std=c11",
-        *STRICT,
-        *paths,
-        *flags,
-        source,
-        *libraries,
-        "-lm",
-        "-pthread",
-        "-o",
-        program,
-    )
+    inputs = source, *libraries, "-lm", "-pthread"
+    execute("cc", "-std=c11", *STRICT, *paths, *flags, *inputs, "-o", program)
     return program
 
 
@@ -123,7 +112,8 @@ def test_the_program_that_embeds_sentences(minilm):
         assert_agree({"y": np.float32(line.split())}, {"y": expected_for(each)["y"][0].mean(0)})
 
 
-def test_the_program_that_speaks(piper):
+def test_the_program_that_speaks(tmp_path):
+    stepwell.compile(voice("sound").model).save(piper := tmp_path / "piper", name="piper")
     command = build(EXAMPLES / "speak.c", piper), piper / "piper.weights", "0 1 0", "2 3", "900 1 9"
     sound = np.frombuffer(subprocess.check_output(command), np.float32)
     assert np.array_equal(sound, np.sqrt(np.float32([*range(5), *range(910)])))
@@ -167,13 +157,13 @@ def test_a_model_with_no_open_input_has_a_plan_too(tmp_path):
 
 def test_any_dimension_names_a_field_in_c_and_cpp(tmp_path):
     require_tools("cc", "c++")
-    names = ["N", "n", "class", "errno", "int64_t", "*/ 2 é", "unk__7", "NULL", "sizes", ""]
+    names = ["N", "n", "class", "errno", "int64_t", "*/ 2 é", "unk__7", "EOF", "sizes", ""]
     case = graph(f"float[{','.join('a' * len(names))}] x", "y = Neg (x)")
     for each, name in zip(case.model.graph.input[0].type.tensor_type.shape.dim, names, strict=True):
         each.dim_param = name
     typical = {"x": (1,) * len(names)}
     stepwell.compile(case.model, opt_level=0, typical=typical).save(folder := tmp_path / "odd")
-    fields = "n_2, n, class_, errno_, int64_t_, n2, unk_7, null, sizes, x_9"
+    fields = "n_2, n, class_, errno_, int64_t_, n2, unk_7, eof, sizes, x_9"
     assert f"/* float32[{fields}] */" in (folder / "model.h").read_text()
     execute("c++", "-fsyntax-only", *STRICT, "-x", "c++", folder / "main.c")
     printed = execute(build_example(folder), "-sn=2", "-sclass_=3", cwd=folder)
