@@ -1,24 +1,23 @@
-"""Builds branches and loops for converters, and passes on the status of the checks inside them.
-
-A body is converted before its op exists, since only then are its results' types known. A body
-that is given up stays behind as an unused op, which is erased with the other dead code.
-"""
+"""Builds branches and loops for converters, and passes on the status of the checks inside them."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 from mlir import ir
 
-from stepwell.dialects.builtin import INT32, INT64, Shape, create, is_used
+from stepwell.dialects.builtin import INT64, Shape, is_used
+from stepwell.dialects.extents import Condition, Extent, Truth, equal, negated
 from stepwell.dialects.ir import affine, control
 from stepwell.dialects.ir.control import Row
 from stepwell.dialects.ir.tensor import Concat, Slice, Tensor, empty, filled, reshape
 from stepwell.dialects.linalg import compute
 from stepwell.dialects.onnx.conversion.builder import MainBuilder, latest_status
 from stepwell.dialects.onnx.conversion.sequence import has_sequence
-from stepwell.dialects.scalar import Const, compare
+from stepwell.dialects.onnx.drafts import Draft, joined_in_if, no_fault
+from stepwell.dialects.scalar import Const, compare, number
 
 
 @dataclass(frozen=True)
@@ -47,52 +46,95 @@ class Walk:
         return Concat(parts[::-1] if self.backwards else parts, self.axis).build()
 
 
+Rows: TypeAlias = Sequence[tuple[Tensor, Walk]]
+
+
 def are_alike(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
     """Whether one value can stand for either. A sequence is no value of the IR."""
     types = [[(each.shape, each.dtype) for each in tensors] for tensors in (first, second)]
     return types[0] == types[1] and not has_sequence([*first, *second])
 
 
-def iteration_number(number: int) -> Tensor:
-    return filled((), Const(number, INT64))
+def with_shape(tensor: Tensor, shape: Shape) -> Tensor:
+    """For other formulas of the same extents, which need agree only where this op runs."""
+    if tensor.shape == shape:
+        return tensor
+    return empty(shape, tensor.dtype) if tensor.is_empty else compute(shape, tensor.__getitem__)
 
 
-def choose(
-    main: MainBuilder, flag: Tensor, *branches: Callable[[], Sequence[Tensor]]
-) -> list[Tensor] | None:
+def like_if_equal(main: MainBuilder, tensor: Tensor, shape: Shape) -> Tensor:
+    """With `shape`, if the requirements so far make its own equal to that."""
+    pairs = zip(tensor.shape, shape, strict=False)
+    is_equal = all(main.sizes.constraints.proves(equal(*pair)) for pair in pairs)
+    return with_shape(tensor, shape) if is_equal and tensor.rank == len(shape) else tensor
+
+
+def iteration_number(value: int) -> Tensor:
+    return filled((), Const(value, INT64))
+
+
+Branch: TypeAlias = Callable[[], Sequence[Tensor]]
+
+
+def choose(main: MainBuilder, flag: Tensor, *branches: Branch) -> list[Tensor] | None:
     """The results of the first branch where the scalar `flag` is set, and else of the second.
 
     None if their shapes differ.
     """
-    drafts, yielded = [_Draft(main) for _ in branches], []
-    for draft, branch in zip(drafts, branches, strict=True):
-        with draft.entered():
-            yielded.append(list(branch()))
-    if not are_alike(*yielded):
-        return None
-    has_checks = any(draft.checks for draft in drafts)
-    for draft, tensors in zip(drafts, yielded, strict=True):
-        if has_checks:
+    choice = Choice(main, flag, branches)
+    return choice.finish() if are_alike(*choice.yielded) else None
+
+
+class Choice:
+    """Two branches, converted. What they yield may be changed before `finish`."""
+
+    def __init__(
+        self,
+        main: MainBuilder,
+        flag: Tensor,
+        branches: Sequence[Branch],
+        holds: Condition | None = None,
+    ) -> None:
+        """`holds` is the flag as a formula, if it follows from sizes."""
+        self._main, self._flag = main, flag
+        self.drafts = [
+            Draft(main, each)
+            for each in ((holds, negated(holds)) if holds is not None else (True, True))
+        ]
+        self.yielded: list[list[Tensor]] = []
+        for draft, branch in zip(self.drafts, branches, strict=True):
             with draft.entered():
-                tensors.append(latest_status(draft.checks or [_no_fault()]))
-        control.close(draft.block, [tensor.value for tensor in tensors])
-    op = control.if_op(flag.value, [tensor.value.type for tensor in yielded[0]])
-    for draft, region in zip(drafts, op.regions, strict=True):
-        draft.block.append_to(region)
-    results = _like(yielded[0], op.results)
-    if has_checks:
-        main.add_status(results.pop())
-    return results
+                self.yielded.append(list(branch()))
+
+    def lift_definitions(self) -> None:
+        """Afterwards, the extents of what they yield may be used outside them."""
+        for side, draft in enumerate(self.drafts):
+            self.yielded[side] = draft.lift_definitions(self._flag, side, self.yielded[side])
+
+    def finish(self) -> list[Tensor]:
+        self.lift_definitions()
+        has_checks = any(draft.checks for draft in self.drafts)
+        for draft, tensors in zip(self.drafts, self.yielded, strict=True):
+            if has_checks:
+                with draft.entered():
+                    tensors.append(latest_status(draft.checks or [no_fault()]))
+            draft.close_branch(tensors)
+        results = _like(self.yielded[0], joined_in_if(self._flag, self.drafts, self.yielded[0]))
+        if has_checks:
+            self._main.add_status(results.pop())
+        return results
 
 
 class LoopBuilder:
     """Compute from `states` within `body()`, then finish with `repeat` or `repeat_while`.
 
-    `number` is a scalar that counts the iterations from 0.
+    `number` is a scalar that counts the iterations from 0. Passes move work out of a body, which
+    may be safe only at sizes for which the body runs. So a loop that may not run stands in an if.
     """
 
-    def __init__(self, main: MainBuilder, initial: Sequence[Tensor]) -> None:
-        self._main, self._draft = main, _Draft(main)
+    def __init__(self, main: MainBuilder, initial: Sequence[Tensor], runs: Truth = True) -> None:
+        """The caller promises no iteration at sizes that break `runs`."""
+        self._main, self._draft, self._runs = main, Draft(main, runs), runs
         self._index = self._draft.add_argument(ir.IndexType.get())
         self._initial = [iteration_number(0), *initial]
         self._carried: list[_Carried] = []
@@ -101,8 +143,13 @@ class LoopBuilder:
 
     @contextlib.contextmanager
     def body(self) -> Iterator[None]:
-        with self._draft.entered(), self._main.in_iteration(self.number):
-            yield
+        sizes = self._main.sizes
+        outer, sizes.is_in_a_loop = sizes.is_in_a_loop, True
+        try:
+            with self._draft.entered(), self._main.in_iteration(self.number):
+                yield
+        finally:
+            sizes.is_in_a_loop = outer
 
     @functools.cached_property
     def next_number(self) -> Tensor:
@@ -112,30 +159,43 @@ class LoopBuilder:
     def row(self, sequence: Tensor, walk: Walk) -> Tensor:
         """This iteration's. Only a loop that ends with `repeat` has rows."""
         shape = walk.without_axis(sequence.shape)
-        if not sequence.size:
+        if sequence.is_empty:
             return empty(shape, sequence.dtype)
         with ir.InsertionPoint.at_block_begin(self._draft.block):
             row = self._row(sequence, walk).read()
         return reshape(row, shape)
 
     def repeat(
-        self, count: int, updated: Sequence[Tensor], rows: Sequence[tuple[Tensor, Walk]] = ()
+        self, count: Extent, updated: Sequence[Tensor], rows: Rows = ()
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The last states, and a stack for each of `rows`."""
-        stacks = [empty(walk.with_axis(row.shape, count), row.dtype) for row, walk in rows]
-        if not count:
-            return self._initial[1:], stacks
+
+        def skip() -> list[Tensor]:
+            return self._initial[1:] + _blank_stacks(rows, count)
+
+        run = functools.partial(self._repeat, count, updated, rows)
+        if self._main.sizes.constraints.proves(runs := count > 0):
+            results = run()
+        elif isinstance(runs, Condition):
+            flag = compute((), lambda _: number(count, INT64) > 0)
+            results = Choice(self._main, flag, [run, skip], runs).finish()
+        else:
+            results = skip()
+        return results[: len(updated)], results[len(updated) :]
+
+    def _repeat(self, count: Extent, updated: Sequence[Tensor], rows: Rows) -> list[Tensor]:
+        stacks = _blank_stacks(rows, count)
         counts = is_used(self.number.value) or self.number in [*updated, *(row for row, _ in rows)]
         _, *finals = self._carry_states([self.next_number if counts else self.number, *updated])
         with self.body():
             parts = [reshape(row, walk.with_axis(row.shape, 1)) for row, walk in rows]
             for position, (part, (_, walk)) in enumerate(zip(parts, rows, strict=True)):
-                if part.size:
+                if not part.is_empty:
                     so_far = self._argument_like(blank := stacks[position])
                     written = replace(blank, value=self._row(so_far, walk).write(part))
                     stacks[position] = self._carry(blank, so_far, written)
         outside = self._finish(lambda initial: control.for_op(count, initial))
-        return list(map(outside, finals)), list(map(outside, stacks))
+        return list(map(outside, finals + stacks))
 
     def repeat_while(
         self, starts: Tensor, goes_on: Tensor, updated: Sequence[Tensor], limit: int | None = None
@@ -145,6 +205,18 @@ class LoopBuilder:
         `starts` and `goes_on` are boolean scalars. With a `limit`, the caller promises that the
         second is false after so many iterations; a GPU needs that promise.
         """
+
+        def skip() -> list[Tensor]:
+            return self._initial
+
+        run = functools.partial(self._repeat_while, starts, goes_on, updated, limit)
+        needs_an_if = self._draft.has_requirements or isinstance(self._runs, Condition)
+        trips, *finals = Choice(self._main, starts, [run, skip]).finish() if needs_an_if else run()
+        return trips, finals
+
+    def _repeat_while(
+        self, starts: Tensor, goes_on: Tensor, updated: Sequence[Tensor], limit: int | None
+    ) -> list[Tensor]:
         self._draft.block.erase_argument(0)
         trips, *finals = self._carry_states([self.next_number, *updated])
         if self._draft.checks:
@@ -152,7 +224,7 @@ class LoopBuilder:
         place = len(self._carried)
         self._carry(starts, self._argument_like(starts), goes_on)
         outside = self._finish(lambda initial: control.while_op(lambda s: s[place], initial, limit))
-        return outside(trips), list(map(outside, finals))
+        return list(map(outside, [trips, *finals]))
 
     def _unless_at_fault(self, goes_on: Tensor) -> Tensor:
         """A search that walks off the end of a tensor would read its last element for ever."""
@@ -182,6 +254,7 @@ class LoopBuilder:
 
     def _finish(self, make: Callable[[list[ir.Value]], ir.Operation]) -> Callable[[Tensor], Tensor]:
         """Gives a function from each carried state to its last value."""
+        self._draft.lift_requirements()
         status = self._carry_status()
         states = [each.state for each in self._carried]
         if not states:
@@ -204,7 +277,7 @@ class LoopBuilder:
     def _carry_status(self) -> Tensor | None:
         if not self._draft.checks:
             return None
-        status = self._argument_like(initial := _no_fault())
+        status = self._argument_like(initial := no_fault())
         with self.body():
             return self._carry(initial, status, latest_status([status, *self._draft.checks]))
 
@@ -216,23 +289,8 @@ class _Carried:
     updated: Tensor
 
 
-class _Draft:
-    def __init__(self, main: MainBuilder) -> None:
-        holder = create("scf.execute_region", [], [ir.IndexType.get()], regions=1)
-        self.block, self._main = holder.regions[0].blocks.append(), main
-        self.checks: list[Tensor] = []
-
-    def add_argument(self, argument_type: ir.Type) -> ir.Value:
-        return self.block.add_argument(argument_type, ir.Location.current)
-
-    @contextlib.contextmanager
-    def entered(self) -> Iterator[None]:
-        with ir.InsertionPoint(self.block), self._main.checks_into(self.checks):
-            yield
-
-
-def _no_fault() -> Tensor:
-    return filled((), Const(0, INT32))
+def _blank_stacks(rows: Rows, count: Extent) -> list[Tensor]:
+    return [empty(walk.with_axis(row.shape, count), row.dtype) for row, walk in rows]
 
 
 def _like(tensors: Sequence[Tensor], values: Sequence[ir.Value]) -> list[Tensor]:

@@ -32,7 +32,7 @@ def parse(text, seed=0):
     defaulted = {tensor.name for tensor in model.graph.initializer}
     case = Case(model, {}, {})
     for value in [each for each in model.graph.input if each.name not in defaulted]:
-        array = _random_array(value, generator)
+        array = random_array(value, generator)
         if value.name.startswith("w_"):
             case.weights[value.name] = array
             model.graph.initializer.append(onnx.numpy_helper.from_array(array, value.name))
@@ -77,7 +77,7 @@ def constant(name, values):
     return f"{name} = Constant <value_{kind} = {np.asarray(values).tolist()}> ()"
 
 
-def _random_array(value, generator):
+def random_array(value, generator):
     declared = value.type.tensor_type
     dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type)
     shape = [dimension.dim_value for dimension in declared.shape.dim]

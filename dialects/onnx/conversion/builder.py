@@ -36,7 +36,7 @@ class MainBuilder:
     ) -> None:
         """`symbols` are those of the inputs. With None, no extent may be open."""
         self.as_in_0_1_0 = as_in_0_1_0
-        """For the IR that files of 0.1.0 refer to, of 16-bit floats, Slice and random operators."""
+        """For the IR that files of 0.1.0 refer to, where today's differs."""
         self._initializers: dict[str, Tensor | None] = dict.fromkeys(initializers)
         self.function = Function.create(module, func.MAIN)
         self.folder = Folder()
@@ -47,7 +47,7 @@ class MainBuilder:
         self._tables: dict[str, list[tuple[Array, Tensor]]] = {}
         self._checks: list[Tensor] = []
         self._faults: list[str] = []
-        self._nodes = 0
+        self.nodes = 0
         self.selections: dict[Tensor, Tensor] = {}
         """The positions of a mask's set elements. Exports repeat a NonZero for each of its uses."""
         self._random_key: Tensor | None = None
@@ -56,8 +56,8 @@ class MainBuilder:
 
     def count_node(self) -> None:
         """Only conversion shows how far loops unroll."""
-        self._nodes += 1
-        require_few_nodes(self._nodes)
+        self.nodes += 1
+        require_few_nodes(self.nodes)
 
     def add_input(self, spec: TensorSpec) -> Tensor:
         require_addressable(spec.shape, f"input {spec.name!r}")
@@ -109,22 +109,21 @@ class MainBuilder:
     @contextlib.contextmanager
     def checks_into(self, checks: list[Tensor]) -> Iterator[None]:
         """Set aside the statuses of a branch or a loop's body, which count only where it runs."""
-        outer, self._checks = self._checks, checks
+        outer, selections = self._checks, dict(self.selections)
+        self._checks = checks
         try:
-            with self.sizes.constraints.scoped():
+            with self.sizes.scoped():
                 yield
         finally:
-            self._checks = outer
+            self._checks, self.selections = outer, selections
 
     @contextlib.contextmanager
     def in_iteration(self, number: Tensor) -> Iterator[None]:
         self.iterations.append(number)
-        outer, self.sizes.is_in_a_loop = self.sizes.is_in_a_loop, True
         try:
             yield
         finally:
             self.iterations.pop()
-            self.sizes.is_in_a_loop = outer
 
     def finish(self, outputs: list[tuple[str, Tensor]]) -> Weights:
         """Return from @main and drop what the outputs do not need. Gives the weights that stay."""

@@ -106,7 +106,7 @@ def value_and_results(
     """Also gives stand-ins for `results`, so that they are not computed again after the cut."""
     if (array := folder.fold(tensor)) is not None:
         return array, list(results)
-    if any(map(_is_in_a_region, (tensor, *results))):
+    if any(map(is_in_a_region, (tensor, *results))):
         raise RegionValueError(
             f"{label}: a shape depends on a value that is computed inside a loop or a branch. "
             "Compute that value outside it."
@@ -121,7 +121,7 @@ def value_and_results(
     return value, regrouped(kept, results)
 
 
-def _is_in_a_region(tensor: Tensor) -> bool:
+def is_in_a_region(tensor: Tensor) -> bool:
     owner = tensor.value.owner
     holder = owner.owner if isinstance(owner, ir.Block) else owner.operation.parent
     return holder is None or holder.operation.name != "func.func"

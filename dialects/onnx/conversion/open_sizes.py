@@ -1,6 +1,7 @@
 """The open extents of a graph that is being imported: their symbols, and what nodes require."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Collection, Iterable, Iterator
 
 from mlir import ir
 
@@ -12,6 +13,7 @@ from stepwell.dialects.extents import (
     OpenExtentError,
     Truth,
     hint,
+    negated,
     symbol,
 )
 from stepwell.dialects.ir import func
@@ -20,7 +22,7 @@ from stepwell.dialects.ir.sizes import Definition, Requirement, index_value
 from stepwell.dialects.ir.tensor import Tensor
 from stepwell.dialects.linalg import compute
 from stepwell.dialects.onnx.conversion.constraints import Constraints
-from stepwell.dialects.onnx.conversion.cuts import RegionValueError
+from stepwell.dialects.onnx.conversion.cuts import RegionValueError, is_in_a_region
 from stepwell.dialects.onnx.conversion.folding import Folder
 from stepwell.dialects.onnx.conversion.open_folding import OpenFolder, Unknown
 from stepwell.dialects.onnx.loading.dimensions import unused_name
@@ -35,13 +37,25 @@ class OpenSizes:
         self.constraints = Constraints()
         self.names = set(symbols)
         self.is_in_a_loop = False
+        """One that is not unrolled. What its body computes can size nothing."""
+        self.reversed_guesses: Collection[int] = ()
+        self.guesses = 0
         self._folder = OpenFolder(folder, self.constraints)
         self._measured: dict[Unknown, Extent] = {}
 
+    @contextlib.contextmanager
+    def scoped(self) -> Iterator[None]:
+        """What a branch or a loop's body requires or measures is not known once it ends."""
+        measured = dict(self._measured)
+        try:
+            with self.constraints.scoped():
+                yield
+        finally:
+            self._measured = measured
+
     def require(self, condition: Condition, fault: str, is_assumed: bool = False) -> None:
-        """A pass may move a check out of a loop that never runs, so there it is no verdict."""
         if not self.constraints.proves(condition):
-            Requirement(condition, fault, is_assumed or self.is_in_a_loop).build()
+            Requirement(condition, fault, is_assumed).build()
             self.constraints.add(condition)
 
     def assume(self, condition: Truth, fault: str) -> None:
@@ -49,6 +63,13 @@ class OpenSizes:
             self.require(condition, fault, is_assumed=True)
         elif not condition:
             raise OpenExtentError(fault)
+
+    def guess(self, condition: Condition, fault: str) -> bool:
+        """For one that decides a rank. It is assumed to be as it is at the typical sizes."""
+        holds = (hint(condition.margin) >= 0) != (self.guesses in self.reversed_guesses)
+        self.guesses += 1
+        self.assume(condition if holds else negated(condition), fault)
+        return holds
 
     def fold(self, tensor: Tensor, label: str) -> list[float | Unknown]:
         """A tensor's flat elements as numbers or formulas, where they follow from sizes alone."""
@@ -65,18 +86,45 @@ class OpenSizes:
         Values are cut off at plus and minus 2**40, which no extent exceeds.
         """
         if element not in self._measured:
-            _require_top_level(fault)
-            low = -MOST_ELEMENTS if least is None else least
-            value = at_most(cast(element.tensor[element.at], INT64), MOST_ELEMENTS)
-            shifted = compute((), lambda _: at_least(value, low - (least is not None)) - low)
-            new = self._new_symbol(name, max(0, typical - low))
-            Definition(new, shifted.value).build()
-            if least is not None:
-                Requirement(Condition(new), fault).build()
+            measured = self._invariant if self.is_in_a_loop else self._in_place
+            value = measured(element, name, typical, least, fault)
             # As one atom, or products would multiply out its huge offset, and overflow.
             is_shifted = least is None
-            self._measured[element] = extents.least(new + low, -low) if is_shifted else new + low
+            self._measured[element] = extents.least(value, MOST_ELEMENTS) if is_shifted else value
         return self._measured[element]
+
+    def _in_place(
+        self, element: Unknown, name: str, typical: int, least: int | None, fault: str
+    ) -> Extent:
+        low = -MOST_ELEMENTS if least is None else least
+        new = self._defined(element, name, typical, low, low - (least is not None))
+        if least is not None:
+            Requirement(Condition(new), fault).build()
+        return new + low
+
+    def _invariant(
+        self, element: Unknown, name: str, typical: int, least: int | None, fault: str
+    ) -> Extent:
+        """It is measured before the loop, but is at fault only if the loop runs."""
+        if is_in_a_region(element.tensor):
+            raise RegionValueError(
+                f"{fault.partition('): ')[0]}): a shape depends on a value that is computed "
+                "inside a loop or a branch. Compute that value outside it."
+            )
+        low, owner = -MOST_ELEMENTS if least is None else least - 1, element.tensor.value.owner
+        with ir.InsertionPoint(owner if isinstance(owner, ir.Block) else owner.operation.block):
+            new = self._defined(element, name, typical, low, low)
+        if least is not None:
+            self.require(Condition(new - 1), fault)
+        return new + low
+
+    def _defined(self, element: Unknown, name: str, typical: int, low: int, floor: int) -> Extent:
+        """A symbol for how far the element, raised to `floor`, is above `low`."""
+        value = at_most(cast(element.tensor[element.at], INT64), MOST_ELEMENTS)
+        shifted = compute((), lambda _: at_least(value, floor) - low)
+        new = self._new_symbol(name, max(0, typical - low))
+        Definition(new, shifted.value).build()
+        return new
 
     def named(self, extent: Extent, name: str) -> Extent:
         """A symbol for a formula that is not negative, so that its products stay short."""
@@ -93,11 +141,3 @@ class OpenSizes:
 
 def _is_top_level() -> bool:
     return func.is_function(ir.InsertionPoint.current.block.owner.operation)
-
-
-def _require_top_level(fault: str) -> None:
-    if not _is_top_level():
-        raise RegionValueError(
-            f"{fault.partition('): ')[0]}): a shape depends on a value that is computed inside a "
-            "loop or a branch. Compute that value outside it."
-        )

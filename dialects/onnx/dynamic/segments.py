@@ -15,7 +15,7 @@ from stepwell.dialects.onnx.conversion.builder import MainBuilder
 from stepwell.dialects.onnx.conversion.cuts import Answers, CutError
 from stepwell.dialects.onnx.conversion.graph import convert_node
 from stepwell.dialects.onnx.conversion.scope import Scope
-from stepwell.dialects.onnx.conversion.sequence import ItemNames, TensorSequence, taken_apart
+from stepwell.dialects.onnx.conversion.sequence import ItemNames, taken_apart
 from stepwell.dialects.onnx.conversion.widening import Rounded
 from stepwell.dialects.onnx.dynamic.open_graph import OpenGraph
 from stepwell.runtime.memory import Array
@@ -78,7 +78,7 @@ class _SegmentScope(Scope):
         with ir.InsertionPoint(main.function.block):
             for each in start.sequences:
                 items = (self.get(name, "a sequence") for name in each.names)
-                self.define(each.sequence, TensorSequence.holding(items, each.dtype))
+                self.define(each.sequence, each.form.filled_from(items))
             for name, dtype in start.rounded:
                 self.define(name, Rounded.from_float32(self.get(_unrounded(name), name), dtype))
 

@@ -1,24 +1,43 @@
 """If and Loop.
 
-Where a body's shapes are fixed, it is the region of an scf op. Where they are not, the converter
-asks for the conditions' values, and inlines the branch or the iterations that will run.
+A body is the region of an scf op. Where it cannot be, since a rank differs between branches or a
+shape between iterations, the converter inlines the branch or the iterations that will run.
 """
 
 import contextlib
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import onnx
 
-from stepwell.dialects.builtin import BOOL, INT64, DType
-from stepwell.dialects.ir.tensor import Tensor, empty, filled, reshape
+from stepwell.dialects.builtin import BOOL, INT64, DType, Shape
+from stepwell.dialects.extents import Condition, Extent, Truth, as_extent, equal, is_open, negated
+from stepwell.dialects.ir.tensor import Concat, Tensor, empty, filled, reshape
+from stepwell.dialects.linalg import compute
 from stepwell.dialects.onnx.conversion.cuts import RegionValueError, value_and_results, value_of
 from stepwell.dialects.onnx.conversion.graph import inline
 from stepwell.dialects.onnx.conversion.node import Node, converts
-from stepwell.dialects.onnx.iteration import Rows, stacks_of, unrolled_trips
+from stepwell.dialects.onnx.conversion.open_folding import Unknown
+from stepwell.dialects.onnx.conversion.sequence import Stack, TensorSequence, has_sequence
+from stepwell.dialects.onnx.iteration import stacks_of, unrolled_trip
+from stepwell.dialects.onnx.lists import Appender, all_parts, as_one_stack
+from stepwell.dialects.onnx.loading.limits import MOST_NODES
 from stepwell.dialects.onnx.loading.types import to_dtype
-from stepwell.dialects.onnx.regions import LoopBuilder, Walk, are_alike, choose, iteration_number
-from stepwell.dialects.scalar import Const
+from stepwell.dialects.onnx.regions import (
+    Branch,
+    Choice,
+    LoopBuilder,
+    Rows,
+    Walk,
+    are_alike,
+    choose,
+    iteration_number,
+    like_if_equal,
+    with_shape,
+)
+from stepwell.dialects.scalar import Const, at_least, select
 from stepwell.runtime.errors import ModelError
 
 # A body may be wrong for these shapes and constants, and harmless because it never runs.
@@ -32,19 +51,76 @@ def if_(node: Node) -> list[Tensor]:
     if any(len(graph.output) != len(node.proto.output) for graph in graphs):
         node.invalid(f"each branch must have the node's {len(node.proto.output)} outputs")
     branches = [partial(inline, node, graph, ()) for graph in graphs]
-    if _known(node, flag) is None:
-        with contextlib.suppress(*_NOT_A_REGION):
-            if results := choose(node.main, flag, *branches):
-                return results
-    return branches[not _asked(node, node.input())]()
+    if isinstance(holds := _truth(node, flag), bool):
+        return branches[not holds]()
+    with contextlib.suppress(*_NOT_A_REGION):
+        if results := _either(node, flag, branches):
+            return results
+    if holds is None:
+        return branches[not _asked(node, node.input())]()
+    return branches[not node.main.sizes.guess(holds, f"{node.label}: the other branch is taken")]()
+
+
+def _either(node: Node, flag: Tensor, branches: Sequence[Branch]) -> list[Tensor] | None:
+    """An extent that is a in one branch and b in the other is a*f + b*(1 - f), for the flag f."""
+    holds = _truth(node, flag)
+    choice = Choice(node.main, flag, branches, holds if isinstance(holds, Condition) else None)
+    if are_alike(*choice.yielded):
+        return choice.finish()
+    is_list = [isinstance(each, TensorSequence) for each in choice.yielded[0]]
+    if not node.main.takes_open_extents or not _stack_sequences(node, choice):
+        return None
+    if any((a.rank, a.dtype) != (b.rank, b.dtype) for a, b in zip(*choice.yielded, strict=True)):
+        return None
+    choice.lift_definitions()
+    shapes = [_chosen_shape(node, flag, *pair) for pair in zip(*choice.yielded, strict=True)]
+    for draft, tensors in zip(choice.drafts, choice.yielded, strict=True):
+        with draft.entered():
+            tensors[:] = map(with_shape, tensors, shapes)
+    return [
+        TensorSequence.holding([Stack(each)], each.dtype) if was_list else each
+        for each, was_list in zip(choice.finish(), is_list, strict=True)
+    ]
+
+
+def _stack_sequences(node: Node, choice: Choice) -> bool:
+    """Has the branches yield each sequence as one stack. False if they cannot."""
+    for position, pair in enumerate(zip(*choice.yielded, strict=True)):
+        if not has_sequence(pair):
+            continue
+        stacks: list[Tensor | None] = []
+        for draft, sequence in zip(choice.drafts, pair, strict=True):
+            if not isinstance(sequence, TensorSequence):
+                return False
+            with draft.entered():
+                stack = as_one_stack(node, all_parts(node, sequence))
+            if sequence.parts and not stack:
+                return False
+            stacks.append(stack.rows if stack else None)
+        if (model := stacks[0] or stacks[1]) is None:
+            return False
+        for draft, tensors, rows in zip(choice.drafts, choice.yielded, stacks, strict=True):
+            with draft.entered():
+                tensors[position] = rows or empty((0,) * model.rank, model.dtype)
+    return True
+
+
+def _chosen_shape(node: Node, flag: Tensor, then: Tensor, otherwise: Tensor) -> Shape:
+    return tuple(
+        a if node.known.proves(equal(a, b)) else node.shortened(b + (a - b) * node.measure(flag, 1))
+        for a, b in zip(then.shape, otherwise.shape, strict=True)
+    )
 
 
 @converts("Loop")
 def loop(node: Node) -> list[Tensor]:
-    converter = _Loop(node)
-    if _known(node, converter.starts) != 0 and (draft := converter.draft()):
-        return converter.rolled(draft)
-    return converter.unrolled()
+    initial = [node.input(position) for position in range(2, len(node.operands))]
+    limit, condition = node.optional(0), node.optional(1)
+    limit = limit and _scalar(node, limit, INT64, "the trip count")
+    starts = _scalar(node, condition or _true(), BOOL, "the condition")
+    if not max(len(initial), len(node.proto.output)) < len(node.attribute("body").output):
+        node.invalid("its body must give a condition, each state and each scan output")
+    return _Loop(node, limit, starts, initial).convert()
 
 
 @dataclass(frozen=True)
@@ -56,60 +132,214 @@ class _Iteration:
 
 @dataclass(frozen=True)
 class _Draft:
+    """Its states and rows are tensors: those of the node, and those that stand for sequences."""
+
     builder: LoopBuilder
     iteration: _Iteration
+    appends: list[bool]
+    """For each of the node's states, whether it is a sequence that grows."""
 
 
 class _Loop:
-    def __init__(self, node: Node) -> None:
+    def __init__(
+        self,
+        node: Node,
+        limit: Tensor | None,
+        starts: Tensor,
+        initial: list[Tensor],
+        first: int = 0,
+    ) -> None:
+        """`first` is the number of its first iteration."""
         self._node, self._graph = node, node.attribute("body")
-        self._initial = [node.input(position) for position in range(2, len(node.operands))]
-        limit, condition = node.optional(0), node.optional(1)
-        self._limit = limit and _scalar(node, limit, INT64, "the trip count")
-        self.starts = _scalar(node, condition or _true(), BOOL, "the condition")
-        if not max(len(self._initial), len(node.proto.output)) < len(self._graph.output):
-            node.invalid("its body must give a condition, each state and each scan output")
-        self._stacked = range(len(self._initial), len(node.proto.output))
+        self._limit, self._starts, self._initial, self._first = limit, starts, initial, first
+        self._stacked = range(len(initial), len(node.proto.output))
+        self._appenders = {
+            position: Appender(node, each)
+            for position, each in enumerate(initial)
+            if isinstance(each, TensorSequence)
+        }
+        self._carried = [
+            self._appenders[position].states if position in self._appenders else [each]
+            for position, each in enumerate(initial)
+        ]
+        self._most: Extent | None = None  # the limit, if it is a number or a formula
+        self._is_certain = _passes_its_condition_on(self._graph)  # so the body never stops it
 
-    def draft(self) -> _Draft | None:
-        """The body as a region, if all its iterations have the same shapes."""
-        builder = LoopBuilder(self._node.main, self._initial)
+    def convert(self) -> list[Tensor]:
+        if _known(self._node, self._starts) == 0:
+            return self._unrolled()
+        self._most = _formula(self._node, self._limit) if self._limit else None
+        return self._rolled() or self._unrolled()
+
+    # As one scf op
+
+    def _rolled(self) -> list[Tensor] | None:
+        if (draft := self._draft()) is None:
+            return None
+        self._is_certain = bool(_known(self._node, draft.iteration.goes_on))
+        if not are_alike([*itertools.chain(*self._carried)], draft.iteration.updated):
+            return self._peeled(draft)
+        if self._appenders and not self._can_append():
+            return None
+        tensors = self._run(draft)
+        return None if tensors is None else self._results(draft, tensors)
+
+    def _draft(self) -> _Draft | None:
+        runs = True if self._most is None else self._most > 0
+        builder = LoopBuilder(self._node.main, [*itertools.chain(*self._carried)], runs)
         with contextlib.suppress(*_NOT_A_REGION), builder.body():
-            iteration = self._iteration(builder.number, builder.states)
-            if are_alike(self._initial, iteration.updated):
-                return _Draft(builder, iteration)
+            states, number = self._given(builder.states), builder.number
+            if self._first:
+                number = compute((), lambda _: builder.number[()] + self._first)
+            return self._of_tensors(builder, states, self._iteration(number, states))
         return None
 
-    def rolled(self, draft: _Draft) -> list[Tensor]:
-        node, limit = self._node, _known(self._node, self._limit) if self._limit else None
-        stops_early = not _known(node, draft.iteration.goes_on)
-        if any(map(node.wants_output, self._stacked)):  # whose shapes hold the trip count
-            if self._limit and not stops_early:
-                runs = not node.optional(1) or _asked(node, node.input(1))
-                return self._counted(draft, _asked(node, node.input(0)) if runs else 0)
+    def _given(self, states: list[Tensor]) -> list[Tensor]:
+        """What the body takes, from the tensors that the loop carries."""
+        rest = iter(states)
+        groups = [[next(rest) for _ in each] for each in self._carried]
+        return [
+            self._appenders[position].in_the_body(own) if position in self._appenders else own[0]
+            for position, own in enumerate(groups)
+        ]
+
+    def _of_tensors(self, builder: LoopBuilder, given: list[Tensor], made: _Iteration) -> _Draft:
+        updated, rows, appends = list[Tensor](), list(made.rows), []
+        for position, (old, new) in enumerate(zip(given, made.updated, strict=True)):
+            if appender := self._appenders.get(position):
+                states, added = appender.appended(old, new)
+            else:
+                states, added = [like_if_equal(self._node.main, new, old.shape)], []
+            updated += states
+            rows += [(each, Walk()) for each in added]
+            appends.append(bool(added))
+        return _Draft(builder, _Iteration(made.goes_on, updated, rows), appends)
+
+    def _results(self, draft: _Draft, tensors: list[Tensor]) -> list[Tensor]:
+        rest = iter(tensors)
+        groups = [[next(rest) for _ in each] for each in self._carried]
+        stacks = list(itertools.islice(rest, len(self._stacked)))
+        finals = [
+            self._appenders[position].result(list(itertools.islice(rest, appends)))
+            if position in self._appenders
+            else own[0]
+            for position, (own, appends) in enumerate(zip(groups, draft.appends, strict=True))
+        ]
+        return finals + stacks
+
+    def _can_append(self) -> bool:
+        """Where the body may stop the loop, only a run can count the items.
+
+        Unrolling takes that case on a GPU, and keeps a model static if constants decide.
+        """
+        main = self._node.main
+        if main.as_in_0_1_0 or self._is_certain:
+            return not main.as_in_0_1_0
+        if main.sizes.names or not main.takes_open_extents:
+            return main.takes_open_extents
+        with contextlib.suppress(*_NOT_A_REGION), LoopBuilder(main, []).body():
+            first = self._iteration(iteration_number(0), self._initial)
+            return _known(self._node, first.goes_on) is None
+        return True
+
+    def _run(self, draft: _Draft) -> list[Tensor] | None:
+        """The last states, and the stacks if any is needed."""
+        node, limit = self._node, self._most
+        is_counted = bool(self._limit) and self._is_certain
+        if any(draft.appends) or any(map(node.wants_output, self._stacked)):
+            if is_counted:
+                return self._counted(draft, self._count())
             with node.main.checks_into([]):  # the loop that follows makes the same checks
-                trips, _ = self._conditional(draft, limit)
-            count, again = _asked(node, trips), self.draft()
-            return self._counted(again, count) if again else self.unrolled()
-        if limit is None or stops_early:
-            return self._conditional(draft, limit)[1]
-        if _known(node, self.starts):
-            return self._counted(draft, limit)
+                trips, _ = self._conditional(draft)
+            count, again = node.measure(trips), self._draft()
+            return self._counted(again, count) if again else None
+        if limit is None or not is_counted:
+            return self._conditional(draft)[1]
+        count = node.known.most(0, limit)
+        if _known(node, self._starts):
+            return self._counted(draft, count)
+        initial = [*itertools.chain(*self._carried)]
 
         def states() -> list[Tensor]:
-            return self._counted(draft, limit)[: len(self._initial)]
+            return self._counted(draft, count)[: len(initial)]
 
-        return choose(node.main, self.starts, states, lambda: self._initial) or []
+        return choose(node.main, self._starts, states, lambda: initial) or []
 
-    def unrolled(self) -> list[Tensor]:
+    def _count(self) -> Extent:
+        node, limit = self._node, self._limit
+        assert limit
+        if not node.main.takes_open_extents:
+            runs = not node.optional(1) or _asked(node, node.input(1))
+            return max(0, _asked(node, node.input(0))) if runs else 0
+        if self._most is not None and _truth(node, self._starts) is True:
+            return node.known.most(0, self._most)
+        trips = node.map(lambda runs, n: select(runs, at_least(n, 0), 0), self._starts, limit)
+        return node.measure(trips)
+
+    def _counted(self, draft: _Draft, count: Extent) -> list[Tensor]:
+        finals, stacks = draft.builder.repeat(count, draft.iteration.updated, draft.iteration.rows)
+        return finals + stacks
+
+    def _conditional(self, draft: _Draft) -> tuple[Tensor, list[Tensor]]:
+        """The number of iterations that ran, and the last states."""
+        node, builder, goes_on = self._node, draft.builder, draft.iteration.goes_on
+        starts, limit = self._starts, self._limit
+        if limit:
+            with builder.body():
+                done = builder.next_number
+                goes_on = node.map(lambda flag, n, most: flag & (n < most), goes_on, done, limit)
+            starts = node.map(lambda flag, most: flag & (most > 0), starts, limit)
+        most = None if self._most is None or is_open(self._most) else self._most
+        return builder.repeat_while(starts, goes_on, draft.iteration.updated, most)
+
+    def _peeled(self, draft: _Draft) -> list[Tensor] | None:
+        """A state that broadcasts takes its lasting shape in the first iteration."""
+        node = self._node
+        is_fixed = self._most is not None and not is_open(self._most) and self._is_certain
+        if self._first or is_fixed or not node.main.sizes.names:
+            return None
+        flag = self._starts
+        if self._limit:
+            flag = node.map(lambda runs, most: runs & (most > 0), flag, self._limit)
+
+        def skip() -> list[Tensor]:
+            rows = [row for row, _ in draft.iteration.rows[: len(self._stacked)]]
+            return self._initial + [empty((0, *row.shape), row.dtype) for row in rows]
+
+        with contextlib.suppress(*_NOT_A_REGION):
+            return _either(node, flag, [self._from_the_second, skip])
+        return None
+
+    def _from_the_second(self) -> list[Tensor]:
+        node, count = self._node, len(self._initial)
+        with node.main.in_iteration(number := iteration_number(0)):
+            first = self._iteration(number, self._initial)
+        limit = self._limit and node.map(lambda most: most - 1, self._limit)
+        rest = _Loop(node, limit, first.goes_on, first.updated, first=1)
+        rest._most = None if self._most is None else self._most - 1
+        if (results := rest._rolled()) is None:
+            raise RegionValueError(f"{node.label}: its shapes change in each iteration.")
+        stacks = [reshape(row, (1, *row.shape)) for row, _ in first.rows]
+        for position, later in enumerate(results[count:]):
+            own = stacks[position]
+            node.require_equal(own.shape[1:], later.shape[1:], "a scan output changes in shape")
+            stacks[position] = Concat((own, later), 0).build()
+        return results[:count] + stacks
+
+    # One iteration after another
+
+    def _unrolled(self) -> list[Tensor]:
         node, states, history = self._node, self._initial, list[Rows]()
-        limit = _asked(node, node.input(0)) if self._limit else None
-        goes_on, trips = node.optional(1) or self.starts, unrolled_trips(node)
+        limit = self._most
+        if self._limit and limit is None:
+            limit = _asked(node, node.input(0))
+        goes_on = node.optional(1) or self._starts
         while limit is None or len(history) < limit:
             flag, states = value_and_results(node.main.folder, goes_on, states, node.label)
             if not flag.item():
                 break
-            with node.main.in_iteration(number := iteration_number(next(trips))):
+            left = MOST_NODES if limit is None else int(limit) - len(history)
+            with unrolled_trip(node, len(history), left if self._is_certain else 1) as number:
                 iteration = self._iteration(number, states)
             goes_on, states = iteration.goes_on, iteration.updated
             history.append(iteration.rows)
@@ -127,22 +357,6 @@ class _Loop:
         goes_on = _scalar(self._node, flag, BOOL, "the body's condition")
         return _Iteration(goes_on, results[: len(states)], rows)
 
-    def _counted(self, draft: _Draft, count: int) -> list[Tensor]:
-        iteration = draft.iteration
-        finals, stacks = draft.builder.repeat(max(count, 0), iteration.updated, iteration.rows)
-        return finals + stacks
-
-    def _conditional(self, draft: _Draft, known_limit: int | None) -> tuple[Tensor, list[Tensor]]:
-        """The number of iterations that ran, and the last states."""
-        node, builder, goes_on = self._node, draft.builder, draft.iteration.goes_on
-        starts, limit = self.starts, self._limit
-        if limit:
-            with builder.body():
-                done = builder.next_number
-                goes_on = node.map(lambda flag, n, most: flag & (n < most), goes_on, done, limit)
-            starts = node.map(lambda flag, most: flag & (most > 0), starts, limit)
-        return builder.repeat_while(starts, goes_on, draft.iteration.updated, known_limit)
-
     def _no_rows(self, position: int) -> Tensor:
         """No iteration has shown a row's shape, so it is taken from the body's declaration."""
         declared: onnx.TypeProto.Tensor = self._graph.output[1 + position].type.tensor_type
@@ -150,19 +364,43 @@ class _Loop:
         return empty([0, *(max(each.dim_value, 0) for each in declared.shape.dim)], dtype)
 
 
+def _passes_its_condition_on(body: onnx.GraphProto) -> bool:
+    names = {value.name for value in body.input[1:2]}
+    for each in body.node:
+        if each.op_type == "Identity" and not each.domain and names.intersection(each.input):
+            names.update(each.output)
+    return body.output[0].name in names
+
+
 def _true() -> Tensor:
     return filled((), Const(True, BOOL))
 
 
 def _scalar(node: Node, tensor: Tensor, dtype: DType, what: str) -> Tensor:
-    if tensor.size != 1 or tensor.dtype != dtype:
-        node.invalid(f"{what} must be one {dtype}, not {tensor.dtype}{list(tensor.shape)}")
+    problem = f"{what} must be one {dtype}, not {tensor.dtype}{list(tensor.shape)}"
+    node.require(equal(tensor.size, 1) & (tensor.dtype == dtype), problem)
     return reshape(tensor, ())
 
 
 def _known(node: Node, scalar: Tensor) -> int | None:
     array = node.main.folder.fold(scalar)
     return None if array is None else int(array.item())
+
+
+def _formula(node: Node, scalar: Tensor) -> Extent | None:
+    """None if it depends on data."""
+    if (known := _known(node, scalar)) is not None or not node.main.sizes.names:
+        return known
+    (value,) = node.formulas(scalar)
+    return None if isinstance(value, Unknown) else as_extent(value)
+
+
+def _truth(node: Node, flag: Tensor) -> Truth | None:
+    if (value := _formula(node, flag)) is None:
+        return None
+    if node.known.proves(holds := value > 0):
+        return True
+    return False if node.known.proves(negated(holds)) else holds
 
 
 def _asked(node: Node, scalar: Tensor) -> int:

@@ -1,27 +1,37 @@
 """Operators that follow the order along an axis: TopK, CumSum and CumProd."""
 
 from stepwell.dialects.algorithms.prefix import running_total
-from stepwell.dialects.algorithms.sorting import LONGEST_ROW, sorted_positions
+from stepwell.dialects.algorithms.sorting import sorted_positions
+from stepwell.dialects.extents import Extent, equal
 from stepwell.dialects.ir.tensor import Tensor
 from stepwell.dialects.linalg import compute, transpose
 from stepwell.dialects.onnx.conversion.node import Node, converts
+from stepwell.dialects.onnx.operators.common.compaction import require_sortable
 from stepwell.dialects.onnx.operators.movement import Span, take
 
 
 @converts("TopK")
 def top_k(node: Node) -> list[Tensor]:
-    source, count = node.input(0, least_rank=1), node.scalar(1, node.attribute("k"))
+    source, count = node.input(0, least_rank=1), _wanted(node)
     axis = node.axis(node.attribute("axis", -1), source.rank)
-    if not 0 <= count <= source.shape[axis]:
-        node.invalid(f"k is {count}, but axis {axis} has {source.shape[axis]} elements")
-    if source.shape[axis] > LONGEST_ROW:
-        node.unsupported(f"an axis of more than {LONGEST_ROW} elements", "Sort it in parts")
+    length = source.shape[axis]
+    node.require(
+        (count >= 0) & (count <= length), f"k is {count}, but axis {axis} has {length} elements"
+    )
+    require_sortable(node, length)
     swap = list(range(source.rank))
     swap[axis], swap[-1] = swap[-1], swap[axis]
     found = sorted_positions(transpose(source, swap), count, bool(node.attribute("largest", 1)))
     positions = transpose(found, swap)
     values = compute(positions.shape, lambda at: source[*at[:axis], positions[at], *at[axis + 1 :]])
     return [values, positions]
+
+
+def _wanted(node: Node) -> Extent:
+    if (given := node.optional(1)) is None:
+        return int(node.attribute("k"))
+    node.require(equal(given.size, 1), f"k must have one element, not shape {list(given.shape)}")
+    return (node.extents("k", 1) or [])[0]
 
 
 @converts("CumSum", "CumProd")

@@ -7,12 +7,13 @@ from typing import TypeAlias
 import onnx
 
 from stepwell.dialects.builtin import Shape
+from stepwell.dialects.extents import equal, is_open
 from stepwell.dialects.ir.tensor import Slice, Tensor, filled, reshape
 from stepwell.dialects.linalg import compute, reduce
 from stepwell.dialects.onnx.conversion.node import Node, converts
-from stepwell.dialects.onnx.iteration import Rows, checked_lengths, scan
+from stepwell.dialects.onnx.iteration import checked_lengths, scan
 from stepwell.dialects.onnx.operators.common.delegation import convert_as
-from stepwell.dialects.onnx.regions import Walk
+from stepwell.dialects.onnx.regions import Rows, Walk
 from stepwell.dialects.scalar import Const, Expr, Index, apply, at_least, at_most, select
 
 Activation: TypeAlias = Callable[[Tensor], Tensor]
@@ -129,8 +130,10 @@ class _Layer:
         self._axis: int = layout
         self._source = node.input(_X, least_rank=3)
         self._steps, self._batch = self._source.shape[layout], self._source.shape[1 - layout]
+        if self._source.rank == 3 and is_open(self._source.shape[2]):
+            self._source = self._with_depth_of_weights(node)
         self._hidden = node.attribute("hidden_size", node.input(_R, least_rank=3).shape[-1])
-        self._require_shapes()
+        self._node = self._with_required_shapes()
         given = node.optional(_LENGTHS)
         self._lengths = given and checked_lengths(node, given, self._batch, self._steps)
 
@@ -146,7 +149,15 @@ class _Layer:
         last = [Walk(self._axis).stack(column) for column in zip(*finals, strict=True)]
         return [Walk(self._axis + 1).stack(outputs) if outputs else last[0], *last]
 
-    def _require_shapes(self) -> None:
+    def _with_depth_of_weights(self, node: Node) -> Tensor:
+        """So that the weights stay constants, which are packed once."""
+        *outer, own = self._source.shape
+        depth = node.input(_W, least_rank=3).shape[-1]
+        node.require(equal(own, depth), f"input 0 has {own} features, but the weights take {depth}")
+        return reshape(self._source, (*outer, depth))
+
+    def _with_required_shapes(self) -> Node:
+        """Equal extents then have one formula, so that none seems to broadcast."""
         directions, hidden, width = len(self._backwards), self._hidden, self._gates * self._hidden
         state = Walk(self._axis).with_axis((self._batch, hidden), directions)
         wanted: dict[int, Shape] = {
@@ -157,11 +168,13 @@ class _Layer:
             **dict.fromkeys(self._initial, state),
             _PEEPHOLES: (directions, 3 * hidden),
         }
+        operands = list(self._node.operands)
         for position, shape in wanted.items():
-            if (given := self._node.optional(position)) and given.shape != shape:
-                self._node.invalid(
-                    f"input {position} has shape {list(given.shape)}, but must have {list(shape)}"
-                )
+            if given := self._node.optional(position):
+                own = f"input {position} has shape {list(given.shape)}"
+                self._node.require_equal(given.shape, shape, f"{own}, but must have {list(shape)}")
+                operands[position] = reshape(given, shape)
+        return replace(self._node, operands=operands)
 
     def _run_direction(self, layer: _Direction, cell: Cell) -> tuple[list[Tensor], list[Tensor]]:
         node, walk = self._node, Walk(self._axis, self._backwards[layer.number])

@@ -7,8 +7,8 @@ from stepwell.dialects.ir.tensor import Tensor, filled
 from stepwell.dialects.linalg import Point, compute
 from stepwell.dialects.onnx.conversion.graph import inline
 from stepwell.dialects.onnx.conversion.node import Node, converts
-from stepwell.dialects.onnx.iteration import Rows, checked_lengths, scan
-from stepwell.dialects.onnx.regions import Walk, choose
+from stepwell.dialects.onnx.iteration import checked_lengths, scan
+from stepwell.dialects.onnx.regions import Rows, Walk, choose, like_if_equal
 from stepwell.dialects.scalar import Const, Expr, Index, at_least
 
 
@@ -63,6 +63,8 @@ def _batched(
         node.invalid("its states need a batch axis, and its sequences a time axis too")
     walks = [Walk(0, bool(each)) for each in _one_each(node, "directions", sequences)]
     given, (batch, steps) = node.optional(0), sequences[0].shape[:2]
+    for other in sequences[1:]:
+        node.require_equal(other.shape[1:2], [steps], "its sequences must have one length")
     lengths = [checked_lengths(node, given, batch, steps)] if given else []
 
     def one_of_the_batch(_: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], Rows]:
@@ -94,6 +96,8 @@ def _scan_prefix(
 
         def run() -> Sequence[Tensor]:
             made.extend(inline(node, node.attribute("body"), states + rows))
+            for number, state in enumerate(states):
+                made[number] = like_if_equal(node.main, made[number], state.shape)
             return made
 
         def skip() -> Sequence[Tensor]:

@@ -2,16 +2,22 @@
 
 import math
 
-from stepwell.dialects.algorithms.sorting import sorted_positions
+from stepwell.dialects.algorithms.sorting import LONGEST_ROW, sorted_positions
 from stepwell.dialects.builtin import BOOL, INT64
-from stepwell.dialects.extents import is_open
+from stepwell.dialects.extents import Extent, is_open, upper_bound
 from stepwell.dialects.ir.affine import ceil_div
 from stepwell.dialects.ir.casts import cast
 from stepwell.dialects.ir.subscripts import last_where
 from stepwell.dialects.ir.tensor import Slice, Tensor, empty, filled, reshape
 from stepwell.dialects.linalg import Point, compute, transpose
 from stepwell.dialects.onnx.conversion.node import Node, converts
-from stepwell.dialects.onnx.operators.common.compaction import compact, coordinates
+from stepwell.dialects.onnx.iteration import scan
+from stepwell.dialects.onnx.operators.common.compaction import (
+    compact,
+    coordinates,
+    require_sortable,
+)
+from stepwell.dialects.onnx.regions import Rows, Walk
 from stepwell.dialects.scalar import Const, Expr, Index, at_most, compare
 
 
@@ -30,7 +36,7 @@ def compress(node: Node) -> Tensor:
     (source, axis), condition = _along_axis_or_flat(node), node.input(1)
     if condition.rank != 1:
         node.invalid(f"the condition must have one dimension, not shape {list(condition.shape)}")
-    length = min(condition.size, source.shape[axis])
+    length = node.known.least(condition.size, source.shape[axis])
     chosen, _ = compact(node, Slice(condition, (0,), (length,), (1,)).build())
     return _take(source, axis, chosen.positions())
 
@@ -40,9 +46,10 @@ def unique(node: Node) -> list[Tensor]:
     """A slice's rank is the place of its first occurrence once the slices are sorted."""
     source, axis = _along_axis_or_flat(node)
     length, is_sorted = source.shape[axis], node.attribute("sorted", 1)
-    if not length:
+    if length == 0:
         return [source, *[empty((0,), INT64)] * 3]
-    order, rank = _sorted_slices(source, axis)
+    require_sortable(node, length)
+    order, rank = _sorted_slices(node, source, axis)
 
     def is_first(at: Point) -> Expr:
         return compare("eq", rank[order[at]] if is_sorted else order[rank[at]], Index(at[0]))
@@ -56,13 +63,15 @@ def unique(node: Node) -> list[Tensor]:
 
     def occurrences(at: Point) -> Expr:
         own = rank[firsts[at]]
-        return last_where(lambda n: rank[order[n]] <= own, own, length - 1, length - 1) - own + 1
+        return (
+            last_where(lambda n: rank[order[n]] <= own, own, length - 1, _reach(length)) - own + 1
+        )
 
     values = _take(source, axis, firsts)
     return [values, firsts, compute([length], inverse), compute(kept.shape, occurrences)]
 
 
-def _sorted_slices(source: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+def _sorted_slices(node: Node, source: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """The lexicographic order of the slices along `axis`, and how many precede each one.
 
     Each element of a slice is ranked by itself. Then pairs of ranks are ranked, until one is left.
@@ -70,10 +79,29 @@ def _sorted_slices(source: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     length, others = source.shape[axis], [n for n in range(source.rank) if n != axis]
     width = math.prod(source.shape[n] for n in others)
     keys = reshape(transpose(source, [*others, axis]), (width, length))
-    order, ranks = _ranked(keys if width else filled((1, length), Const(0, INT64)))
+    if is_open(width):
+        keys = _ranks_in_turn(node, keys)
+    order, ranks = _ranked(keys if width != 0 else filled((1, length), Const(0, INT64)))
     while ranks.shape[0] > 1:
         order, ranks = _ranked(_paired(ranks))
     return reshape(order, [length]), reshape(ranks, [length])
+
+
+def _ranks_in_turn(node: Node, keys: Tensor) -> Tensor:
+    """One row that orders as all do. Each row in turn breaks the ties of those before it."""
+    length = keys.shape[1]
+
+    def step(states: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], Rows]:
+        both = compute((1, length), lambda at: states[0][at] * length + rows[0][at[1]])
+        return [_ranked(both)[1]], []
+
+    ties = filled((1, length), Const(0, INT64))
+    (ranks,), _ = scan(node, [ties], [(_ranked(keys)[1], Walk())], step)
+    return ranks
+
+
+def _reach(length: Extent) -> int:
+    return int(min(upper_bound(length), LONGEST_ROW)) - 1
 
 
 def _ranked(keys: Tensor) -> tuple[Tensor, Tensor]:
@@ -85,7 +113,7 @@ def _ranked(keys: Tensor) -> tuple[Tensor, Tensor]:
         def follows_lesser(place: Expr) -> Expr:
             return _is_less(ascending[at[0], place - 1], keys[at])
 
-        return last_where(follows_lesser, Const(0, INT64), last, last)
+        return last_where(follows_lesser, Const(0, INT64), last, _reach(keys.shape[1]))
 
     return order, compute(keys.shape, rank)
 

@@ -4,15 +4,20 @@ import math
 from dataclasses import dataclass
 
 from stepwell.dialects.algorithms.sorting import sorted_positions
-from stepwell.dialects.builtin import BOOL, INT32, INT64
+from stepwell.dialects.builtin import INT32, INT64
+from stepwell.dialects.extents import equal, is_open, provably
 from stepwell.dialects.ir.casts import cast
-from stepwell.dialects.ir.tensor import Subscript, Tensor, empty, filled
+from stepwell.dialects.ir.tensor import Subscript, Tensor, empty, filled, reshape
 from stepwell.dialects.linalg import Point, compute, reduce, transpose
 from stepwell.dialects.onnx.conversion.cuts import value_of
 from stepwell.dialects.onnx.conversion.node import Node, converts
-from stepwell.dialects.onnx.operators.common.compaction import compact, coordinates
+from stepwell.dialects.onnx.operators.common.compaction import (
+    compact,
+    coordinates,
+    require_sortable,
+)
 from stepwell.dialects.onnx.regions import LoopBuilder
-from stepwell.dialects.scalar import Const, Expr, Index, at_least, at_most, compare, select
+from stepwell.dialects.scalar import Const, Expr, Index, at_least, at_most, compare, number, select
 
 _DROPPED, _UNDECIDED, _KEPT = range(3)
 _FEWEST_CANDIDATES = 64
@@ -21,13 +26,14 @@ _FEWEST_CANDIDATES = 64
 @converts("NonMaxSuppression")
 def non_max_suppression(node: Node) -> Tensor:
     boxes, scores = node.input(0), node.input(1)
-    if scores.rank != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
-        node.invalid(f"boxes {list(boxes.shape)} do not suit scores {list(scores.shape)}")
-    most_kept = min(node.scalar(2, default=0), scores.shape[2])
-    if most_kept <= 0 or not scores.size:
+    problem = f"boxes {list(boxes.shape)} do not suit scores {list(scores.shape)}"
+    node.require(scores.rank == 3, problem)
+    node.require_equal(boxes.shape, (scores.shape[0], scores.shape[2], 4), problem)
+    require_sortable(node, scores.shape[2])
+    most_kept = _most_kept(node)
+    if scores.is_empty or (isinstance(most_kept, Const) and most_kept.value <= 0):
         return empty((0, 3), INT64)
     order, states = _candidates(node, scores)
-    most_kept = min(most_kept, order.shape[2])
     states = _suppressed(node, _Boxes.of(node, boxes, order), states, most_kept)
     chosen, (order,) = compact(node, node.map(lambda s: compare("eq", s, _KEPT), states), [order])
     places = coordinates(chosen.positions(), order.shape)
@@ -37,6 +43,14 @@ def non_max_suppression(node: Node) -> Tensor:
         return select(Index(at[0]) < 2, places[at], box)
 
     return transpose(compute(places.shape, triple), [1, 0])
+
+
+def _most_kept(node: Node) -> Expr:
+    """Of each class. A GPU needs it as a number, to bound the loop."""
+    if not node.main.takes_open_extents:
+        return Const(node.scalar(2, default=0), INT64)
+    given = _threshold(node, 2)
+    return Const(0, INT64) if given is None else given
 
 
 def _candidates(node: Node, scores: Tensor) -> tuple[Tensor, Tensor]:
@@ -57,13 +71,15 @@ def _candidates(node: Node, scores: Tensor) -> tuple[Tensor, Tensor]:
 def _most_passing(node: Node, passing: Tensor) -> int:
     """A bound on the boxes of a class that pass the threshold.
 
-    Few of a detector's thousands do, so the bound is worth a cut. It rises by factors of four, so
-    that it seldom calls for new code.
+    Few of a detector's thousands do. Where a bound calls for new code, it rises fourfold.
     """
     *classes, count = passing.shape
-    if count <= 4 * _FEWEST_CANDIDATES:
+    if provably(count <= 4 * _FEWEST_CANDIDATES):
         return count
     each = reduce("add", classes, [count], lambda at, n: cast(passing[*at, *n] > -math.inf, INT32))
+    if node.main.takes_open_extents:
+        most = reduce("max", (), classes, lambda _, at: each[at])
+        return node.measure(compute((), lambda _: at_least(most[()], 0)))
 
     def bound(_: Point, at: Point) -> Expr:
         rounded: Expr = Const(size := _FEWEST_CANDIDATES, INT32)
@@ -77,9 +93,9 @@ def _most_passing(node: Node, passing: Tensor) -> int:
 def _threshold(node: Node, position: int) -> Expr | None:
     if (tensor := node.optional(position)) is None:
         return None
-    if tensor.size != 1:
-        node.invalid(f"input {position} must have one element, not shape {list(tensor.shape)}")
-    return node.element(tensor)
+    problem = f"input {position} must have one element, not shape {list(tensor.shape)}"
+    node.require(equal(tensor.size, 1), problem)
+    return node.element(reshape(tensor, ()) if is_open(tensor.size) else tensor)
 
 
 @dataclass(frozen=True)
@@ -129,17 +145,24 @@ def _overlap(first: list[tuple[Expr, Expr]], second: list[tuple[Expr, Expr]]) ->
     return intersection / (areas[0] + areas[1] - intersection)
 
 
-def _suppressed(node: Node, boxes: _Boxes, states: Tensor, most_kept: int) -> Tensor:
+def _suppressed(node: Node, boxes: _Boxes, states: Tensor, most_kept: Expr) -> Tensor:
     """Each trip keeps the best undecided box of each class, and drops those that overlap it."""
     limit = _threshold(node, 3)
     if limit is not None:
         node.check(node.input(3), lambda x: (x >= 0) & (x <= 1), "iou_threshold is outside [0, 1]")
-    loop = LoopBuilder(node.main, [states])
+    count = states.shape[2]
+    loop = LoopBuilder(node.main, [states], count > 0)
     with loop.body():
         updated = _after_one_trip(boxes, loop.states[0], 0 if limit is None else limit)
-        is_open = reduce("max", (), updated.shape, lambda _, at: _is_undecided(updated[at]))
-        goes_on = compute((), lambda _: is_open[()] & (loop.number[()] + 1 < most_kept))
-    _, (final,) = loop.repeat_while(filled((), Const(True, BOOL)), goes_on, [updated], most_kept)
+        is_left = reduce("max", (), updated.shape, lambda _, at: _is_undecided(updated[at]))
+        goes_on = compute((), lambda _: is_left[()] & (loop.number[()] + 1 < most_kept))
+    starts = compute((), lambda _: (most_kept > 0) & (number(states.size, INT64) > 0))
+    trips = (
+        min(int(most_kept.value), count)
+        if isinstance(most_kept, Const) and not is_open(count)
+        else None
+    )
+    _, (final,) = loop.repeat_while(starts, goes_on, [updated], trips)
     return final
 
 

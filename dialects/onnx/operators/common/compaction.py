@@ -7,7 +7,7 @@ from stepwell.dialects.algorithms.prefix import running_total
 from stepwell.dialects.algorithms.scatter import Scatter
 from stepwell.dialects.algorithms.sorting import LONGEST_ROW
 from stepwell.dialects.builtin import INT32, INT64, Shape
-from stepwell.dialects.extents import hint, is_open, provably
+from stepwell.dialects.extents import Extent, hint, is_open, provably
 from stepwell.dialects.ir.casts import cast
 from stepwell.dialects.ir.layout import row_major_strides
 from stepwell.dialects.ir.subscripts import last_where
@@ -78,6 +78,12 @@ def compact(
         known = int(value)
     ones = compute(flags.shape, lambda at: cast(flags[at], INT32))
     return Compaction(flags, known, running_total("add", ones, 0, exclusive=True)), kept
+
+
+def require_sortable(node: Node, length: Extent) -> None:
+    if provably(length > LONGEST_ROW):
+        node.unsupported(f"an axis of more than {LONGEST_ROW} elements", "Sort it in parts")
+    node.require(length <= LONGEST_ROW, f"it sorts over {LONGEST_ROW:,} elements")
 
 
 def coordinates(positions: Tensor, shape: Shape) -> Tensor:

@@ -1,0 +1,179 @@
+import numpy as np
+import pytest
+
+import stepwell
+from support.control_flow import branches, loop, number
+from support.models import constant, graph
+from support.open_sizes import at_sizes, check_sizes, one_program
+
+SIZES = [{"t": t, "n": n} for t, n in [(5, 3), (1, 1), (2, 17)]]
+LENGTH = f"{number('zero', 0)}  extents = Shape (x)  t = Gather (extents, zero)"
+APPEND = "new = SequenceInsert (old, item)"
+
+
+def over_a_list(nodes, **options):
+    return loop("seq(float[]) old", "seq(float[]) new", nodes, **options)
+
+
+@pytest.mark.parametrize(
+    ("layer", "gates", "level", "options"),
+    [
+        ("LSTM", 4, 3, 'direction = "bidirectional"'),
+        ("GRU", 3, 2, "linear_before_reset = 1"),
+        ("RNN", 1, 0, 'direction = "reverse"'),
+    ],
+)
+def test_recurrent_layers(layer, gates, level, options):
+    sides, width = 1 + ("bidi" in options), 5 * gates
+    weights = f"float[{sides},{width},4] w_x, float[{sides},{width},5] w_h"
+    case = graph(
+        f"float[t,n,4] x, {weights}, float[{sides},{2 * width}] w_b, float[{sides},m,5] h",
+        f"y, last = {layer} <hidden_size = 5, {options}> (x, w_x, w_h, w_b, , h)",
+        "y, last",
+    )
+    model = check_sizes(case, [each | {"m": each["n"]} for each in SIZES], level)
+    for t, n in (0, 2), (3, 0):
+        assert model.run(at_sizes(case, t=t, n=n, m=n).feeds)["y"].shape == (t, sides, n, 5)
+    with pytest.raises(stepwell.InputError, match="input 5 has shape"):
+        model.run(at_sizes(case, t=2, n=3, m=1).feeds)
+
+
+def test_a_scan_whose_state_and_sequences_have_other_names():
+    step = "b (s, a, c) => (r, o) { p = Mul (a, c)  r = Add (p, s)  o = Neg (r) }"
+    scan = f"Scan <num_scan_inputs = 2, scan_input_directions = [0, 1], body = {step}>"
+    case = graph("float[m] h, float[t,n] x, float[u,n] z", f"y, all = {scan} (h, x, z)", "y, all")
+    model = check_sizes(case, [each | {"m": each["n"], "u": each["t"]} for each in SIZES])
+    with pytest.raises(stepwell.InputError, match="must have one length"):
+        model.run(at_sizes(case, t=2, u=3, n=3, m=3).feeds)
+
+
+@pytest.mark.parametrize("level", [0, 3])
+def test_trip_counts_from_shapes_inputs_and_conditions(level):
+    states = "float[] v", "float[] w, float[] row"
+    summing = loop(*states, "e = Gather (x, i)  w = Add (v, e)  row = Neg (w)")
+    doubling = loop(*states, "w = Add (v, v)  row = Neg (v)")
+    stops = f"w = Add (v, v)  row = Neg (v)  {number('top', 3)}  more = Less (i, top)"
+    nodes = f"""{LENGTH}  {number("endless", 2**63 - 1)}
+        a, b = {summing} (t, , h)  d, e2 = {doubling} (m, c, h)
+        f, g = {loop(*states, stops, stops=True)} (endless, c, h)"""
+    case = graph("float[t,n] x, float[n] h, int64 m, bool c", nodes, "a, b, d, e2, f, g")
+    model = check_sizes(case, [each | {"m": each["n"], "c": True} for each in SIZES], level)
+    outputs = model.run((empty := at_sizes(case, t=0, n=2, m=4, c=False)).feeds)
+    assert [each.shape for each in outputs.values()] == [(2,), (0, 2)] * 3
+    np.testing.assert_array_equal(outputs["a"], empty.feeds["h"])
+
+
+def test_what_a_body_requires_counts_only_if_it_runs():
+    nodes = f"{number('far', 4)}  e = Gather (z, far)  w = Add (v, e)"
+    reading = loop("float[] v", "float[] w", nodes)
+    nodes = f"{LENGTH}  a = {reading} (t, , h)  y = {reading} (m, , a)"
+    case = graph("float[t] x, float[n] z, float h, int64 m", nodes)
+    model = check_sizes(case, [{"t": 0, "n": 0, "m": 0}, {"t": 2, "n": 5, "m": 3}])
+    for t, m in (1, 0), (0, 1):
+        with pytest.raises(stepwell.InputError, match=r"\(Gather\): an index is outside"):
+            model.run(at_sizes(case, t=t, n=4, m=m).feeds)
+
+
+def test_a_state_that_broadcasts_in_the_first_iteration():
+    summing = loop(
+        "float[] v", "float[] w, float[] row", "e = Gather (x, i) w = Add (v, e) row = Neg (w)"
+    )
+    case = graph("float[t,n] x, float[1] h", f"{LENGTH}  y, z = {summing} (t, , h)", "y, z")
+    assert check_sizes(case, SIZES).run(at_sizes(case, t=0, n=3).feeds)["y"].shape == (1,)
+
+
+def test_a_body_takes_sizes_from_an_input():
+    best = loop("", "float[] top", "e = Gather (x, i)  top, where = TopK (e, k)")
+    case = graph("float[t,9] x, int64[1] k", f'{LENGTH}  y = {best} (t, "")')
+    check_sizes(case, [{"t": 3, "k": 2}, {"t": 1, "k": 9}])
+
+
+@pytest.mark.parametrize("level", [0, 3])
+def test_lists_as_pytorch_exports_them(level):
+    body = f"""e = SequenceAt (rows, i)  before = SequenceAt (old, back)
+        item = Add (e, before)  {APPEND}"""
+    nodes = f"""{number("back", -1)}  {number("three", 3)}  {number("one", 1)}
+        rows = SplitToSequence <keepdims = 0> (x)  t = SequenceLength (rows)
+        first = SequenceConstruct (h)  sums = {over_a_list(body)} (t, , first)
+        y = ConcatFromSequence <axis = 1, new_axis = 1> (sums)  count = SequenceLength (sums)
+        second = SequenceAt (sums, one)  picked = SequenceAt (sums, at)
+        fewer = SequenceErase (sums)  more = SequenceInsert (fewer, second, at)
+        mapped = SequenceMap (more, h)
+            <body = g (float[] a, float[] c) => (float[] r) {{ r = Mul (a, c) }}>
+        z = ConcatFromSequence <axis = 0> (mapped)
+        blocks = SplitToSequence <axis = 1> (x, three)  last = SequenceAt (blocks, back)
+        again = ConcatFromSequence <axis = 1> (blocks)"""
+    outputs = "y, count, second, picked, z, last, again"
+    case = graph("float[t,n] x, float[n] h, int64 at", nodes, outputs)
+    sizes = [each | {"at": at} for each, at in zip(SIZES, (2, -1, 0), strict=True)]
+    model = check_sizes(case, sizes, level)
+    with pytest.raises(stepwell.InputError, match="SequenceAt"):
+        model.run(at_sizes(case, t=0, n=2, at=0).feeds)
+
+
+def test_nested_loops_append_to_one_list_until_the_data_stops_them():
+    inner = loop(
+        "seq(float[]) a", "seq(float[]) b", "b = SequenceInsert (a, e)", names=("j", "on", "still")
+    )
+    body = f"""e = Gather (x, i)  {number("two", 2)}  new = {inner} (two, , old)
+        top = ReduceMax <keepdims = 0> (e)  more = Less (top, bound)"""
+    nodes = f"""{LENGTH}  none = SequenceEmpty ()
+        all = {over_a_list(body, stops=True)} (t, go_, none)
+        y = ConcatFromSequence <axis = 0> (all)"""
+    case = graph("float[t,n] x, float bound, bool go_", nodes)
+    check_sizes(case, [each | {"bound": n, "go_": True} for each in SIZES for n in (0.5, 9)])
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])
+def test_a_list_of_fixed_length_is_not_unrolled(target):
+    body = f"e = Gather (x, i)  item = Tanh (e)  {APPEND}"
+    nodes = f"""{LENGTH}  none = SequenceEmpty ()  all = {over_a_list(body)} (t, , none)
+        y = ConcatFromSequence <axis = 0, new_axis = 1> (all)"""
+    case = graph("float[1200,4] x", nodes)
+    assert stepwell.emit(case.model, "kernels", target).count("math.tanh") == 1
+
+
+def test_a_loop_past_the_limit_of_nodes_is_refused_before_it_is_unrolled():
+    growing = loop("float[] v", "float[] w", "w = Concat <axis = 0> (v, x)")
+    case = graph("float[2] x", f"{number('m', 10**6)}  y = {growing} (m, , x)")
+    with pytest.raises(stepwell.UnsupportedError, match="limit of 200,000 nodes"):
+        stepwell.compile(case.model)
+
+
+@pytest.mark.parametrize("level", [0, 3])
+def test_branches_differ_in_extents_and_requirements(level):
+    long = f"{number('far', 2)}  e = Gather (x, far)  r = Mul (x, e)"
+    either = branches(long, "r = Concat <axis = 1> (x, x)")
+    lists = branches("r = SplitToSequence (y)", "r = SequenceConstruct (x, x)", "seq(float[]) r")
+    nodes = f"""{LENGTH}  {number("two", 2)}  is_long = Greater (t, two)  y = {either} (is_long)
+        all = {lists} (c)  z = ConcatFromSequence <axis = 0> (all)"""
+    case = graph("float[t,n] x, bool c", nodes, "y, z")
+    sizes = [each | {"c": c} for each in SIZES for c in (False, True)]
+    check_sizes(case, [*sizes, {"t": 0, "n": 2, "c": False}], level)
+
+
+@pytest.mark.parametrize("level", [0, 3])
+def test_a_branch_computes_sizes(level):
+    found = """s = Relu (x)  at = NonZero (s)  places = Transpose (at)  some = GatherND (s, places)
+        large = Greater (some, bound)  r = Compress (some, large)"""
+    nodes = f"y = {branches('r = Neg (x)', found)} (c)  z = NonZero (x)"
+    case = graph("float[t] x, float bound, bool c", nodes, "y, z")
+    check_sizes(
+        case, [{"t": t, "c": c, "bound": 0.5} for t in (1, 40) for c in (True, False)], level
+    )
+
+
+def test_a_rank_that_follows_from_sizes_is_the_one_that_the_model_takes():
+    squeezed = branches(f"{constant('axes', [0])}  r = Squeeze (x, axes)", "r = Identity (x)")
+    nodes = f"""{LENGTH}  {number("one", 1)}  c = Equal (t, one)  rows = {squeezed} (c)
+        y = Gemm (rows, w_)"""
+    check_sizes(graph("float[t,n,4] x, float[4,3] w_", nodes), [{"t": 1, "n": n} for n in (1, 6)])
+
+
+def test_a_call_that_takes_another_rank_gets_another_program():
+    squeezed = branches(f"{constant('axes', [0])}  r = Squeeze (x, axes)", "r = Identity (x)")
+    case = graph(
+        "float[t,4] x", f"{LENGTH}  {number('one', 1)}  c = Equal (t, one)  y = {squeezed} (c)"
+    )
+    assert one_program(case.model).run(at_sizes(case, t=3).feeds)["y"].shape == (3, 4)
+    assert stepwell.compile(case.model).run(at_sizes(case, t=1).feeds)["y"].shape == (4,)
