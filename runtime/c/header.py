@@ -43,6 +43,7 @@ def example(interface: Interface) -> str:
         libraries=interface.libraries,
         size_flag=" [-s NAME=SIZE]..." * is_open,
         size_help=_SIZE_HELP * is_open,
+        size_hint=" (-s gives open dimensions their sizes)" * is_open,
         session=filled(f"{interface.kind}.c", **values),
         main=filled("open_main.c" if is_open else "fixed_main.c", **values),
     )

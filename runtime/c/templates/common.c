@@ -49,7 +49,7 @@ static void *read_file(const char *path, size_t size) {
   void *content = allocate(size);
   FILE *file = fopen(path, "rb");
   if (!file) fail(path, "cannot be read");
-  if (fread(content, 1, size, file) != size || fgetc(file) != EOF) fail(path, "has the wrong size");
+  if (fread(content, 1, size, file) != size || fgetc(file) != EOF) fail(path, "has the wrong size$size_hint");
   fclose(file);
   return content;
 }
