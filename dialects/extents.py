@@ -65,6 +65,7 @@ Term: TypeAlias = tuple[Monomial, int]
 
 def _arithmetic(function: Callable[[Any, Any], Any]) -> Callable[[Symbolic, Any], Any]:
     """An index or a scalar expression beside an extent does the arithmetic itself."""
+    function = functools.lru_cache(maxsize=2048)(function)  # a model has few distinct extents
 
     def method(self: Symbolic, other: Any) -> Any:
         if isinstance(other, float | np.floating):

@@ -26,7 +26,7 @@ from stepwell.dialects.views.contraction import Contraction
 from stepwell.dialects.views.quantized import Quantized
 from stepwell.passes.base import Pass
 from stepwell.passes.graph.outlining import KernelTable, is_repeatable, is_stored_constant
-from stepwell.passes.graph.rewriting import holds_bytes
+from stepwell.passes.graph.rewriting import converts_bytes
 from stepwell.passes.nests.reader import is_anchor
 
 
@@ -137,7 +137,7 @@ class _Grouping:
 
 def _dequantize_for_each_reader(function: Function) -> None:
     """Repeating so little arithmetic costs less than storing floats."""
-    for op in function.graph_operations if holds_bytes(function) else ():
+    for op in function.graph_operations if converts_bytes(function) else ():
         if op.name != "linalg.generic" or len(op.results) != 1 or len(users(op.result)) < 2:
             continue
         if quantized := Quantized.of(Tensor.of(op.result), (INT8, INT16)):

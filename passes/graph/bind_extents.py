@@ -45,7 +45,7 @@ class BindExtents(Pass):
             raise UsageError("bind-extents must come before plan-memory.")
         values = _with_definitions(main, self._values(main))
         for function in func.functions(module).values():
-            _substitute(function, values)
+            substitute(function, values)
             _rebuild(function)
         if sizes.has_open_extents(module) and not _is_still_open(main):
             del module.operation.attributes[sizes.OPEN]
@@ -77,8 +77,8 @@ def _with_definitions(main: Function, given: Values) -> Values:
     return values
 
 
-def _substitute(function: Function, values: Values) -> None:
-    """In types and attributes. Ops are then left with operands that they no longer need."""
+def substitute(function: Function, values: Values) -> None:
+    """In types and attributes. A number leaves ops with operands that they no longer need."""
     for value in nested_values(function.op):
         if isinstance(value.type, ir.RankedTensorType) and not value.type.has_static_shape:
             shape = [bound(extent, values) for extent in sizes.shape_of(value.type)]

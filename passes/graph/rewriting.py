@@ -11,6 +11,7 @@ from stepwell.dialects.builtin import (
     erase_unused,
     free_values,
     get_attribute,
+    nested_operations,
     set_attribute,
 )
 from stepwell.dialects.ir import affine, func
@@ -55,11 +56,15 @@ def reduced_loops(op: ir.Operation) -> int:
     )
 
 
-def holds_bytes(function: Function) -> bool:
+def converts_bytes(function: Function) -> bool:
     """A quick test that spares a graph with nothing quantised in it a closer look."""
-    values = [*function.arguments, *(r for op in function.graph_operations for r in op.results)]
-    types = (value.type for value in values if isinstance(value.type, ir.RankedTensorType))
-    return element_type(INT8) in (each.element_type for each in types)
+    byte, sides = element_type(INT8), []
+    for op in nested_operations(function.op):
+        if op.name in ("arith.extsi", "arith.extui"):
+            sides.append(op.operands[0].type)
+        elif op.name in ("arith.trunci", "arith.bitcast"):
+            sides.append(op.result.type)
+    return byte in sides
 
 
 def replace_result(op: ir.Operation, replacement: Tensor) -> None:

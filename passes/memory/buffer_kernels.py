@@ -4,16 +4,17 @@ An index follows for each symbol of its open extents.
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 
 from mlir import ir
 
 from stepwell.dialects.builtin import clone
-from stepwell.dialects.extents import Extent
+from stepwell.dialects.extents import Extent, symbol
 from stepwell.dialects.ir import func, memref, sizes
 from stepwell.dialects.ir.func import Function, Roles
 from stepwell.dialects.ir.tensor import Pad, Tensor, fill_op
 from stepwell.dialects.linalg import compute
+from stepwell.passes.graph.bind_extents import substitute
 from stepwell.passes.graph.outlining import KernelTable, kind_of
 from stepwell.passes.memory.plan import Instruction, Place
 
@@ -21,11 +22,15 @@ from stepwell.passes.memory.plan import Instruction, Place
 class BufferKernels:
     """Makes the kernel for each instruction, specialised to the strides of its places."""
 
-    def __init__(self, table: KernelTable, promised_alignment: int) -> None:
-        self._table, self._promised_alignment = table, promised_alignment
-        self._names: dict[Hashable, str] = {}
+    def __init__(
+        self, table: KernelTable, promised_alignment: int, defined: Container[str]
+    ) -> None:
+        """Kernels number the symbols that @main has `defined`, so that more of them are equal."""
+        self._table, self._promised_alignment, self._defined = table, promised_alignment, defined
+        self._kernels: dict[Hashable, tuple[str, list[Extent]]] = {}
 
-    def for_instruction(self, instruction: Instruction) -> str:
+    def for_instruction(self, instruction: Instruction) -> tuple[str, list[Extent]]:
+        """The kernel's name, and the symbols that it takes."""
         callee = (
             self._table.by_name[func.callee(instruction.op)]
             if instruction.op.name == "func.call"
@@ -36,18 +41,18 @@ class BufferKernels:
             *((pad.low, pad.high, pad.fill) for pad, _ in instruction.halos),
             *((place.layout, place.dtype, self._alignment(place)) for place in instruction.places),
         )
-        if key not in self._names:
+        if key not in self._kernels:
             kind = kind_of(callee.name) if callee else "copy" if instruction.writes else "halo"
-            self._names[key] = self._table.intern(self._build(instruction, callee), kind)
-        return self._names[key]
-
-    def symbols(self, name: str) -> list[Extent]:
-        return self._table.by_name[name].symbols
+            function, symbols = self._build(instruction, callee)
+            self._kernels[key] = self._table.intern(function, kind), symbols
+        return self._kernels[key]
 
     def _alignment(self, place: Place) -> int:
         return math.gcd(place.byte_offset.common_factor, self._promised_alignment)
 
-    def _build(self, instruction: Instruction, callee: Function | None) -> Function:
+    def _build(
+        self, instruction: Instruction, callee: Function | None
+    ) -> tuple[Function, list[Extent]]:
         types = [memref.flat_type(place.layout.span, place.dtype) for place in instruction.places]
         function, own = self._table.new_function(types), len(instruction.reads + instruction.writes)
         with ir.InsertionPoint(function.block), instruction.op.location:
@@ -59,11 +64,16 @@ class BufferKernels:
                 _halo(pad, place, flat)
         promises = [{memref.ALIGNED: self._alignment(place)} for place in instruction.places]
         roles: list[Roles] = [each if self._promised_alignment > 1 else {} for each in promises]
-        for each in sizes.symbols_in(function.op):
+        symbols = sizes.symbols_in(function.op)
+        defined = enumerate(each for each in symbols if each.name in self._defined)
+        numbered = {each.name: symbol(f"_size{n}", each.typical) for n, each in defined}
+        for each in symbols:
             function.add_argument(ir.IndexType.get())
-            roles.append({sizes.FORMULA: each.text})
+            roles.append({sizes.FORMULA: numbered.get(each.name, each.text)})
         function.finish(argument_roles=roles if any(roles) else None)
-        return function
+        if numbered:
+            substitute(function, numbered)
+        return function, [symbol(each.name, each.typical) for each in symbols]
 
 
 def _tensors(instruction: Instruction, flats: Sequence[ir.Value]) -> list[ir.Value]:

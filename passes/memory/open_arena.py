@@ -25,7 +25,8 @@ class _Slot:
     steps: set[int] = field(default_factory=set)
 
     def holds(self, size: Extent) -> bool:
-        return size in self.sizes or any(provably(size <= each) for each in self.sizes)
+        likely = (each for each in self.sizes if symbols_of(size) <= symbols_of(each))
+        return any(hint(size) <= hint(each) and provably(size <= each) for each in likely)
 
 
 class OpenArena:

@@ -55,7 +55,8 @@ class PlanMemory(Pass):
         FuseKernels(most_ops=1, whole_winograd=target_info(module).fuses_winograd).apply(module)
         kernels, entries = KernelTable(module), func.entry_points(module)
         blob = _Blob(entries[-1], self.alignment)
-        buffer_kernels = BufferKernels(kernels, self.promised_alignment)
+        defined = {each.name for each in map(Definition.of, entries[-1].operations) if each}
+        buffer_kernels = BufferKernels(kernels, self.promised_alignment, defined)
         for function in entries:
             planned = _EntryPoint(function, blob, self.fold_halos).build(module, buffer_kernels)
             planned.op.move_before(function.op)
@@ -195,10 +196,10 @@ class _Writer:
         return view.result
 
     def _call(self, instruction: Instruction, block: ir.Block) -> None:
-        name = self.kernels.for_instruction(instruction)
+        name, symbols = self.kernels.for_instruction(instruction)
         with ir.InsertionPoint(block), instruction.op.location:
             views = list(map(self.view, instruction.places))
-            call = func.call(name, [*views, *map(index_value, self.kernels.symbols(name))])
+            call = func.call(name, [*views, *map(index_value, symbols)])
         for attribute in func.NODES, func.DECLINED:
             if attribute in instruction.op.attributes:
                 call.attributes[attribute] = instruction.op.attributes[attribute]

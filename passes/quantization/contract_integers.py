@@ -18,8 +18,8 @@ from stepwell.dialects.views.quantized import Quantized, zero_key
 from stepwell.passes.base import Pass
 from stepwell.passes.graph.rewriting import (
     constant_values,
+    converts_bytes,
     decline,
-    holds_bytes,
     main_function,
     once_each,
     reductions,
@@ -43,7 +43,7 @@ class ContractIntegers(Pass):
 
     def apply(self, module: ir.Module) -> None:
         main = main_function(module)
-        if not holds_bytes(main):
+        if not converts_bytes(main):
             return
         activations = _Activations(main, target_info(module).integer_operands)
         for op, generic in reductions(main):

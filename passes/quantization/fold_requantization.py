@@ -30,7 +30,7 @@ from stepwell.dialects.views.quantized import Rounding, clamped
 from stepwell.passes.base import Pass
 from stepwell.passes.graph.rewriting import (
     constant_values,
-    holds_bytes,
+    converts_bytes,
     main_function,
     once_each,
     replace_result,
@@ -54,7 +54,7 @@ class FoldRequantization(Pass):
 
     def apply(self, module: ir.Module) -> None:
         main = main_function(module)
-        if not holds_bytes(main):
+        if not converts_bytes(main):
             return
         constants, rounded = constant_values(main), set[ir.Value]()
         for op in main.graph_operations:

@@ -12,7 +12,7 @@ from stepwell.dialects.linalg import Generic, Point, Reduction, compute
 from stepwell.dialects.scalar import Const, Expr, apply, loops_of, rewrite, select
 from stepwell.dialects.views.quantized import Quantized
 from stepwell.passes.base import Pass
-from stepwell.passes.graph.rewriting import holds_bytes, main_function, replace_result
+from stepwell.passes.graph.rewriting import converts_bytes, main_function, replace_result
 
 _LARGEST = Reduction.of("max", FLOAT32)
 
@@ -25,7 +25,7 @@ class MoveQuantized(Pass):
 
     def apply(self, module: ir.Module) -> None:
         main = main_function(module)
-        if not holds_bytes(main):
+        if not converts_bytes(main):
             return
         for op in main.graph_operations:
             with before(op):
