@@ -9,19 +9,22 @@ from dataclasses import replace
 import onnx
 
 from stepwell.dialects.extents import OpenExtentError
+from stepwell.dialects.ir.sizes import has_open_extents
 from stepwell.dialects.onnx.conversion.cuts import RegionValueError, RunTimeValueError
 from stepwell.dialects.onnx.loading.dimensions import Typical
 from stepwell.dialects.onnx.loading.editing import without_initializers
 from stepwell.dialects.onnx.loading.external import embed_external_data
 from stepwell.dialects.onnx.loading.models import Source, load_model
 from stepwell.dialects.onnx.loading.signature import OpenShapeError, Shapes, Signature
+from stepwell.passes.base import Pass, Upstream
+from stepwell.passes.graph.bind_extents import BindExtents
 from stepwell.pipelines.backends.registry import backend_for, backend_type
 from stepwell.pipelines.driver.compilation import opened
 from stepwell.pipelines.driver.settings import Settings
 from stepwell.pipelines.driver.stages import print_stage
 from stepwell.pipelines.dynamic.open_model import Interface, OpenModel, Variant
 from stepwell.pipelines.dynamic.specialized_model import SpecializedModel, UnfitInputError
-from stepwell.pipelines.manager.pipeline import Instrument, Pipeline
+from stepwell.pipelines.manager.pipeline import GRAPH_PHASES, Instrument, Pipeline
 from stepwell.pipelines.manager.saved_ir import is_saved_ir
 from stepwell.pipelines.manager.scripts import PipelineChoice
 from stepwell.runtime.errors import CompilerError, ModelError
@@ -37,7 +40,8 @@ from stepwell.runtime.program import DeclaredSpec
 def compile_with(source: Source, settings: Settings, name: str | None = None) -> Model:
     """One program where the model and the target allow it, else one for each shape as it comes."""
     if is_saved_ir(source):
-        return _program(source, settings)
+        with opened(source, settings) as compilation:
+            return compilation.build()
     # A script runs once, and a log is read once, however many programs there are.
     pipeline = settings.pipeline_for(settings.backend(), model := load_model(source))
     settings = replace(settings, pipeline=pipeline, instruments=(), disabled=(), records=None)
@@ -75,24 +79,38 @@ def compile_variant(
 
 
 def _usual(model: onnx.ModelProto, settings: Settings) -> Model:
+    added, is_open = _added_passes(settings), False
     try:
-        return _program(model, settings)
+        with opened(model, settings) as compilation:
+            if is_open := has_open_extents(compilation.module):
+                _require_formulas_kept(added, compilation.pipeline)
+            return compilation.build()
     except (OpenShapeError, OpenExtentError, RunTimeValueError) as error:
         return _specialized(model, settings, str(error))
-    except (RegionValueError, CompilerError) as error:
-        # A user's pass may have been written for fixed shapes alone.
-        passes = settings.pipeline_for(settings.backend()).steps
-        is_ours = isinstance(error, CompilerError) and all(p.is_built_in() for _, p in passes)
-        if is_ours or all(
-            spec.is_fixed for spec in Signature(model.graph, settings.shapes or {}).inputs
-        ):
+    except RegionValueError as error:  # with numbers for its sizes, the value may fold
+        if all(spec.is_fixed for spec in Signature(model.graph, settings.shapes or {}).inputs):
+            raise
+        return _specialized(model, settings, str(error))
+    except (CompilerError, ModelError) as error:  # a user's pass may be for fixed shapes alone
+        if not (is_open and added):
             raise
         return _specialized(model, settings, str(error))
 
 
-def _program(source: Source, settings: Settings) -> Model:
-    with opened(source, settings) as compilation:
-        return compilation.build()
+def _added_passes(settings: Settings) -> list[tuple[str, Pass]]:
+    """A user's own, and those of upstream that no level has."""
+    standard = (backend := settings.backend()).standard_pipeline(settings.opt_level).steps
+    return [
+        (phase, each)
+        for phase, each in settings.pipeline_for(backend).steps
+        if not each.is_built_in() or (isinstance(each, Upstream) and (phase, each) not in standard)
+    ]
+
+
+def _require_formulas_kept(added: Sequence[tuple[str, Pass]], pipeline: Pipeline) -> None:
+    for phase, each in () if BindExtents.name in pipeline else added:
+        if phase in GRAPH_PHASES and isinstance(each, Upstream) and each.label != "cse":
+            raise OpenExtentError(f"upstream's {each.label} does not keep the formulas in types")
 
 
 def _specialized(model: onnx.ModelProto, settings: Settings, reason: str) -> Model:

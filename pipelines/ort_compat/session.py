@@ -185,13 +185,12 @@ def _tensor_type(dtype: np.dtype[Any]) -> str:
 def _overridden_shapes(
     inputs: Sequence[DeclaredValue], dimensions: Mapping[str, int]
 ) -> dict[str, Sequence[Any]]:
-    """Of the inputs that `dimensions` changes, and leaves with nothing open."""
-    shapes = {
+    """Of the inputs that `dimensions` changes. None leaves a dimension open."""
+    return {
         spec.name: [dimensions.get(e) if isinstance(e, str) else e for e in spec.shape]
         for spec in inputs
         if spec.shape and any(extent in dimensions for extent in spec.shape)
     }
-    return {name: shape for name, shape in shapes.items() if None not in shape}
 
 
 def _cuda_arguments(options: ProviderOptions) -> dict[str, Any]:
