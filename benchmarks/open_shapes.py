@@ -1,8 +1,7 @@
-"""Time a model with open shapes: its first call, a new length, and a length that it has met.
+"""Time a model with open shapes: beside its static program, at start-up, and over many sizes.
 
-Each MODEL.onnx needs its inputs beside it as MODEL.npz. The longest last axis among them is taken
-for a sequence, and is cut to other lengths; an input that holds just that length follows it. The
-disk cache starts empty, and outputs are compared with ONNX Runtime's.
+Each MODEL.onnx needs its inputs beside it as MODEL.npz. The open dimensions of their last axes are
+then cut to other sizes, and an input that holds just such a size follows.
 """
 
 import argparse
@@ -10,77 +9,100 @@ import os
 import statistics
 import tempfile
 import time
-import warnings
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from engines import loader, read_feeds
+from engines import Feeds, in_own_process, peak_bytes, read_feeds
 
-import stepwell
-
-Feeds = dict[str, Any]
-RUNS = 5
+ROUNDS = 30
 
 
-def shortened(feeds: Feeds, by: int) -> Feeds:
-    full = max(array.shape[-1] for array in feeds.values() if array.ndim)
-
-    def cut(array: Any) -> Any:
-        if array.shape[-1:] == (full,):
-            return array[..., : full - by].copy()
-        return array - by if array.dtype.kind == "i" and (array == full).all() else array
-
-    return {name: cut(array) for name, array in feeds.items()}
-
-
-def seconds(run: Callable[[Feeds], Any], feeds: Feeds) -> float:
-    started = time.perf_counter()
-    run(feeds)
+def first_result(engine: str, path: Path, threads: int, cache: str) -> float:
+    """Seconds from before the import."""
+    os.environ["STEPWELL_CACHE_DIR"] = cache
+    feeds, started = read_feeds(path), time.perf_counter()
+    module = __import__(engine)
+    options = module.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    module.InferenceSession(str(path), options).run(None, feeds)
     return time.perf_counter() - started
 
 
-def error(model: stepwell.Model, rival: Callable[[Feeds], Any], feeds: Feeds) -> float:
-    pairs = zip(model.run(feeds).values(), rival(feeds), strict=True)
-    return max(float(np.abs(got - wanted).max() / np.abs(wanted).max()) for got, wanted in pairs)
+def beside_static(path: Path, threads: int) -> list[float]:
+    """The median seconds of the open program and of the static one, in turns."""
+    import stepwell
 
-
-def measure(path: Path, lengths: int, threads: int) -> list[str]:
     feeds = read_feeds(path)
-    others = [shortened(feeds, 7 * (n + 1)) for n in range(lengths)]
-    model, rival = stepwell.compile(path, threads=threads), loader("onnxruntime")(path, threads)
-    first = seconds(model.run, feeds)
-    new = [seconds(model.run, each) for each in others]
-    later = stepwell.compile(path, threads=threads)
-    later.run(feeds)
-    from_disk = statistics.median(seconds(later.run, each) for each in others)
-    met = [min(seconds(run, feeds) for _ in range(RUNS)) for run in (model.run, rival)]
+    shapes = {name: array.shape for name, array in feeds.items()}
+    models = [stepwell.compile(path, shapes=each, threads=threads) for each in (None, shapes)]
+    times: list[list[float]] = [[], []]
+    for _ in range(ROUNDS):
+        for model, own in zip(models, times, strict=True):
+            started = time.perf_counter()
+            model.run(feeds)
+            own.append(time.perf_counter() - started)
+    return list(map(statistics.median, times))
+
+
+def smaller(feeds: Feeds, declared: dict, step: int, random: np.random.Generator) -> Feeds:
+    sizes: dict[str, int] = {}
+    cut, lengths = {}, {}
+    for name, array in feeds.items():
+        for axis, dimension in enumerate(declared[name]):
+            if axis and isinstance(dimension, str):
+                drawn = step * int(random.integers(1, array.shape[axis] // step + 1))
+                lengths[array.shape[axis]] = sizes.setdefault(dimension, drawn)
+        cut[name] = array[tuple(slice(sizes.get(each)) for each in declared[name])]
+    for name, array in cut.items():
+        if array.dtype.kind == "i" and array.ndim == 1 and array.max() in lengths:
+            cut[name] = np.full_like(array, lengths[array.max()])
+    return cut
+
+
+def peaks(path: Path, threads: int, calls: int, step: int, cache: str) -> list[int]:
+    """Resident bytes after the whole inputs, and then after `calls` smaller ones."""
+    os.environ["STEPWELL_CACHE_DIR"] = cache
+    import stepwell
+
+    feeds, model = read_feeds(path), stepwell.compile(path, threads=threads)
+    declared, random = {spec.name: spec.shape for spec in model.inputs}, np.random.default_rng(0)
+    model.run(feeds)
+    largest = peak_bytes()
+    for _ in range(calls):
+        model.run(smaller(feeds, declared, step, random))
+    return [largest, peak_bytes()]
+
+
+def measure(path: Path, options: argparse.Namespace) -> list[str]:
+    with tempfile.TemporaryDirectory() as cache:
+        engines = "stepwell", *["stepwell", "onnxruntime"] * 3
+        cold, *later = (
+            in_own_process(first_result, e, path, options.threads, cache) for e in engines
+        )
+        memory = in_own_process(peaks, path, options.threads, options.calls, options.step, cache)
+    runs = in_own_process(beside_static, path, options.threads)
     return [
-        *(f"{each:.2f}" for each in (first, statistics.median(new), max(new), from_disk)),
-        *(f"{1000 * each:.1f}" for each in met),
-        f"{max(error(model, rival, each) for each in (feeds, *others)):.1e}",
+        *(f"{1000 * each:.1f}" for each in runs),
+        *(f"{each:.2f}" for each in (cold, min(later[::2]), min(later[1::2]))),
+        *(f"{each / 1e6:.0f}" for each in memory),
     ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="+", type=Path, metavar="MODEL.onnx")
-    parser.add_argument("--lengths", type=int, default=3, help="how many new lengths to try")
+    parser.add_argument("--calls", type=int, default=1000, help="of smaller sizes")
+    parser.add_argument("--step", type=int, default=1, help="that each size is a multiple of")
     parser.add_argument("--threads", type=int, default=1)
     options = parser.parse_args()
-    warnings.simplefilter("ignore", stepwell.RecompilationWarning)
 
     print(
-        "| Model | First call, s | New length, s | At worst, s | With its kernels on disk, s "
-        "| Length met before, ms | ONNX Runtime, ms | Error |"
+        "| Model | Open, ms | Static, ms | Empty cache, s | Warm cache, s | ONNX Runtime, s "
+        "| Peak, MB | After the other sizes, MB |"
     )
     print("|---" + "|--:" * 7 + "|")
     for path in options.models:
-        with tempfile.TemporaryDirectory() as cache:
-            os.environ["STEPWELL_CACHE_DIR"] = cache
-            cells = measure(path, options.lengths, options.threads)
-        print(f"| {path.stem} | {' | '.join(cells)} |", flush=True)
+        print(f"| {path.stem} | {' | '.join(measure(path, options))} |", flush=True)
 
 
 if __name__ == "__main__":
