@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stepwell.dialects.extents import least
 from stepwell.dialects.ir.tensor import Pad, Slice, Tensor, reshape
 from stepwell.dialects.linalg import Point, compute, reduce, transpose
 from stepwell.dialects.scalar import Const, Expr
@@ -94,8 +95,9 @@ class Fourier:
 def resized(signal: Tensor, length: int) -> Tensor:
     """Cut short, or continued with zeros."""
     rows, parts, given = signal.shape
-    kept = Slice(signal, (0, 0, 0), (rows, parts, min(given, length)), (1, 1, 1)).build()
-    return Pad(kept, (0, 0, 0), (0, 0, max(0, length - given)), Const(0, signal.dtype)).build()
+    count = least(given, length)
+    kept = Slice(signal, (0, 0, 0), (rows, parts, count), (1, 1, 1)).build()
+    return Pad(kept, (0, 0, 0), (0, 0, length - count), Const(0, signal.dtype)).build()
 
 
 def _roots(steps: Array, period: int) -> Array:

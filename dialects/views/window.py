@@ -66,9 +66,8 @@ class WindowAxis:
     def cropped_to(self, output_size: int, output_padding: int, odd_after: bool) -> WindowAxis:
         """Padded so that a transposed convolution has `output_size` outputs."""
         full = replace(self, pad_before=0, pad_after=0).transposed_size(output_padding)
-        if output_size > full:
-            return replace(self, pad_before=0, pad_after=full - output_size)
-        return self._with_total_padding(full - output_size, odd_after)
+        cropped = self._with_total_padding(most(0, full - output_size), odd_after)
+        return replace(cropped, pad_after=cropped.pad_after - most(0, output_size - full))
 
     def _with_total_padding(self, total: int, odd_after: bool) -> WindowAxis:
         before = total // 2 if odd_after else total - total // 2

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from mlir import ir
 
 from stepwell.dialects.builtin import FLOAT32, INT32, before, erase_unused
+from stepwell.dialects.extents import provably
 from stepwell.dialects.ir import affine
 from stepwell.dialects.ir.casts import cast
 from stepwell.dialects.ir.func import Function
@@ -146,7 +147,7 @@ def _obstacle(generic: Generic, *factors: _Factor) -> str | None:
             return "a scale or a zero point varies along the sum"
         if loops and factor.pad:
             return "a padded operand has more than one scale or zero point"
-    if generic.body.dtype == FLOAT32 and math.prod(generic.window) > _MOST_TERMS:
+    if generic.body.dtype == FLOAT32 and not provably(math.prod(generic.window) <= _MOST_TERMS):
         return f"more than {_MOST_TERMS} terms could overflow an int32"
     return None
 

@@ -98,6 +98,8 @@ def _standard_function(node: Node) -> onnx.FunctionProto:
             node.invalid(str(error).splitlines()[0].rstrip("."))
         if function.node:
             return function
+        if any(is_open(*each.shape) for each in node.inputs):
+            raise OpenExtentError("ONNX's definition of it needs a number for an open extent")
     node.unsupported("this form of the operator", "ONNX does not define it in other operators")
 
 

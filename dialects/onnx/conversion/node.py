@@ -24,7 +24,7 @@ from stepwell.dialects.extents import (
 )
 from stepwell.dialects.ir.affine import Affine
 from stepwell.dialects.ir.casts import cast
-from stepwell.dialects.ir.tensor import Tensor
+from stepwell.dialects.ir.tensor import Tensor, reshape
 from stepwell.dialects.linalg import Point, compute, reduce
 from stepwell.dialects.onnx.conversion.builder import MainBuilder
 from stepwell.dialects.onnx.conversion.constraints import Constraints
@@ -104,6 +104,16 @@ class Node:
         for pair in zip(left, right, strict=True):
             self.require(equal(*pair), problem)
 
+    def shaped(self, tensor: Tensor, shape: Sequence[Extent], problem: str) -> Tensor:
+        """The tensor, which must have `shape`, with its extents spelled as they are there."""
+        self.require_equal(tensor.shape, shape, problem)
+        return reshape(tensor, shape)
+
+    def single(self, tensor: Tensor, name: str) -> Tensor:
+        """The tensor, which must have one element, in a fixed shape."""
+        problem = f"{name} must have one element, not shape {list(tensor.shape)}"
+        return self.shaped(tensor, [1] * tensor.rank, problem)
+
     def assume(self, condition: Truth, problem: str) -> None:
         """The converter needs it, though the model does not. A call without it is specialised."""
         self.main.sizes.assume(condition, f"{self.label}: {problem}")
@@ -115,6 +125,13 @@ class Node:
             return self.integers(name, position)
         values = self.formulas(tensor)
         return [self._measured(v, least) if isinstance(v, Unknown) else v for v in values]
+
+    def extent(self, position: int, default: Any = None) -> Any:
+        """Like `scalar`, for a size that may be open."""
+        if (tensor := self.optional(position)) is None or not self.main.takes_open_extents:
+            return self.scalar(position, default)
+        (value,) = self.formulas(self.single(tensor, f"input {position}"))
+        return self._measured(value, 0) if isinstance(value, Unknown) else value
 
     def reals(self, position: int) -> list[float | Expr]:
         """A short operand's elements: numbers where they are known, else float64 expressions."""
@@ -254,10 +271,10 @@ class Node:
         problem = f"shapes {' and '.join(str(list(s)) for s in shapes)} do not broadcast"
         aligned = itertools.zip_longest(*(reversed(shape) for shape in shapes), fillvalue=1)
         columns = reversed(list(aligned))
-        combine = functools.partial(self._broadcast, problem)
+        combine = functools.partial(self.broadcast_extent, problem)
         return tuple(functools.reduce(combine, column, 1) for column in columns)
 
-    def _broadcast(self, problem: str, left: Extent, right: Extent) -> Extent:
+    def broadcast_extent(self, problem: str, left: Extent, right: Extent) -> Extent:
         self.require(is_open(right) or right >= 0, problem)
         if left == right or 1 in (left, right):
             return right if left == 1 else left

@@ -81,9 +81,7 @@ def prelu(node: Node) -> Tensor:
 def clip(node: Node) -> Tensor:
     def bound(name: str, position: int) -> Expr | float | None:
         tensor = node.optional(position)
-        if tensor is not None and tensor.size != 1:
-            node.invalid(f"{name} must be a scalar, not of shape {list(tensor.shape)}")
-        return node.attribute(name) if tensor is None else node.element(tensor)
+        return node.attribute(name) if tensor is None else node.element(node.single(tensor, name))
 
     low, high = bound("min", 1), bound("max", 2)
 

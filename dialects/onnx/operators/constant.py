@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stepwell.dialects.builtin import BOOL, FLOAT32, INT64
+from stepwell.dialects.builtin import BOOL, FLOAT32, FLOAT64, INT64
 from stepwell.dialects.extents import Extent, all_of, as_extent, is_open
 from stepwell.dialects.ir.affine import ceil_div
 from stepwell.dialects.ir.casts import cast
@@ -119,15 +119,30 @@ def _steps_between(start: Expr, limit: Expr, step: Expr) -> Expr:
 @converts("Dropout")
 def dropout(node: Node) -> list[Tensor]:
     source = node.input()
-    if node.scalar(2, default=False) and (ratio := node.scalar(1, default=0.5)):
-        return _drop(node, source, ratio)
+    trains = _setting(node, 2, "training_mode", Const(False, BOOL))
+    if trains != Const(False, BOOL):
+        ratio = _setting(node, 1, "ratio", Const(0.5, FLOAT32))
+        if not isinstance(ratio, Const) or ratio.value:
+            ratio = ratio if isinstance(trains, Const) else select(trains, ratio, 0)
+            return _drop(node, source, ratio)
     kept = Const(1, BOOL if node.opset >= 10 else source.dtype)
     return [source, compute(source.shape, lambda _: kept)]
 
 
-def _drop(node: Node, source: Tensor, ratio: float) -> list[Tensor]:
-    if not 0 <= ratio < 1:
-        node.invalid(f"the ratio must be in [0, 1), not {ratio}")
-    draws = compute([source.size], lambda at: uniform(node, at[0], FLOAT32) >= ratio)
+def _setting(node: Node, position: int, name: str, default: Const) -> Expr:
+    tensor = node.optional(position)
+    return default if tensor is None else node.element(node.single(tensor, name))
+
+
+def _drop(node: Node, source: Tensor, ratio: Expr) -> list[Tensor]:
+    if isinstance(ratio, Const):
+        node.require(0 <= ratio.value < 1, f"the ratio must be in [0, 1), not {ratio.value}")
+        threshold: Expr = Const(ratio.value, FLOAT32)
+        share: Expr = Const(1 - ratio.value, source.dtype)
+    else:
+        fault = "the ratio must be in [0, 1)"
+        node.check(compute((), lambda _: ratio), lambda x: (x >= 0) & (x < 1), fault)
+        threshold, share = cast(ratio, FLOAT32), cast(1 - cast(ratio, FLOAT64), source.dtype)
+    draws = compute([source.size], lambda at: uniform(node, at[0], FLOAT32) >= threshold)
     kept = reshape(draws, source.shape)
-    return [node.map(lambda x, keep: x * cast(keep, x.dtype) / (1 - ratio), source, kept), kept]
+    return [node.map(lambda x, keep: x * cast(keep, x.dtype) / share, source, kept), kept]

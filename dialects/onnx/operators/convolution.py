@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from stepwell.dialects.extents import Truth, all_of, equal, is_open, most
+from stepwell.dialects.extents import Truth, all_of, equal, most
 from stepwell.dialects.ir.affine import Affine
 from stepwell.dialects.ir.tensor import Spread, Tensor
 from stepwell.dialects.linalg import Point, compute, reduce
@@ -36,8 +36,6 @@ def conv_transpose(node: Node) -> Tensor:
         most(skip + size + axis.span - 1, start + (axis.size - 1) * axis.stride + 1)
         for axis, size, start, skip in zip(axes, sizes, starts, skips, strict=True)
     ]
-    if is_open(*image.shape[2:]):
-        node.assume(all_of(size > 0 for size in image.shape[2:]), "the input has no pixels")
     steps = (1, 1, *(axis.stride for axis in axes))
     source = Spread(image, (0, 0, *starts), (*image.shape[:2], *extents), steps).build()
     unstrided = [replace(axis, stride=1) for axis in axes]
@@ -53,9 +51,21 @@ def _operands(node: Node) -> tuple[Tensor, Tensor, int]:
     groups = node.attribute("group", 1)
     _require_suited(node, groups >= 1 and filters.rank == image.rank)
     _require_suited(node, equal(filters.shape[0] % groups, 0))
-    if (kernel := node.attribute("kernel_shape")) and tuple(kernel) != filters.shape[2:]:
-        node.invalid(f"kernel_shape {kernel} differs from the filters' {list(filters.shape)}")
-    return image, filters, groups
+    return image, with_declared_kernel(node, filters), groups
+
+
+def with_declared_kernel(node: Node, filters: Tensor) -> Tensor:
+    kernel = node.attribute("kernel_shape") or filters.shape[2:]
+    problem = f"kernel_shape {kernel} differs from the filters' {list(filters.shape)}"
+    return node.shaped(filters, (*filters.shape[:2], *kernel), problem)
+
+
+def with_bias(node: Node, result: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None:
+        return result
+    problem = f"the bias has shape {list(bias.shape)}, but there are {result.shape[1]} filters"
+    values = node.shaped(bias, result.shape[1:2], problem)
+    return compute(result.shape, lambda at: result[at] + values[at[1]])
 
 
 def _require_suited(node: Node, condition: Truth) -> None:
@@ -83,11 +93,7 @@ def _convolve(
         return pixel * filters[feature, channel, *taps]
 
     result = reduce("add", (source.shape[0], features, *sizes), (*kernel, group_channels), term)
-    if (bias := node.optional(2)) is None:
-        return result
-    if bias.shape != (features,):
-        node.invalid(f"the bias has shape {list(bias.shape)}, but there are {features} filters")
-    return compute(result.shape, lambda at: result[at] + bias[at[1]])
+    return with_bias(node, result, node.optional(2))
 
 
 def _transposed_axes(

@@ -3,26 +3,34 @@
 import math
 
 from stepwell.dialects.builtin import FLOAT64
+from stepwell.dialects.extents import equal, is_open
 from stepwell.dialects.ir.casts import cast
 from stepwell.dialects.ir.tensor import Tensor, filled, reshape
 from stepwell.dialects.linalg import Point, compute
 from stepwell.dialects.onnx.conversion.node import Node, converts
 from stepwell.dialects.onnx.operators.elementwise import absolute
 from stepwell.dialects.onnx.operators.reduction import Axes, position_of_extreme
+from stepwell.dialects.onnx.regions import LoopBuilder
 from stepwell.dialects.scalar import Const, Expr, Index, at_most, compare, select
 
 
 @converts("Det")
 def determinant(node: Node) -> Tensor:
     source = node.input(0, least_rank=2)
-    *batch, rows, size = source.shape
-    if rows != size:
-        node.invalid(f"the matrices of shape {list(source.shape)} are not square")
+    *batch, rows, columns = source.shape
+    node.require(equal(rows, columns), f"the matrices of shape {list(source.shape)} are not square")
+    size = min(rows, columns, key=is_open)
     matrices = reshape(source, (math.prod(batch), size, size))
     # In float64, a product of pivots does not overflow on its way to a float32.
     product = filled(matrices.shape[:1], Const(1, FLOAT64))
-    for _ in range(size if source.size else 0):
-        matrices, product = _eliminate(matrices, product)
+    if is_open(size):
+        loop = LoopBuilder(node.main, [matrices, product], size > 0)
+        with loop.body():
+            updated = _eliminate(*loop.states)
+        (_, product), _ = loop.repeat(size, updated)
+    else:
+        for _ in range(0 if source.is_empty else size):
+            matrices, product = _eliminate(matrices, product)
     return reshape(node.map(lambda x: cast(x, source.dtype), product), batch)
 
 

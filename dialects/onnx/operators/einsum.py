@@ -8,6 +8,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+from stepwell.dialects.extents import hint
 from stepwell.dialects.ir.tensor import Tensor, reshape
 from stepwell.dialects.linalg import Point, compute, reduce, transpose
 from stepwell.dialects.onnx.conversion.node import Node, converts
@@ -53,12 +54,12 @@ class _Operand:
 def einsum(node: Node) -> Tensor:
     terms, output = _parse(node)
     extents = _extents(node, terms)
-    operands = list(map(_without_units, node.inputs, terms))
+    operands = [_operand(node, *pair, extents) for pair in zip(node.inputs, terms, strict=True)]
     operands = [each.keeping(_needed(operands, output, [each])) for each in operands]
     while len(operands) > 1:
         pair = min(
             itertools.combinations(operands, 2),
-            key=lambda two: math.prod((two[0].extents | two[1].extents).values()),
+            key=lambda two: hint(math.prod((two[0].extents | two[1].extents).values())),
         )
         product = _contract(node, *pair, _needed(operands, output, pair))
         operands = [product, *(each for each in operands if each not in pair)]
@@ -95,18 +96,25 @@ def _extents(node: Node, terms: Sequence[Sequence[str]]) -> Mapping[str, int]:
     """As in NumPy, an extent of 1 broadcasts against another operand's."""
     extents: dict[str, int] = {}
     for labels, tensor in zip(terms, node.inputs, strict=True):
-        if len(set(zip(labels, tensor.shape, strict=True))) != len(set(labels)):
-            node.invalid(f"a repeated label names unequal axes of shape {list(tensor.shape)}")
-        for label, extent in zip(labels, tensor.shape, strict=True):
-            if len(found := {extents.get(label, 1), extent} - {1}) > 1:
-                node.invalid(f"one label names axes of extents {extents[label]} and {extent}")
-            extents[label] = found.pop() if found else 1
+        own = dict(zip(labels, tensor.shape, strict=True))
+        problem = f"a repeated label names unequal axes of shape {list(tensor.shape)}"
+        node.require_equal(tensor.shape, [own[label] for label in labels], problem)
+        for label, extent in own.items():
+            known = extents.get(label, 1)
+            problem = f"one label names axes of extents {known} and {extent}"
+            extents[label] = node.broadcast_extent(problem, known, extent)
     return extents
 
 
-def _without_units(tensor: Tensor, labels: Sequence[str]) -> _Operand:
+def _operand(
+    node: Node, tensor: Tensor, labels: Sequence[str], extents: Mapping[str, int]
+) -> _Operand:
+    """Without its axes of extent 1. An open one that may be 1 is stretched instead."""
     axes = [axis for axis, extent in enumerate(tensor.shape) if extent != 1]
-    return _Operand(reshape(tensor, [tensor.shape[n] for n in axes]), [labels[n] for n in axes])
+    own, kept = reshape(tensor, [tensor.shape[n] for n in axes]), [labels[n] for n in axes]
+    if (shape := tuple(extents[label] for label in kept)) == own.shape:
+        return _Operand(own, kept)
+    return _Operand(compute(shape, lambda at: node.element(own, at, shape)), kept)
 
 
 def _needed(

@@ -7,12 +7,12 @@ import numpy as np
 
 from stepwell.dialects.algorithms.scatter import Scatter
 from stepwell.dialects.builtin import BOOL, INT64
-from stepwell.dialects.extents import all_of, equal, is_open
+from stepwell.dialects.extents import all_of, equal, is_open, most
 from stepwell.dialects.ir.affine import Affine, delinearize
 from stepwell.dialects.ir.casts import cast
 from stepwell.dialects.ir.layout import row_major_strides
 from stepwell.dialects.ir.subscripts import clamped, floor_mod
-from stepwell.dialects.ir.tensor import Slice, Tensor, as_index, reshape
+from stepwell.dialects.ir.tensor import Pad, Slice, Tensor, as_index, reshape
 from stepwell.dialects.linalg import Point, compute
 from stepwell.dialects.onnx.conversion.node import Node, converts
 from stepwell.dialects.scalar import Const, Expr, Index, arithmetic_op, select
@@ -52,8 +52,11 @@ def gather_nd(node: Node) -> Tensor:
 @converts("ScatterND")
 def scatter_nd(node: Node) -> Tensor:
     source, indices, updates = node.input(0, 1), node.input(1, 1), node.input(2)
-    columns, lead = _coordinate_columns(node, indices, source.shape), indices.rank - 1
     problem = f"updates {list(updates.shape)} do not suit indices {list(indices.shape)}"
+    if is_open(indices.shape[lead := indices.rank - 1]):  # the ranks say what it must be
+        depth = max(0, lead + source.rank - updates.rank)
+        indices = node.shaped(indices, (*indices.shape[:-1], depth), problem)
+    columns = _coordinate_columns(node, indices, source.shape)
     node.require_equal(updates.shape, (*indices.shape[:-1], *source.shape[len(columns) :]), problem)
     return _scatter(node, lambda at: [*(column[at[:lead]] for column in columns), *at[lead:]])
 
@@ -71,9 +74,13 @@ def tensor_scatter(node: Node) -> Tensor:
     cache, update, given = node.input(0, least_rank=2), node.input(1), node.optional(2)
     axis = node.axis(node.attribute("axis", -2), cache.rank)
     room, count = cache.shape[axis], update.shape[axis] if update.rank == cache.rank else -1
-    suits = update.shape == (*cache.shape[:axis], count, *cache.shape[axis + 1 :])
-    if not axis or not suits or count > room or (given and given.shape != cache.shape[:1]):
-        node.invalid(f"shapes {[list(t.shape) for t in node.inputs]} do not suit axis {axis}")
+    problem = f"shapes {[list(t.shape) for t in node.inputs]} do not suit axis {axis}"
+    node.require((count <= room) & (axis > 0), problem)
+    update = node.shaped(update, (*cache.shape[:axis], count, *cache.shape[axis + 1 :]), problem)
+    given = given and node.shaped(given, cache.shape[:1], problem)
+    if is_open(count):  # so that there is an element to read and to discard, even of no update
+        spare = tuple(most(0, 1 - count) if n == axis else 0 for n in range(cache.rank))
+        update = Pad(update, (0,) * cache.rank, spare, Const(0, update.dtype)).build()
     circular = node.choice("mode", ["linear", "circular"]) == "circular"
     if given and not circular:
         fault = f"a write index is outside [0, {room - count}]"
@@ -81,23 +88,24 @@ def tensor_scatter(node: Node) -> Tensor:
 
     def element(at: Point) -> Expr:
         start = given[at[0]] if given else Const(0, INT64)
-        number = Index(at[axis]) - (floor_mod(start, room) if circular else start)
+        number = Index(at[axis]) - (floor_mod(start, most(1, room)) if circular else start)
         number = select(number < 0, number + room, number) if circular else number
-        written = update[*at[:axis], clamped(number, count), *at[axis + 1 :]]
+        written = update[*at[:axis], clamped(number, most(1, count)), *at[axis + 1 :]]
         return select((number >= 0) & (number < count), written, cache[at])
 
-    return compute(cache.shape, element) if update.size else cache
+    return cache if update.is_empty else compute(cache.shape, element)
 
 
 @converts("ReverseSequence")
 def reverse_sequence(node: Node) -> Tensor:
     source, lengths = node.input(0, least_rank=2), node.input(1)
     time, batch = node.attribute("time_axis", 0), node.attribute("batch_axis", 1)
-    if {time, batch} != {0, 1} or lengths.shape != (source.shape[batch],):
-        node.invalid(
-            f"time_axis {time}, batch_axis {batch} and lengths of shape {list(lengths.shape)} "
-            f"do not suit shape {list(source.shape)}"
-        )
+    problem = (
+        f"time_axis {time}, batch_axis {batch} and lengths of shape {list(lengths.shape)} "
+        f"do not suit shape {list(source.shape)}"
+    )
+    node.require({time, batch} == {0, 1}, problem)
+    lengths = node.shaped(lengths, [source.shape[batch]], problem)
     steps = source.shape[time]
     node.check(lengths, lambda n: (n >= 0) & (n <= steps), f"a length is outside [0, {steps}]")
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from stepwell.dialects.builtin import FLOAT32, INT32, UINT8
+from stepwell.dialects.extents import equal
 from stepwell.dialects.ir.casts import cast, narrow
 from stepwell.dialects.ir.formats import is_narrow
 from stepwell.dialects.ir.tensor import Tensor, reshape
@@ -91,15 +92,18 @@ def _requantized(node: Node, sums: Tensor, left_scale: Tensor, right_scale: Tens
 
 
 def _single(node: Node, parameter: Tensor) -> Tensor:
-    if parameter.size != 1:
-        node.invalid(f"a scale or zero point of shape {list(parameter.shape)} must be one number")
+    problem = f"a scale or zero point of shape {list(parameter.shape)} must be one number"
+    node.require(equal(parameter.size, 1), problem)
     return reshape(parameter, ())
 
 
 def _along(node: Node, parameter: Tensor, shape: Sequence[int], axis: int) -> Tensor:
     """One number, or one for each place along an axis, shaped to broadcast against `shape`."""
-    if parameter.shape != (shape[axis],):
+    fits = equal(parameter.size, shape[axis])
+    if parameter.rank != 1 or fits is False or (parameter.size == 1 and shape[axis] != 1):
         return _single(node, parameter)
+    problem = f"a scale or zero point of shape {list(parameter.shape)} does not suit {list(shape)}"
+    node.require(fits | equal(parameter.size, 1), problem)
     return reshape(parameter, [parameter.size] + [1] * len(shape[axis:][1:]))
 
 

@@ -3,6 +3,7 @@
 import math
 
 from stepwell.dialects.builtin import FLOAT32, INT64
+from stepwell.dialects.extents import as_extent
 from stepwell.dialects.ir.casts import cast
 from stepwell.dialects.ir.tensor import Tensor
 from stepwell.dialects.linalg import Point, compute
@@ -14,8 +15,7 @@ from stepwell.dialects.scalar import Expr, Index, compare, select
 @converts("Trilu")
 def trilu(node: Node) -> Tensor:
     source, offset = node.input(0, least_rank=2), node.optional(1)
-    if offset and offset.size != 1:
-        node.invalid(f"k must have one element, not shape {list(offset.shape)}")
+    offset = offset and node.single(offset, "k")
     relation = "ge" if node.attribute("upper", 1) else "le"
 
     def element(at: Point) -> Expr:
@@ -41,11 +41,11 @@ def eye_like(node: Node) -> Tensor:
 @converts("OneHot")
 def one_hot(node: Node) -> Tensor:
     """An index out of range is no fault here: the specification gives it a row of off values."""
-    indices, given, values = node.input(0), node.scalar(1), node.input(2)
+    indices, given, values = node.input(0), node.extent(1), node.input(2)
     axis = node.axis(node.attribute("axis", -1), indices.rank + 1)
-    if not 0 <= given < math.inf or values.shape != (2,):
-        node.invalid(f"a depth of {given} and values of shape {list(values.shape)} are not valid")
-    depth = int(given)
+    problem = f"a depth of {given} and values of shape {list(values.shape)} are not valid"
+    node.require((given >= 0) & (given != math.inf), problem)
+    depth, values = as_extent(given), node.shaped(values, [2], problem)
 
     def element(at: Point) -> Expr:
         stored = indices[*at[:axis], *at[axis + 1 :]]

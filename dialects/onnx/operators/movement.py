@@ -10,7 +10,7 @@ from typing import NamedTuple
 from stepwell.dialects.extents import Extent, all_of, equal, exceeds_one, is_open, most, provably
 from stepwell.dialects.ir.affine import ceil_div
 from stepwell.dialects.ir.subscripts import clamped
-from stepwell.dialects.ir.tensor import Concat, Pad, Slice, Subscript, Tensor
+from stepwell.dialects.ir.tensor import Concat, Pad, Slice, Subscript, Tensor, reshape
 from stepwell.dialects.linalg import Point, compute
 from stepwell.dialects.onnx.conversion.node import Node, converts
 from stepwell.dialects.onnx.loading.limits import MOST_ELEMENTS
@@ -37,7 +37,14 @@ def joined(node: Node, parts: Sequence[Tensor], axis: int) -> Tensor:
     first, *others = ((t.rank, *t.shape[:axis], *t.shape[axis + 1 :]) for t in parts)
     for other in others:
         node.require_equal(first, other, problem)
-    return Concat(tuple(parts), axis).build()
+    # An extent that one part fixes is fixed for them all.
+    fixed = [min(column, key=is_open) for column in zip(*(t.shape for t in parts), strict=True)]
+
+    def alike(part: Tensor) -> Tensor:
+        pairs = enumerate(zip(part.shape, fixed, strict=True))
+        return reshape(part, [own if a == axis or is_open(n) else n for a, (own, n) in pairs])
+
+    return Concat(tuple(map(alike, parts)), axis).build()
 
 
 @converts("Split")
@@ -153,9 +160,7 @@ def _pad_with_value(
     operand = node.optional(2)
     if operand is None or operand.is_empty:
         return Pad(core, low, high, Const(node.attribute("value", 0), core.dtype)).build()
-    if operand.size != 1:
-        node.invalid(f"constant_value must be a scalar, not of shape {list(operand.shape)}")
-    fill = node.element(operand)
+    fill = node.element(node.single(operand, "constant_value"))
     if isinstance(fill, Const):
         return Pad(core, low, high, fill).build()
     padded = Pad(core, low, high, Const(0, core.dtype)).build()

@@ -6,6 +6,7 @@ import numpy as np
 
 from stepwell.dialects.algorithms.scatter import Scatter
 from stepwell.dialects.builtin import FLOAT32, INT64
+from stepwell.dialects.extents import least
 from stepwell.dialects.ir.casts import cast
 from stepwell.dialects.ir.subscripts import clamped, last_where
 from stepwell.dialects.ir.tensor import Slice, Tensor, filled, reshape
@@ -30,7 +31,7 @@ def tf_idf(node: Node) -> Tensor:
     counts = filled([tokens.shape[0] * (width + 1)], Const(0, FLOAT32))
     wanted = range(node.attribute("min_gram_length"), node.attribute("max_gram_length") + 1)
     for pool, start in zip(pools, bounds, strict=False):
-        if pool.size and tokens.size and pool.shape[1] in wanted:
+        if pool.size and not tokens.is_empty and pool.shape[1] in wanted:
             targets = _lookups(node, tokens, pool, places[start:][: len(pool)], width)
             ones = filled(targets.shape, Const(1, FLOAT32))
             counts = Scatter(counts, targets, ones, arithmetic_op("add", FLOAT32)).build()
@@ -61,7 +62,7 @@ def _lookups(node: Node, tokens: Tensor, pool: Array, places: Array, width: int)
     (rows, extent), (count, length) = tokens.shape, pool.shape
     order = np.lexsort(pool.T[::-1])
     grams, columns = node.table(pool[order]), node.table(places[order])
-    skips = min(extent, max(0, node.attribute("max_skip_count")) + 1) if length > 1 else 1
+    skips = least(extent, max(0, node.attribute("max_skip_count")) + 1) if length > 1 else 1
 
     def target(at: Point) -> Expr:
         spots = [Index(at[2] + (at[1] + 1) * n) for n in range(length)]

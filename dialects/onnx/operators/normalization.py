@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from stepwell.dialects.extents import equal
 from stepwell.dialects.ir.casts import cast
 from stepwell.dialects.ir.tensor import Pad, Tensor, reshape
 from stepwell.dialects.linalg import Point, compute, reduce
@@ -19,8 +20,8 @@ def batch_normalization(node: Node) -> list[Tensor]:
     """Three steps with one per-channel operand each, which is the form that folding matches."""
     source = node.input(0, least_rank=2)
     scale, bias, mean, variance = (as_type(t, source.dtype) for t in node.inputs[1:])
-    if scale.shape != variance.shape:
-        node.invalid(f"scale is {list(scale.shape)} but var is {list(variance.shape)}")
+    problem = f"scale is {list(scale.shape)} but var is {list(variance.shape)}"
+    variance = node.shaped(variance, scale.shape, problem)
     running = []
     if node.attribute("training_mode"):
         axes = Axes(source.shape, [0, *range(2, source.rank)], keep=False)
@@ -44,8 +45,8 @@ def group_normalization(node: Node) -> Tensor:
     batch, channels, *sizes = source.shape
     grouped = source
     if (groups := node.attribute("num_groups")) is not None:
-        if groups < 1 or channels % groups:
-            node.invalid(f"{channels} channels do not make {groups} groups")
+        divides = groups >= 1 and equal(channels % groups, 0)
+        node.require(divides, f"{channels} channels do not make {groups} groups")
         grouped = reshape(source, (batch, groups, channels // groups, *sizes))
     standard, _, _ = _standardize(node, grouped, Axes(grouped.shape, range(2, grouped.rank)))
     scaled = _by_channel(node, reshape(standard, source.shape), node.input(1), Expr.__mul__)
@@ -167,8 +168,7 @@ def _by_channel(
     node: Node, source: Tensor, values: Tensor, combine: Callable[[Expr, Expr], Expr]
 ) -> Tensor:
     """`values` line up with axis 1; with `spatial=0` in opsets 7 and 8, with all axes from 1."""
-    if values.shape not in (source.shape[1:2], source.shape[1:]):
-        node.invalid(
-            f"a parameter of shape {list(values.shape)} does not suit {list(source.shape)}"
-        )
-    return compute(source.shape, lambda at: combine(source[at], values[at[1 : 1 + values.rank]]))
+    problem = f"a parameter of shape {list(values.shape)} does not suit {list(source.shape)}"
+    spanned = slice(1, 2 if values.rank == 1 else None)
+    values = node.shaped(values, source.shape[spanned], problem)
+    return compute(source.shape, lambda at: combine(source[at], values[at[spanned]]))

@@ -133,8 +133,9 @@ def dequantize_packed(node: Node) -> Tensor:
         node.unsupported(f"the format {name!r}", f"Use one of {', '.join(FORMATS)}")
     elements, size, decode = FORMATS[name]
     count = math.prod(shape) // elements
-    if not shape or min(shape) < 0 or shape[-1] % elements or source.shape != (count * size,):
-        node.invalid(f"bytes of shape {list(source.shape)} do not hold {shape} in {name}")
+    problem = f"bytes of shape {list(source.shape)} do not hold {shape} in {name}"
+    node.require(bool(shape) and min(shape) >= 0 and shape[-1] % elements == 0, problem)
+    node.require_equal(source.shape, [count * size], problem)
     rows = reshape(source, (count, size))
 
     def element(at: Point) -> Expr:

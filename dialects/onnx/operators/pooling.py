@@ -8,7 +8,7 @@ import numpy as np
 
 from stepwell.dialects.algorithms.scatter import Scatter
 from stepwell.dialects.builtin import INT64
-from stepwell.dialects.extents import Extent
+from stepwell.dialects.extents import Extent, all_of, most
 from stepwell.dialects.ir.affine import linearize
 from stepwell.dialects.ir.casts import cast
 from stepwell.dialects.ir.layout import row_major_strides
@@ -56,14 +56,15 @@ def max_unpool(node: Node) -> Tensor:
     values, indices = node.input(0, least_rank=3), node.input(1)
     axes = windows.declared_axes(node, values, node.attribute("kernel_shape"))
     inferred = [*values.shape[:2], *(axis.transposed_size(0) for axis in axes)]
-    shape = node.integers("output_shape", 2) or inferred
-    if indices.shape != values.shape or len(shape) != values.rank or min(shape) < 0:
-        node.invalid(
-            f"values {list(values.shape)} and indices {list(indices.shape)} "
-            f"cannot be unpooled to shape {shape}"
-        )
+    shape = node.extents("output_shape", 2) or inferred
+    problem = (
+        f"values {list(values.shape)} and indices {list(indices.shape)} "
+        f"cannot be unpooled to shape {shape}"
+    )
+    node.require_equal(indices.shape, values.shape, problem)
+    node.require(all_of(extent >= 0 for extent in shape) & (len(shape) == values.rank), problem)
     zeros = filled([math.prod(shape)], Const(0, values.dtype))
-    if not values.size:
+    if values.is_empty:
         return reshape(zeros, shape)
     targets = checked_indices(node, reshape(indices, [values.size]), zeros.size, from_end=False)
     return reshape(Scatter(zeros, targets, reshape(values, targets.shape), None).build(), shape)
@@ -119,7 +120,8 @@ def _positions_of(node: Node, largest: Tensor, axes: Sequence[WindowAxis]) -> Te
     first = reduce("min", largest.shape, [axis.taps for axis in axes], term)
     if not node.attribute("storage_order"):
         return first
-    return node.map(lambda index: _column_major(index, image.shape[2:]), first)
+    divisors = [most(1, size) for size in image.shape[2:]]
+    return node.map(lambda index: _column_major(index, divisors), first)
 
 
 def _column_major(index: Expr, sizes: Sequence[int]) -> Expr:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from stepwell.dialects.builtin import FLOAT32, INT8, INT32, UINT8, DType
+from stepwell.dialects.extents import equal, is_open
 from stepwell.dialects.ir.affine import ceil_div
 from stepwell.dialects.ir.casts import cast
 from stepwell.dialects.ir.formats import FLOAT_FORMATS, integer_range, working_dtype
@@ -79,16 +80,17 @@ def _parameter(node: Node, values: Tensor, at: Point) -> Expr:
     shape, block = node.input().shape, node.attribute("block_size", 0)
     if values.size == 1 and (not block or values.rank != len(shape)):
         return values[[0] * values.rank]
+    if not shape and is_open(values.size):
+        return node.single(values, "a scale or zero point")[[0] * values.rank]
     axis = node.axis(node.attribute("axis", 1 if len(shape) > 1 else 0), len(shape))
-    if not block and values.shape == (shape[axis],):
-        return values[at[axis]]
-    if block > 0 and values.shape == (
-        *shape[:axis],
-        ceil_div(shape[axis], block),
-        *shape[axis + 1 :],
-    ):
-        return values[*at[:axis], at[axis] // block, *at[axis + 1 :]]
-    node.invalid(
+    problem = (
         f"a scale or zero point of shape {list(values.shape)} does not suit axis {axis} of "
         f"{list(shape)} with block_size {block}"
     )
+    node.require(block > 0 or (block == 0 and values.rank == 1), problem)
+    if not block:
+        node.require(equal(values.size, shape[axis]) | equal(values.size, 1), problem)
+        return values[node.broadcast_to(shape[axis : axis + 1], values, [at[axis]])]
+    blocks = (*shape[:axis], ceil_div(shape[axis], block), *shape[axis + 1 :])
+    node.require_equal(values.shape, blocks, problem)
+    return values[*at[:axis], at[axis] // block, *at[axis + 1 :]]

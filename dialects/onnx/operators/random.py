@@ -7,13 +7,14 @@ import numpy as np
 
 from stepwell.dialects.algorithms.prefix import running_total
 from stepwell.dialects.builtin import FLOAT32, FLOAT64, INT32, INT64, DType, Shape
+from stepwell.dialects.extents import is_open
 from stepwell.dialects.ir.affine import Affine, linearize
 from stepwell.dialects.ir.casts import cast
 from stepwell.dialects.ir.formats import working_dtype
 from stepwell.dialects.ir.layout import row_major_strides
 from stepwell.dialects.ir.subscripts import last_where
 from stepwell.dialects.ir.tensor import Tensor
-from stepwell.dialects.linalg import Point, compute
+from stepwell.dialects.linalg import Point, compute, reduce
 from stepwell.dialects.onnx.conversion.graph import expand
 from stepwell.dialects.onnx.conversion.node import Node, converts
 from stepwell.dialects.onnx.operators.common.declared_types import declared_dtype
@@ -73,8 +74,9 @@ def multinomial(node: Node) -> Tensor:
     """Each sample is a search in the running sum of its row's probabilities."""
     logits, samples = node.input(), node.attribute("sample_size", 1)
     dtype = declared_dtype(node, INT32)
-    if logits.rank != 2 or not logits.shape[1] or samples < 0 or dtype not in (INT32, INT64):
-        node.invalid(f"cannot draw {samples} samples of {dtype} from shape {list(logits.shape)}")
+    problem = f"cannot draw {samples} samples of {dtype} from shape {list(logits.shape)}"
+    node.require(logits.rank == 2 and samples >= 0 and dtype in (INT32, INT64), problem)
+    node.require(logits.shape[1] > 0, problem)
     classes, shape = logits.shape[1], (logits.shape[0], samples)
     largest = Axes(logits.shape, [1]).reduce("max", logits.__getitem__)
     node.check(
@@ -85,11 +87,18 @@ def multinomial(node: Node) -> Tensor:
     odds = node.map(lambda x, top: cast(apply("math.exp", x - top), FLOAT64), logits, largest)
     sums = running_total("add", odds, axis=1)
 
-    def element(at: Point) -> Expr:
-        target = uniform(node, _flat(at, shape), FLOAT64) * sums[at[0], classes - 1]
-        found = last_where(
-            lambda n: sums[at[0], n - 1] <= target, Const(0, INT64), classes - 1, classes - 1
+    def target(at: Point) -> Expr:
+        return uniform(node, _flat(at, shape), FLOAT64) * sums[at[0], classes - 1]
+
+    if is_open(classes):  # a search would have no bound on its steps, so this counts
+        targets = compute(shape, target)
+        return reduce(
+            "add", shape, [classes - 1], lambda at, n: cast(sums[at[0], *n] <= targets[at], dtype)
         )
+
+    def element(at: Point) -> Expr:
+        drawn, last = target(at), classes - 1
+        found = last_where(lambda n: sums[at[0], n - 1] <= drawn, Const(0, INT64), last, last)
         return cast(found, dtype)
 
     return compute(shape, element)

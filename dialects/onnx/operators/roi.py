@@ -1,7 +1,8 @@
 """RoiAlign and MaxRoiPool, which pool each bin of each region of interest.
 
 How many samples a bin has may depend on its region. Windows of doubling sizes are then
-compiled, and a run takes the least one that holds its largest bin.
+compiled, and a run takes the least one that holds its largest bin. An image of open size has no
+largest window, so there the window's size is computed in the run.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from stepwell.dialects.builtin import INT64
+from stepwell.dialects.extents import all_of, is_open, least
 from stepwell.dialects.ir.affine import Affine
 from stepwell.dialects.ir.casts import cast
 from stepwell.dialects.ir.subscripts import clamped
@@ -46,12 +48,13 @@ def roi_align(node: Node) -> Tensor:
     image, boxes = _operands(node, bins, columns=4)
     ratio = node.attribute("sampling_ratio", 0)
     is_mean = node.choice("mode", ["avg", "max"]) == "avg"
-    if node.input(2).shape != boxes.shape[:1] or ratio < 0:
-        node.invalid("each region needs one batch index, and sampling_ratio cannot be negative")
+    problem = "each region needs one batch index, and sampling_ratio cannot be negative"
+    node.require(ratio >= 0, problem)
+    owners = node.shaped(node.input(2), boxes.shape[:1], problem)
     axes = [
         _aligned_axis(node, 1 - axis, bins[axis], image.shape[2 + axis], is_mean) for axis in (0, 1)
     ]
-    return _pool(node, "add" if is_mean else "max", node.input(2), axes, is_fixed=ratio > 0)
+    return _pool(node, "add" if is_mean else "max", owners, axes, is_fixed=ratio > 0)
 
 
 @converts("MaxRoiPool")
@@ -65,8 +68,9 @@ def max_roi_pool(node: Node) -> Tensor:
 
 def _operands(node: Node, bins: Sequence[int], columns: int) -> tuple[Tensor, Tensor]:
     image, boxes = node.input(0), node.input(1)
-    if image.rank != 4 or 0 in image.shape[2:] or boxes.shape[1:] != (columns,):
-        node.invalid(f"regions {list(boxes.shape)} do not suit an image {list(image.shape)}")
+    problem = f"regions {list(boxes.shape)} do not suit an image {list(image.shape)}"
+    node.require(all_of(size > 0 for size in image.shape[2:]) & (image.rank == 4), problem)
+    node.require_equal(boxes.shape[1:], [columns], problem)
     if len(bins) != 2 or min(bins) < 1:
         node.invalid(f"a region cannot be pooled to shape {list(bins)}")
     return image, boxes
@@ -147,7 +151,8 @@ def _pool(node: Node, kind: str, owners: Tensor, axes: Sequence[_Axis], is_fixed
     shape = (owners.size, image.shape[1], *(axis.bins for axis in axes))
     if 0 in shape:
         return empty(shape, image.dtype)
-    tables = [_tables(axis, owners.size) for axis in axes]
+    is_bounded = not is_open(*(axis.most for axis in axes))
+    tables = [_tables(axis, owners.size, axis.most) for axis in axes if is_bounded]
     if is_fixed:
         return _over_window(image, kind, owners, tables, axes[0].most)
     heights, widths = (compute((owners.size, axis.bins), axis.count) for axis in axes)
@@ -167,7 +172,12 @@ def _pool(node: Node, kind: str, owners: Tensor, axes: Sequence[_Axis], is_fixed
         fits = compute((), lambda at: needed[at] <= size)
         return choose(node.main, fits, fitting, lambda: from_size(2 * size)) or []
 
-    (pooled,) = from_size(_LEAST_WINDOW)
+    if is_bounded:
+        (pooled,) = from_size(_LEAST_WINDOW)
+    else:
+        taps = node.measure(compute((), lambda at: at_least(needed[at], 0)), _LEAST_WINDOW)
+        tables = [_tables(axis, owners.size, taps) for axis in axes]
+        pooled = _over_window(image, kind, owners, tables, taps)
 
     def element(at: Point) -> Expr:
         return select((heights[at[0], at[2]] > 0) & (widths[at[0], at[3]] > 0), pooled[at], 0)
@@ -180,23 +190,23 @@ def _over_window(
 ) -> Tensor:
     """Pool the first `size` taps along each axis."""
     bins = [pixels.shape[1] for pixels, _ in tables]
-    window = [min(size, pixels.shape[2]) for pixels, _ in tables]
+    window = [least(size, pixels.shape[2]) for pixels, _ in tables]
 
     def term(at: Point, taps: Point) -> Expr:
         (row, height), (column, width) = (
             [table[at[0], at[2 + n], taps[n]] for table in pair] for n, pair in enumerate(tables)
         )
         pixel = image[owners[at[0]], at[1], at_least(row, 0), at_least(column, 0)]
-        least = at_most(row, column)
-        nothing = select(least < _OUTSIDE, Reduction.of(kind, image.dtype).identity, 0)
-        return select(least < 0, nothing, pixel * (height * width))
+        lower = at_most(row, column)
+        nothing = select(lower < _OUTSIDE, Reduction.of(kind, image.dtype).identity, 0)
+        return select(lower < 0, nothing, pixel * (height * width))
 
     return reduce(kind, (owners.size, image.shape[1], *bins), window, term)
 
 
-def _tables(axis: _Axis, regions: int) -> Tables:
+def _tables(axis: _Axis, regions: int, taps: int) -> Tables:
     def pixel(at: Point) -> Expr:
         return select(Index(at[2]) < axis.count(at), axis.tap(at, Index(at[2]))[0], _ABSENT)
 
-    shape = (regions, axis.bins, axis.most)
+    shape = (regions, axis.bins, taps)
     return compute(shape, pixel), compute(shape, lambda at: axis.tap(at, Index(at[2]))[1])

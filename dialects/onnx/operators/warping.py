@@ -4,14 +4,16 @@ import math
 from collections.abc import Sequence
 
 from stepwell.dialects.builtin import FLOAT64
+from stepwell.dialects.extents import all_of, equal
 from stepwell.dialects.ir.affine import delinearize
 from stepwell.dialects.ir.casts import cast
 from stepwell.dialects.ir.tensor import Tensor, reshape
-from stepwell.dialects.linalg import Point, compute
+from stepwell.dialects.linalg import Point
 from stepwell.dialects.onnx.conversion.node import Node, converts
 from stepwell.dialects.onnx.operators.common import windows
 from stepwell.dialects.onnx.operators.common.delegation import convert_as
 from stepwell.dialects.onnx.operators.common.interpolation import Sampler
+from stepwell.dialects.onnx.operators.convolution import with_bias, with_declared_kernel
 from stepwell.dialects.scalar import Expr, Index
 from stepwell.dialects.views.window import WindowAxis
 
@@ -20,8 +22,9 @@ from stepwell.dialects.views.window import WindowAxis
 def grid_sample(node: Node) -> Tensor:
     image, grid = node.input(0, least_rank=3), node.input(1, least_rank=3)
     (batch, channels, *sizes), outputs = image.shape, grid.shape[1:-1]
-    if (grid.rank, grid.shape[0], grid.shape[-1]) != (image.rank, batch, len(sizes)) or 0 in sizes:
-        node.invalid(f"a grid of shape {list(grid.shape)} cannot sample {list(image.shape)}")
+    problem = f"a grid of shape {list(grid.shape)} cannot sample {list(image.shape)}"
+    node.require(all_of(size > 0 for size in sizes) & (grid.rank == image.rank), problem)
+    node.require_equal((grid.shape[0], grid.shape[-1]), (batch, len(sizes)), problem)
     prefix = "bi" * (node.opset < 20)
     mode = node.choice("mode", [f"{prefix}linear", "nearest", f"{prefix}cubic"]).removeprefix("bi")
     corners = bool(node.attribute("align_corners"))
@@ -43,20 +46,18 @@ def grid_sample(node: Node) -> Tensor:
 @converts("DeformConv")
 def deform_conv(node: Node) -> Tensor:
     """The samples under each window become a column, and the filters multiply those columns."""
-    image, filters, bias = node.input(0, least_rank=3), node.input(1, 3), node.optional(3)
+    image, filters = node.input(0, least_rank=3), with_declared_kernel(node, node.input(1, 3))
     (batch, channels, *_), (features, group_channels, *kernel) = image.shape, filters.shape
     groups = node.attribute("group", 1)
-    suits = groups > 0 and channels == groups * group_channels and features % groups == 0
-    if not suits or node.attribute("kernel_shape", kernel) != kernel:
-        node.invalid(f"filters {list(filters.shape)} do not suit the input, groups or kernel_shape")
-    if bias and bias.shape != (features,):
-        node.invalid(f"the bias has shape {list(bias.shape)}, but there are {features} filters")
+    problem = f"filters {list(filters.shape)} do not suit the input in {groups} group(s)"
+    node.require(groups > 0, problem)
+    node.require_equal((channels, features % groups), (groups * group_channels, 0), problem)
     axes = windows.sliding_axes(node, image, kernel)
     outputs, depth = windows.output_sizes(axes), math.prod(filters.shape[1:])
     columns = reshape(_deformed_windows(node, axes), (batch, groups, depth, math.prod(outputs)))
     rows = reshape(filters, (groups, features // groups, depth))
     result = reshape(convert_as(node, "MatMul", rows, columns), (batch, features, *outputs))
-    return compute(result.shape, lambda at: result[at] + bias[at[1]]) if bias else result
+    return with_bias(node, result, node.optional(3))
 
 
 def _deformed_windows(node: Node, axes: Sequence[WindowAxis]) -> Tensor:
@@ -65,11 +66,14 @@ def _deformed_windows(node: Node, axes: Sequence[WindowAxis]) -> Tensor:
     (batch, channels, *sizes), groups = image.shape, node.attribute("offset_group", 1)
     kernel, outputs = [axis.taps for axis in axes], windows.output_sizes(axes)
     taps, places = math.prod(kernel), math.prod(outputs)
-    if groups < 1 or channels % groups or 0 in sizes:
-        node.invalid(f"shape {list(image.shape)} cannot be sampled in {groups} offset group(s)")
+    problem = f"shape {list(image.shape)} cannot be sampled in {groups} offset group(s)"
+    node.require(groups >= 1 and equal(channels % groups, 0), problem)
+    node.require(all_of(size > 0 for size in sizes), problem)
     for name, tensor, per_tap in ("offset", offsets, len(axes)), ("mask", mask, 1):
-        if tensor and tensor.shape != (wanted := (batch, groups * taps * per_tap, *outputs)):
-            node.invalid(f"{name} must have shape {list(wanted)}, not {list(tensor.shape)}")
+        if tensor:
+            wanted = [batch, groups * taps * per_tap, *outputs]
+            problem = f"{name} must have shape {wanted}, not {list(tensor.shape)}"
+            node.require_equal(tensor.shape, wanted, problem)
     images = reshape(image, (batch * groups, channels // groups, *sizes))
     moves = reshape(offsets, (batch * groups, taps, len(axes), places))
 

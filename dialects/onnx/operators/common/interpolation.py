@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from stepwell.dialects.builtin import INT64
+from stepwell.dialects.extents import most
 from stepwell.dialects.ir.affine import Affine, delinearize
 from stepwell.dialects.ir.casts import cast
 from stepwell.dialects.ir.subscripts import clamped, floor_mod
@@ -87,7 +88,7 @@ class Sampler:
         if self.padding == "border" or size == 1:
             return clamped(pixel, size)
         last = 2 * size - 1 - self.mirrors_at_centres
-        phase = floor_mod(pixel, 2 * (size - self.mirrors_at_centres))
+        phase = floor_mod(pixel, most(1, 2 * (size - self.mirrors_at_centres)))
         return select(phase < size, phase, last - phase)
 
 

@@ -121,7 +121,8 @@ class ResizedAxis:
         def share(at: Point) -> Expr:
             pixel = source(at)
             value = weight(apply("math.absf", pixel - centres[at[0]]))
-            return select((pixel >= 0) & (pixel < self.size), value, 0) if inside_only else value
+            is_inside = (pixel >= 0) & (pixel < self.size)
+            return value * cast(is_inside, FLOAT64) if inside_only else value
 
         shares = compute(shape, share)
         totals = reduce("add", shape[:1], shape[1:], lambda at, tap: shares[*at, *tap])

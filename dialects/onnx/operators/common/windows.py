@@ -29,8 +29,8 @@ def per_axis(node: Node, name: str, count: int, least: int) -> list[int]:
 def declared_axes(node: Node, image: Tensor, kernel: Sequence[int]) -> list[WindowAxis]:
     """The window along each spatial axis, with explicit padding only."""
     rank = image.rank - 2
-    if len(kernel) != rank or min(kernel) < 1:
-        node.invalid(f"kernel {list(kernel)} does not suit an input of shape {list(image.shape)}")
+    problem = f"kernel {list(kernel)} does not suit an input of shape {list(image.shape)}"
+    node.require(all_of(taps >= 1 for taps in kernel) & (len(kernel) == rank), problem)
     strides, dilations = (per_axis(node, name, rank, 1) for name in ("strides", "dilations"))
     explicit = auto_pad(node) == "NOTSET"
     pads = per_axis(node, "pads", 2 * rank, 0) if explicit else [0] * 2 * rank
