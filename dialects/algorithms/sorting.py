@@ -10,11 +10,13 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+from mlir import ir
 
 from stepwell.dialects.algorithms.prefix import running_total
 from stepwell.dialects.algorithms.scatter import Scatter
 from stepwell.dialects.builtin import INT32, INT64
 from stepwell.dialects.extents import Extent, if_negative, is_open, least, most, provably
+from stepwell.dialects.ir import control
 from stepwell.dialects.ir.affine import Affine, ceil_div
 from stepwell.dialects.ir.casts import cast
 from stepwell.dialects.ir.formats import working_dtype
@@ -160,7 +162,7 @@ def _merge_pairs(keys: Tensor, order: Tensor, count: int) -> Tensor:
 
 
 def _first_by_digits(keys: Tensor, count: Extent) -> Tensor:
-    """A stable pass for each digit, from the lowest. The passes share their kernels."""
+    """A stable pass for each digit, from the lowest."""
     rows, length = keys.shape
     if keys.is_empty:
         return empty((rows, count), INT32)
@@ -168,8 +170,12 @@ def _first_by_digits(keys: Tensor, count: Extent) -> Tensor:
     signed = _in_parts(keys, blocks, _BLOCK)
     rest = compute(signed.shape, lambda at: signed[at] ^ lowest)
     order = compute(rest.shape, lambda at: _position(at[1] * _BLOCK + at[2]))
-    for _ in range(keys.dtype.itemsize * 8 // _DIGIT_BITS):
-        rest, order = _by_lowest_digit(rest, order)
+    passes = control.for_op(keys.dtype.itemsize * 8 // _DIGIT_BITS, [rest.value, order.value])
+    body = passes.regions[0].blocks.append(ir.IndexType.get(), *passes.results.types)
+    with ir.InsertionPoint(body):
+        _, *states = body.arguments
+        control.close(body, [each.value for each in _by_lowest_digit(*map(Tensor.of, states))])
+    order = Tensor.of(passes.results[1])
     return Slice(reshape(order, (rows, blocks * _BLOCK)), (0, 0), (rows, count), (1, 1)).build()
 
 

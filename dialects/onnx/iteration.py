@@ -31,7 +31,7 @@ def scan(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The last states, and the stacks."""
     if (count := _common_length(node, sequences)) != 1:
-        loop = LoopBuilder(node.main, initial, count > 0)
+        loop = LoopBuilder(node.main, initial, count)
         with contextlib.suppress(RegionValueError):
             with loop.body():
                 updated, rows = step(loop.states, [loop.row(*each) for each in sequences])

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from mlir import ir
 
 from stepwell.dialects.builtin import INT64, Shape, is_used
-from stepwell.dialects.extents import Condition, Extent, Truth, equal, negated
+from stepwell.dialects.extents import Condition, Extent, equal, negated
 from stepwell.dialects.ir import affine, control
 from stepwell.dialects.ir.control import Row
 from stepwell.dialects.ir.tensor import Concat, Slice, Tensor, empty, filled, reshape
@@ -132,9 +132,12 @@ class LoopBuilder:
     may be safe only at sizes for which the body runs. So a loop that may not run stands in an if.
     """
 
-    def __init__(self, main: MainBuilder, initial: Sequence[Tensor], runs: Truth = True) -> None:
-        """The caller promises no iteration at sizes that break `runs`."""
-        self._main, self._draft, self._runs = main, Draft(main, runs), runs
+    def __init__(
+        self, main: MainBuilder, initial: Sequence[Tensor], most: Extent | None = None
+    ) -> None:
+        """The caller promises at `most` so many iterations."""
+        self._most, self._runs = most, most is None or most > 0
+        self._main, self._draft = main, Draft(main, self._runs)
         self._index = self._draft.add_argument(ir.IndexType.get())
         self._initial = [iteration_number(0), *initial]
         self._carried: list[_Carried] = []
@@ -143,13 +146,13 @@ class LoopBuilder:
 
     @contextlib.contextmanager
     def body(self) -> Iterator[None]:
-        sizes = self._main.sizes
-        outer, sizes.is_in_a_loop = sizes.is_in_a_loop, True
-        try:
-            with self._draft.entered(), self._main.in_iteration(self.number):
-                yield
-        finally:
-            sizes.is_in_a_loop = outer
+        main = self._main
+        with (
+            self._draft.entered(),
+            main.in_iteration(self.number),
+            main.sizes.in_loop(self.number, self._most),
+        ):
+            yield
 
     @functools.cached_property
     def next_number(self) -> Tensor:

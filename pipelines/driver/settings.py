@@ -12,8 +12,8 @@ from stepwell.pipelines.backends.registry import HOST, AnyBackend, backend_for, 
 from stepwell.pipelines.manager.pipeline import Instrument, Pipeline
 from stepwell.pipelines.manager.scripts import PipelineChoice, chosen_pipeline
 from stepwell.pipelines.records.applying import with_records
-from stepwell.pipelines.records.float16_migration import carried_over
 from stepwell.pipelines.records.log import Scope, read_records
+from stepwell.pipelines.records.paired_migration import carried_over
 from stepwell.runtime.random_keys import require_seed
 
 

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, TypeAlias
@@ -52,9 +52,12 @@ class OpenFolder:
         self._known: dict[tuple[Tensor, tuple[int, ...]], Value] = {}
         self._exactness: list[Truth] = []
 
-    def fold(self, tensor: Tensor) -> tuple[list[float | Unknown], list[Truth]]:
+    def fold(
+        self, tensor: Tensor, scalars: Mapping[Tensor, Extent] | None = None
+    ) -> tuple[list[float | Unknown], list[Truth]]:
         """The flat elements, and what must hold for no type to have rounded or wrapped them."""
-        self._known, self._exactness = {}, []
+        self._known = {(scalar, ()): value for scalar, value in (scalars or {}).items()}
+        self._exactness = []
         points = list(np.ndindex(*tensor.shape))
         values = [_as_number(self._element(tensor, at), Unknown(tensor, at)) for at in points]
         return values, self._exactness

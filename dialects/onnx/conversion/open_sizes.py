@@ -1,7 +1,7 @@
 """The open extents of a graph that is being imported: their symbols, and what nodes require."""
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from mlir import ir
 
@@ -14,6 +14,7 @@ from stepwell.dialects.extents import (
     Truth,
     hint,
     negated,
+    provably,
     symbol,
 )
 from stepwell.dialects.ir import func
@@ -36,8 +37,8 @@ class OpenSizes:
     def __init__(self, folder: Folder, symbols: Iterable[str]) -> None:
         self.constraints = Constraints()
         self.names = set(symbols)
-        self.is_in_a_loop = False
-        """One that is not unrolled. What its body computes can size nothing."""
+        self.loops: dict[Tensor, Extent | None] = {}
+        """Those around the node at hand that are not unrolled: a counter, and its limit if any."""
         self.reversed_guesses: Collection[int] = ()
         self.guesses = 0
         self._folder = OpenFolder(folder, self.constraints)
@@ -52,6 +53,14 @@ class OpenSizes:
                 yield
         finally:
             self._measured = measured
+
+    @contextlib.contextmanager
+    def in_loop(self, counter: Tensor, most: Extent | None) -> Iterator[None]:
+        outer, self.loops = self.loops, self.loops | {counter: most}
+        try:
+            yield
+        finally:
+            self.loops = outer
 
     def require(self, condition: Condition, fault: str, is_assumed: bool = False) -> None:
         if not self.constraints.proves(condition):
@@ -78,6 +87,13 @@ class OpenSizes:
             self.assume(condition, f"{label}: a size is too large for the type that holds it")
         return [self._measured.get(v, v) if isinstance(v, Unknown) else v for v in values]
 
+    def fold_given(self, tensor: Tensor, scalars: Mapping[Tensor, Extent]) -> list[Extent] | None:
+        """Integers as formulas, with `scalars` as given. None unless all are exactly that."""
+        values, exactness = self._folder.fold(tensor, scalars)
+        if any(isinstance(each, Unknown) for each in values) or not all(map(provably, exactness)):
+            return None
+        return list(map(extents.as_extent, values))
+
     def measure(
         self, element: Unknown, name: str, typical: int, least: int | None, fault: str
     ) -> Extent:
@@ -86,7 +102,7 @@ class OpenSizes:
         Values are cut off at plus and minus 2**40, which no extent exceeds.
         """
         if element not in self._measured:
-            measured = self._invariant if self.is_in_a_loop else self._in_place
+            measured = self._invariant if self.loops else self._in_place
             value = measured(element, name, typical, least, fault)
             # As one atom, or products would multiply out its huge offset, and overflow.
             is_shifted = least is None

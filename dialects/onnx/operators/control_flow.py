@@ -7,7 +7,7 @@ shape between iterations, the converter inlines the branch or the iterations tha
 import contextlib
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import onnx
@@ -106,10 +106,14 @@ def _stack_sequences(node: Node, choice: Choice) -> bool:
 
 
 def _chosen_shape(node: Node, flag: Tensor, then: Tensor, otherwise: Tensor) -> Shape:
-    return tuple(
-        a if node.known.proves(equal(a, b)) else node.shortened(b + (a - b) * node.measure(flag, 1))
-        for a, b in zip(then.shape, otherwise.shape, strict=True)
-    )
+    def extent(first: Extent, second: Extent) -> Extent:
+        if node.known.proves(equal(first, second)):
+            return first
+        # A branch's extent may be negative at sizes that the branch refuses.
+        first, second = (node.known.most(0, each) for each in (first, second))
+        return node.shortened(second + (first - second) * node.measure(flag, 1))
+
+    return tuple(map(extent, then.shape, otherwise.shape))
 
 
 @converts("Loop")
@@ -185,8 +189,7 @@ class _Loop:
         return None if tensors is None else self._results(draft, tensors)
 
     def _draft(self) -> _Draft | None:
-        runs = True if self._most is None else self._most > 0
-        builder = LoopBuilder(self._node.main, [*itertools.chain(*self._carried)], runs)
+        builder = LoopBuilder(self._node.main, [*itertools.chain(*self._carried)], self._most)
         with contextlib.suppress(*_NOT_A_REGION), builder.body():
             states, number = self._given(builder.states), builder.number
             if self._first:
@@ -271,8 +274,9 @@ class _Loop:
         if not node.main.takes_open_extents:
             runs = not node.optional(1) or _asked(node, node.input(1))
             return max(0, _asked(node, node.input(0))) if runs else 0
-        if self._most is not None and _truth(node, self._starts) is True:
-            return node.known.most(0, self._most)
+        if _truth(node, self._starts) is True and (self._most is not None or node.main.sizes.loops):
+            (most,) = replace(node, operands=[limit]).extents("M", 0, least=None) or ()
+            return node.known.most(0, most)
         trips = node.map(lambda runs, n: select(runs, at_least(n, 0), 0), self._starts, limit)
         return node.measure(trips)
 

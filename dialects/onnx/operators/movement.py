@@ -14,6 +14,7 @@ from stepwell.dialects.ir.tensor import Concat, Pad, Slice, Subscript, Tensor, r
 from stepwell.dialects.linalg import Point, compute
 from stepwell.dialects.onnx.conversion.node import Node, converts
 from stepwell.dialects.onnx.loading.limits import MOST_ELEMENTS
+from stepwell.dialects.onnx.operators.common.sliding import sliding_slice
 from stepwell.dialects.scalar import Const, Expr, Index, select
 
 _OPEN_ENDS = (2**31 - 1, 2**63 - 1)  # ONNX Runtime goes to the axis's end, in either direction
@@ -69,6 +70,8 @@ def parts_of(node: Node, source: Tensor, axis: int, sizes: Sequence[int]) -> lis
 
 @converts("Slice")
 def slice_of(node: Node) -> Tensor:
+    if sliding := sliding_slice(node):
+        return sliding
     source = node.input()
     starts, ends = (
         node.extents(name, n, None) or [] for n, name in enumerate(("starts", "ends"), 1)

@@ -2,7 +2,7 @@
 
 from stepwell.dialects.algorithms.prefix import running_total
 from stepwell.dialects.algorithms.sorting import sorted_positions
-from stepwell.dialects.extents import Extent, equal
+from stepwell.dialects.extents import Extent, equal, is_open
 from stepwell.dialects.ir.tensor import Tensor
 from stepwell.dialects.linalg import compute, transpose
 from stepwell.dialects.onnx.conversion.node import Node, converts
@@ -16,7 +16,10 @@ def top_k(node: Node) -> list[Tensor]:
     axis = node.axis(node.attribute("axis", -1), source.rank)
     length = source.shape[axis]
     node.require(
-        (count >= 0) & (count <= length), f"k is {count}, but axis {axis} has {length} elements"
+        (count >= 0) & (count <= length),
+        f"k is {count}, but axis {axis} has {length} elements"
+        if not is_open(count)
+        else f"k is over the {length} elements of axis {axis}",
     )
     require_sortable(node, length)
     swap = list(range(source.rank))

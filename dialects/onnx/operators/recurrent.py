@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import onnx
 
-from stepwell.dialects.builtin import Shape
+from stepwell.dialects.builtin import INT64, Shape
 from stepwell.dialects.extents import equal, is_open
 from stepwell.dialects.ir.tensor import Slice, Tensor, filled, reshape
 from stepwell.dialects.linalg import compute, reduce
@@ -14,7 +14,7 @@ from stepwell.dialects.onnx.conversion.node import Node, converts
 from stepwell.dialects.onnx.iteration import checked_lengths, scan
 from stepwell.dialects.onnx.operators.common.delegation import convert_as
 from stepwell.dialects.onnx.regions import Rows, Walk
-from stepwell.dialects.scalar import Const, Expr, Index, apply, at_least, at_most, select
+from stepwell.dialects.scalar import Const, Expr, Index, apply, at_least, at_most, number, select
 
 Activation: TypeAlias = Callable[[Tensor], Tensor]
 
@@ -141,8 +141,8 @@ class _Layer:
         """Y, and the last value of each state."""
         activations = _activations(self._node, default_activations, len(self._backwards))
         outputs, finals = [], []
-        for number, own in enumerate(activations):
-            layer = _Direction(self._node, number, self._hidden, own)
+        for side, own in enumerate(activations):
+            layer = _Direction(self._node, side, self._hidden, own)
             states, stacks = self._run_direction(layer, cell)
             finals.append(list(map(self._unless_empty, states)))
             outputs += stacks
@@ -219,7 +219,9 @@ class _Layer:
     def _unless_empty(self, state: Tensor) -> Tensor:
         """A sequence of no steps has no last output, and gets zeros."""
         if not self._lengths:
-            return state
+            if self._node.known.proves(self._steps > 0):
+                return state
+            return self._node.map(lambda h: select(number(self._steps, INT64) > 0, h, 0), state)
         lengths = reshape(self._lengths, (self._batch, 1))
         return self._node.map(lambda n, value: select(n > 0, value, 0), lengths, state)
 

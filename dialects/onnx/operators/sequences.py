@@ -99,7 +99,7 @@ def split_to_sequence(node: Node) -> Tensor:
     if given and given.rank:
         return TensorSequence.holding(parts_of(node, source, axis, sizes or []), source.dtype)
     (size,), extent = sizes or [1], source.shape[axis]
-    node.require(size > 0, f"parts cannot have size {size}")
+    node.require(size > 0, f"parts cannot have size {0 if is_open(size) else size}")
     shape = (*source.shape[:axis], size, *source.shape[axis + 1 :])
     if not given and not node.attribute("keepdims", 1):
         shape = Walk(axis).without_axis(shape)
@@ -233,6 +233,8 @@ def _position(
     (position,) = node.extents("position", operand, None) or [default]
     node.require(
         (position >= -count) & (position < count + past_the_end),
-        f"position {position} is out of range for a sequence of {count} tensors",
+        "its position is out of range for the sequence"
+        if is_open(position, count)
+        else f"position {position} is out of range for a sequence of {count} tensors",
     )
     return node.known.if_negative(position, position + count, position)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from stepwell.dialects.algorithms.sorting import sorted_positions
 from stepwell.dialects.builtin import INT32, INT64
-from stepwell.dialects.extents import equal, is_open, provably
+from stepwell.dialects.extents import equal, is_open
 from stepwell.dialects.ir.casts import cast
 from stepwell.dialects.ir.tensor import Subscript, Tensor, empty, filled, reshape
 from stepwell.dialects.linalg import Point, compute, reduce, transpose
@@ -14,6 +14,7 @@ from stepwell.dialects.onnx.conversion.node import Node, converts
 from stepwell.dialects.onnx.operators.common.compaction import (
     compact,
     coordinates,
+    packed_rows,
     require_sortable,
 )
 from stepwell.dialects.onnx.regions import LoopBuilder
@@ -59,6 +60,8 @@ def _candidates(node: Node, scores: Tensor) -> tuple[Tensor, Tensor]:
         order = sorted_positions(scores, descending=True)
         return order, filled(order.shape, Const(_UNDECIDED, INT32))
     passing = node.map(lambda score: select(score > threshold, score, -math.inf), scores)
+    if node.main.takes_open_extents:
+        return _sorted_once_packed(node, passing)
     order = sorted_positions(passing, _most_passing(node, passing), descending=True)
 
     def state(at: Point) -> Expr:
@@ -68,18 +71,39 @@ def _candidates(node: Node, scores: Tensor) -> tuple[Tensor, Tensor]:
     return order, compute(order.shape, state)
 
 
-def _most_passing(node: Node, passing: Tensor) -> int:
-    """A bound on the boxes of a class that pass the threshold.
+def _sorted_once_packed(node: Node, passing: Tensor) -> tuple[Tensor, Tensor]:
+    """Few of a detector's thousands of boxes pass the threshold, and only those are sorted."""
+    *classes, _ = passing.shape
+    counts = _counts(passing)
+    largest = reduce("max", (), classes, lambda _, at: counts[at])
+    width = node.measure(compute((), lambda _: at_least(largest[()], 0)))
+    packed = packed_rows(compute(passing.shape, lambda at: passing[at] > -math.inf), width)
 
-    Few of a detector's thousands do. Where a bound calls for new code, it rises fourfold.
+    def if_real(at: Point, then: Expr, otherwise: float) -> Expr:
+        return select(cast(Index(at[2]), INT32) < counts[at[:2]], then, otherwise)
+
+    scores = compute(packed.shape, lambda at: if_real(at, passing[*at[:2], packed[at]], -math.inf))
+    places = sorted_positions(scores, descending=True)
+    return (
+        compute(packed.shape, lambda at: packed[*at[:2], places[at]]),
+        compute(packed.shape, lambda at: if_real(at, Const(_UNDECIDED, INT32), _DROPPED)),
+    )
+
+
+def _counts(passing: Tensor) -> Tensor:
+    *classes, count = passing.shape
+    return reduce("add", classes, [count], lambda at, n: cast(passing[*at, *n] > -math.inf, INT32))
+
+
+def _most_passing(node: Node, passing: Tensor) -> int:
+    """A bound on the boxes of a class that pass the threshold, where sizes must be numbers.
+
+    It rises by factors of four, so that it seldom calls for new code.
     """
     *classes, count = passing.shape
-    if provably(count <= 4 * _FEWEST_CANDIDATES):
+    if count <= 4 * _FEWEST_CANDIDATES:
         return count
-    each = reduce("add", classes, [count], lambda at, n: cast(passing[*at, *n] > -math.inf, INT32))
-    if node.main.takes_open_extents:
-        most = reduce("max", (), classes, lambda _, at: each[at])
-        return node.measure(compute((), lambda _: at_least(most[()], 0)))
+    each = _counts(passing)
 
     def bound(_: Point, at: Point) -> Expr:
         rounded: Expr = Const(size := _FEWEST_CANDIDATES, INT32)
@@ -151,7 +175,7 @@ def _suppressed(node: Node, boxes: _Boxes, states: Tensor, most_kept: Expr) -> T
     if limit is not None:
         node.check(node.input(3), lambda x: (x >= 0) & (x <= 1), "iou_threshold is outside [0, 1]")
     count = states.shape[2]
-    loop = LoopBuilder(node.main, [states], count > 0)
+    loop = LoopBuilder(node.main, [states], count)
     with loop.body():
         updated = _after_one_trip(boxes, loop.states[0], 0 if limit is None else limit)
         is_left = reduce("max", (), updated.shape, lambda _, at: _is_undecided(updated[at]))

@@ -1,5 +1,6 @@
 """Packs the chosen elements of a tensor together. Their number is an open extent."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,10 +13,10 @@ from stepwell.dialects.ir.casts import cast
 from stepwell.dialects.ir.layout import row_major_strides
 from stepwell.dialects.ir.subscripts import last_where
 from stepwell.dialects.ir.tensor import Concat, Slice, Tensor, empty, filled, reshape
-from stepwell.dialects.linalg import compute, reduce
+from stepwell.dialects.linalg import Point, compute, reduce
 from stepwell.dialects.onnx.conversion.cuts import value_and_results
 from stepwell.dialects.onnx.conversion.node import Node
-from stepwell.dialects.scalar import Const, Index, arithmetic, select
+from stepwell.dialects.scalar import Const, Expr, Index, arithmetic, select
 
 _LONGEST_SEARCHED = 1 << 12
 
@@ -78,6 +79,25 @@ def compact(
         known = int(value)
     ones = compute(flags.shape, lambda at: cast(flags[at], INT32))
     return Compaction(flags, known, running_total("add", ones, 0, exclusive=True)), kept
+
+
+def packed_rows(flags: Tensor, width: Extent) -> Tensor:
+    """For each row along the last axis, the positions of its set flags, and then zeros.
+
+    No row may have more than `width`. What is not chosen goes to a spare place at a row's end.
+    """
+    *outer, length = flags.shape
+    rows = reshape(flags, (count := math.prod(outer), length))
+    before = running_total("add", compute(rows.shape, lambda at: cast(rows[at], INT32)), 1, True)
+
+    def place(at: Point) -> Expr:
+        return Index(at[0] * (width + 1)) + select(rows[at], cast(before[at], INT64), width)
+
+    places = reshape(compute(rows.shape, place), [rows.size])
+    numbers = reshape(compute(rows.shape, lambda at: Index(at[1])), [rows.size])
+    packed = Scatter(filled([count * (width + 1)], Const(0, INT64)), places, numbers, None).build()
+    kept = Slice(reshape(packed, (count, width + 1)), (0, 0), (count, width), (1, 1)).build()
+    return reshape(kept, (*outer, width))
 
 
 def require_sortable(node: Node, length: Extent) -> None:

@@ -82,6 +82,14 @@ def test_a_state_that_broadcasts_in_the_first_iteration():
     assert check_sizes(case, SIZES).run(at_sizes(case, t=0, n=3).feeds)["y"].shape == (1,)
 
 
+def test_a_slice_that_moves_with_the_counter():
+    nodes = f"""{constant("axes", [0])}  {constant("two", [2])}  at = Unsqueeze (i, axes)
+        start = Mul (at, two)  end = Add (start, two)  row = Slice (x, start, end)"""
+    frames = loop("", "float[] row", nodes)
+    nodes = f'{LENGTH}  {number("hop", 2)}  m = Div (t, hop)  y = {frames} (m, "")'
+    check_sizes(graph("float[t,n] x", nodes), [{"t": 2, "n": 1}, {"t": 9, "n": 3}])
+
+
 def test_a_body_takes_sizes_from_an_input():
     best = loop("", "float[] top", "e = Gather (x, i)  top, where = TopK (e, k)")
     case = graph("float[t,9] x, int64[1] k", f'{LENGTH}  y = {best} (t, "")')

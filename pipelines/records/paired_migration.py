@@ -1,7 +1,8 @@
-"""Carries the records of release 0.1.0 over to the kernels of a model with 16-bit floats.
+"""Carries the records of release 0.1.0 over to the kernels of a model that it imported otherwise.
 
-That release rounded after each node, so its kernels cannot be derived from today's. The model is
-planned both ways, and kernels are paired by the node with which they start.
+That release rounded 16-bit floats after each node, and unrolled loops over sequences, so its
+kernels cannot be derived from today's. The model is planned both ways, and kernels are paired by
+the node with which they start.
 """
 
 from collections import Counter
@@ -15,6 +16,7 @@ from stepwell.dialects.builtin import get_attribute, new_context
 from stepwell.dialects.ir import func
 from stepwell.dialects.onnx.conversion.cuts import RunTimeValueError
 from stepwell.dialects.onnx.importer import import_model
+from stepwell.dialects.onnx.loading.library import subgraphs
 from stepwell.dialects.onnx.loading.signature import OpenShapeError, Shapes
 from stepwell.dialects.targets.target import Target
 from stepwell.passes.graph.outlining import kind_of
@@ -34,8 +36,7 @@ def carried_over(
     pipeline: Pipeline,
 ) -> list[Record]:
     """Copies of `records` under the names of today's kernels, for those that have none."""
-    types = {each.type.tensor_type.elem_type for each in model.graph.input}
-    if not records or _HALVES.isdisjoint(types | {t.data_type for t in model.graph.initializer}):
+    if not records or not (_has_halves(model.graph) or _loops_over_sequences(model.graph)):
         return []
     layers = with_records(pipeline, (each for each in records if kind_of(each.task) == "layer"))
 
@@ -58,6 +59,19 @@ def carried_over(
     }
     renamings = sorted(pairs)
     return [replace(r, task=name) for r in records for was, name in renamings if was == r.task]
+
+
+def _has_halves(graph: onnx.GraphProto) -> bool:
+    types = {each.type.tensor_type.elem_type for each in graph.input}
+    return not _HALVES.isdisjoint(types | {each.data_type for each in graph.initializer})
+
+
+def _loops_over_sequences(graph: onnx.GraphProto, is_body: bool = False) -> bool:
+    return any(
+        (is_body and node.op_type in ("SequenceAt", "SequenceInsert"))
+        or any(_loops_over_sequences(inner, True) for inner in subgraphs(node))
+        for node in graph.node
+    )
 
 
 def _names_by_place(module: ir.Module) -> dict[Hashable, list[str]]:
