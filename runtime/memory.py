@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwell.runtime.errors import UsageError
+from stepwell.runtime.errors import InputError, UsageError
 
 Array: TypeAlias = NDArray[Any]
 
@@ -46,7 +46,11 @@ def allocate(size: int, purpose: str, zeroed: bool = False) -> NDArray[np.uint8]
 
 
 def allocate_array(shape: tuple[int, ...], dtype: np.dtype[Any], purpose: str) -> Array:
-    return allocate(math.prod(shape) * dtype.itemsize, purpose).view(dtype).reshape(shape)
+    flat = allocate(math.prod(shape) * dtype.itemsize, purpose).view(dtype)
+    try:
+        return flat.reshape(shape)
+    except ValueError:  # it is empty, but its other dimensions overflow
+        raise InputError(f"{purpose} would have shape {shape}, which no array can have.") from None
 
 
 def _map_huge_pages(size: int) -> NDArray[np.uint8]:

@@ -5,6 +5,7 @@ import random
 import re
 
 import numpy as np
+import pytest
 from mlir import ir
 
 import stepwell
@@ -88,3 +89,16 @@ def test_the_products_of_signed_sizes_from_data_do_not_overflow():
     x = np.ones((2, 3, 4), np.float32)
     y = model.usual.run({"x": x, "pads": np.array([1, 0, -1, 2, 1, 0])})["y"]
     np.testing.assert_array_equal(y, np.pad(x[..., 1:], [(1, 2), (0, 1), (0, 0)]))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "shape"),
+    [
+        ("t = Transpose <perm = [0,2,1]> (x)  y = MatMul (x, t)", (2**30, 2**30, 0)),
+        ("y = Concat <axis = 1> (x, x)", (0, 2**30, 2**30)),
+    ],
+)
+def test_an_empty_input_cannot_ask_for_an_output_past_all_memory(nodes, shape):
+    model = stepwell.compile(graph("float[a,b,c] x", nodes).model, opt_level=0)
+    with pytest.raises(stepwell.InputError, match=r"too large|no array"):
+        model.run({"x": np.empty(shape, np.float32)})
