@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from unittest import mock
 
 from fuzzing import campaign
-from fuzzing.graphs.search import example, failure_of, shrunk
+from fuzzing.graphs.search import OPEN, example, failure_of, shrunk
 from fuzzing.graphs.trial import warm_up
 from stepwell.dialects.algorithms import winograd_guard
+from stepwell.dialects.extents import hint
 from stepwell.dialects.linalg import compute
+from stepwell.dialects.onnx.conversion.node import Node
 from stepwell.dialects.onnx.conversion.widening import Rounded, as_stored
 from stepwell.dialects.onnx.operators import convolution
 from stepwell.dialects.scalar import Const
@@ -20,6 +22,7 @@ from stepwell.dialects.views.window import WindowAxis
 from stepwell.passes.cpu.emit.tiles import NestEmitter
 from stepwell.passes.cuda.emit.tiles import BlockTile
 from stepwell.passes.graph import fold_scales
+from stepwell.passes.memory import open_arena
 from stepwell.passes.memory.arena import Allocation
 from stepwell.passes.nests import approximations
 
@@ -96,6 +99,21 @@ def _float16_rounded(right, tensor, dtype):
     return as_stored(right(tensor, dtype))
 
 
+def _small_sizes_unguarded(right, emitter, count):
+    """The last tile is moved back even where an open extent is less than one tile."""
+    return True
+
+
+def _slot_chosen_by_hint(right, slot, size):
+    """A buffer takes a slot that is large enough only at the typical sizes."""
+    return any(hint(size) <= hint(each) for each in slot.sizes)
+
+
+def _never_stretched(right, node, own, wanted):
+    """An open extent is taken not to be 1."""
+    return int(own != 1)
+
+
 BUGS = {
     "groups": Bug(convolution, "_as_conv_filters", _third_group_confused),
     "odd size": Bug(WindowAxis, "same_padded", _odd_padding_misplaced),
@@ -107,6 +125,9 @@ BUGS = {
     "reciprocal": Bug(fold_scales._ScaleOp, "applied_to", _quotient_by_a_reciprocal),
     "lost NaN": Bug(approximations, "extreme", _nan_lost),
     "float16": Bug(Rounded, "from_float32", _float16_rounded),
+    "small size": Bug(NestEmitter, "_has_columns", _small_sizes_unguarded, OPEN),
+    "trusted hint": Bug(open_arena._Slot, "holds", _slot_chosen_by_hint, OPEN),
+    "open broadcast": Bug(Node, "_step", _never_stretched, OPEN),
 }
 
 

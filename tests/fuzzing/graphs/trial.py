@@ -1,10 +1,11 @@
 """One seed of a campaign."""
 
 import gc
+from contextlib import nullcontext
 from pathlib import Path
 
 from fuzzing.graphs.firings import firings
-from fuzzing.graphs.search import checked, example
+from fuzzing.graphs.search import OPEN, checked, example
 from fuzzing.graphs.ways import Way, check, every_way
 
 
@@ -18,10 +19,12 @@ def trial(seed, family=None, in_every_way=False, ledger=None, way=None):
     if ledger and not _is_new(Path(ledger, graph.digest)):
         return [("graphs, repeated and left out", drawn.family)]
     counted = [("graphs, distinct", drawn.family)]
+    counted += [("nodes", drawn.family)] * len(graph.nodes)
     counted += [(f"op {op}", drawn.family) for op in {n.op_type for n in graph.nodes}]
     counted += [(f"data with {each}", drawn.family) for each in graph.flavours]
     for each in [w.suited_to(graph) for w in every_way(seed)] if in_every_way else [drawn]:
-        with firings() as fired:
+        # Watching the passes prints the IR after each, which costs a tenth of the time.
+        with firings() if family != OPEN or seed % 4 == 0 else nullcontext(()) as fired:
             found = checked(graph, each)
         names = (*found, *fired, *(f"way {trait}" for trait in each.traits))
         counted += [(name, each.family) for name in names]

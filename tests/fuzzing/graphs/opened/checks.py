@@ -6,6 +6,8 @@ import re
 import tempfile
 from dataclasses import replace
 
+import numpy as np
+
 import stepwell
 from fuzzing.graphs.opened.watching import watching
 from fuzzing.graphs.ways import judge, require_same_bits
@@ -35,15 +37,16 @@ def check(graph, way):
     with checked_mode(way.guard, fences):
         calls = [(each, _result(program, each)) for each in graph.calls + graph.doubtful_calls]
     judged, doubtful = calls[: len(graph.sized)], calls[len(graph.sized) :]
-    counted = [*seen.fired, *_plain_loops(graph, way, seen.declined)]
+    counted = [*seen.fired, *_plain_loops(model, graph, way, seen.declined)]
     counted += _judge_results(model, graph, way, judged)
     _require_same(program, reversed(calls), "earlier calls")
     if way.against_one_thread:
         _require_same(_compile(graph, replace(way, threads=1)).usual, calls, "the threads")
     if source.random() < _ODDS_OF_BINDING:
         counted += _bound(model, graph, way, source, judged)
-    if doubtful and source.random() < _ODDS_OF_A_TWIN:
-        counted += _against_a_twin(graph, way, *source.choice(doubtful))
+    suspects = [each for each in doubtful if graph.is_finite and _has_nan(each[1])]
+    if suspects or (doubtful and source.random() < _ODDS_OF_A_TWIN):
+        counted += _against_a_twin(graph, way, *source.choice(suspects or doubtful))
     counted += [f"calls, {_trait(feeds)}" for feeds, _ in judged] + ["way fences"] * bool(fences)
     return counted + [f"calls with no reference, {_outcome(each)}" for _, each in doubtful]
 
@@ -128,7 +131,7 @@ def _require_same(program, calls, cause):
 
 
 def _against_a_twin(graph, way, feeds, result):
-    """A static program is the only judge of a doubtful call: of its refusal, and of its shapes."""
+    """A static program is the only judge of a doubtful call: of its refusal, shapes and NaN."""
     if isinstance(result, UnmetAssumptionError):
         return []
     with _at(feeds):
@@ -141,16 +144,21 @@ def _against_a_twin(graph, way, feeds, result):
             return [f"twins, {'which alone refuse' if isinstance(result, dict) else 'that refuse'}"]
         assert isinstance(result, dict), f"its static twin takes what it refused: {result}"
         assert _shapes(result) == _shapes(expected), f"its twin gives {_shapes(expected)}"
+        is_stray = graph.is_finite and way.level < 4 and not _has_nan(expected)
+        assert not (is_stray and _has_nan(result)), "it has a NaN, and its twin has none"
     return ["twins, that agree"]
 
 
-def _plain_loops(graph, way, declined):
+def _has_nan(result):
+    return isinstance(result, dict) and any(np.isnan(each).any() for each in result.values())
+
+
+def _plain_loops(model, graph, way, declined):
     """Why kernels were left to plain loops, if the static twin leaves none."""
-    if not declined:
+    if not declined or not model.program.plain_kernels:
         return []
-    with watching() as seen:
-        _compile(graph, way, shapes=_shapes(graph.calls[0])).run(graph.calls[0])
-    return [_gap("plain loops", why) for why in declined - seen.declined]
+    twin = _compile(graph, way, shapes=_shapes(graph.calls[0]))
+    return [] if twin.program.plain_kernels else [_gap("plain loops", why) for why in declined]
 
 
 def _gap(kind, reason):

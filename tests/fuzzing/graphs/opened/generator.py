@@ -24,10 +24,10 @@ def _steps(draw, lockstep):
 
 
 @strategies.composite
-def open_graphs(draw, most_steps=4):
+def open_graphs(draw, most_steps=3):
     lockstep = Lockstep(draw, *draw_settings(draw))
     lockstep.take(first_input)
-    draw(strategies.lists(_steps(lockstep), min_size=2, max_size=most_steps))
+    draw(strategies.lists(_steps(lockstep), min_size=1, max_size=most_steps))
     (leader := lockstep.leader).draw = draw
     hypothesis.assume(leader.nodes)
     names = [each.name for each in outputs_of(leader)]
