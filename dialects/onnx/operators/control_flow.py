@@ -275,8 +275,8 @@ class _Loop:
             runs = not node.optional(1) or _asked(node, node.input(1))
             return max(0, _asked(node, node.input(0))) if runs else 0
         if _truth(node, self._starts) is True and (self._most is not None or node.main.sizes.loops):
-            (most,) = replace(node, operands=[limit]).extents("M", 0, least=None) or ()
-            return node.known.most(0, most)
+            listed = replace(node, operands=[limit]).extents("M", 0, least=None) or []
+            return node.known.most(0, listed[0])
         trips = node.map(lambda runs, n: select(runs, at_least(n, 0), 0), self._starts, limit)
         return node.measure(trips)
 
