@@ -1,9 +1,10 @@
 """`compile_with` and `emit`: a model's way through the stages."""
 
+import contextlib
 import copy
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import onnx
@@ -19,7 +20,7 @@ from stepwell.dialects.onnx.loading.signature import OpenShapeError, Shapes, Sig
 from stepwell.passes.base import Pass, Upstream
 from stepwell.passes.graph.bind_extents import BindExtents
 from stepwell.pipelines.backends.registry import backend_for, backend_type
-from stepwell.pipelines.driver.compilation import opened
+from stepwell.pipelines.driver.compilation import Compilation, opened
 from stepwell.pipelines.driver.settings import Settings
 from stepwell.pipelines.driver.stages import print_stage
 from stepwell.pipelines.dynamic.open_model import Interface, OpenModel, Variant
@@ -79,30 +80,41 @@ def compile_variant(
 
 
 def _usual(model: onnx.ModelProto, settings: Settings) -> Model:
-    added, is_open = _added_passes(settings), False
+    try:
+        with one_program(model, settings) as compilation:
+            return compilation.build()
+    except OpenExtentError as error:
+        return _specialized(model, settings, str(error))
+
+
+@contextlib.contextmanager
+def one_program(model: onnx.ModelProto, settings: Settings) -> Iterator[Compilation]:
+    """As `opened`, but all that compiling for each shape may get past is an `OpenExtentError`."""
+    added: Sequence[tuple[str, Pass]] = ()
     try:
         with opened(model, settings) as compilation:
-            if is_open := has_open_extents(compilation.module):
+            if has_open_extents(compilation.module):
+                added = _added_passes(compilation, settings.opt_level)
                 _require_formulas_kept(added, compilation.pipeline)
-            return compilation.build()
-    except (OpenShapeError, OpenExtentError, RunTimeValueError) as error:
-        return _specialized(model, settings, str(error))
+            yield compilation
+    except (OpenShapeError, RunTimeValueError) as error:
+        raise OpenExtentError(str(error)) from error
     except RegionValueError as error:  # with numbers for its sizes, the value may fold
         if all(spec.is_fixed for spec in Signature(model.graph, settings.shapes or {}).inputs):
             raise
-        return _specialized(model, settings, str(error))
+        raise OpenExtentError(str(error)) from error
     except (CompilerError, ModelError) as error:  # a user's pass may be for fixed shapes alone
-        if not (is_open and added):
+        if not added:
             raise
-        return _specialized(model, settings, str(error))
+        raise OpenExtentError(str(error)) from error
 
 
-def _added_passes(settings: Settings) -> list[tuple[str, Pass]]:
+def _added_passes(compilation: Compilation, level: int) -> list[tuple[str, Pass]]:
     """A user's own, and those of upstream that no level has."""
-    standard = (backend := settings.backend()).standard_pipeline(settings.opt_level).steps
+    standard = compilation.backend.standard_pipeline(level).steps
     return [
         (phase, each)
-        for phase, each in settings.pipeline_for(backend).steps
+        for phase, each in compilation.pipeline.steps
         if not each.is_built_in() or (isinstance(each, Upstream) and (phase, each) not in standard)
     ]
 

@@ -203,20 +203,30 @@ def value_at(formula: Affine, counters: Counters) -> int:
 
 
 def executed_calls(
-    block: ir.Block, holds: Callable[[ir.Operation, Counters], bool], counters: Counters = ()
+    block: ir.Block, holds: Callable[[ir.Operation, Counters], bool]
 ) -> Iterator[tuple[ir.Operation, Counters]]:
-    """The calls of a planned block as a run makes them. `holds` tests an if or a while loop."""
+    return (each for each in executed_operations(block, holds) if each[0].name == "func.call")
+
+
+def executed_operations(
+    block: ir.Block,
+    holds: Callable[[ir.Operation, Counters], bool],
+    number: Callable[[Extent], int] = int,
+    counters: Counters = (),
+) -> Iterator[tuple[ir.Operation, Counters]]:
+    """Those of a planned block as a run meets them. `holds` tests an if or a while loop."""
     for op in operations(block):
-        if op.name == "func.call":
-            yield op, counters
-        elif op.name == FOR:
-            for counter in range(trip_count(op)):
-                yield from executed_calls(bodies(op)[0], holds, (*counters, counter))
+        if op.name == FOR:
+            for counter in range(number(trip_count(op))):
+                yield from executed_operations(bodies(op)[0], holds, number, (*counters, counter))
         elif op.name == IF:
-            yield from executed_calls(bodies(op)[not holds(op, counters)], holds, counters)
+            branch = bodies(op)[not holds(op, counters)]
+            yield from executed_operations(branch, holds, number, counters)
         elif op.name == WHILE:
             while holds(op, counters):
-                yield from executed_calls(bodies(op)[0], holds, counters)
+                yield from executed_operations(bodies(op)[0], holds, number, counters)
+        else:
+            yield op, counters
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from stepwell.dialects.builtin import (
     operations,
     set_attribute,
 )
-from stepwell.dialects.extents import Extent, is_open, parse
+from stepwell.dialects.extents import Extent, hint, parse, symbols_of
 from stepwell.dialects.ir import control
 from stepwell.dialects.ir.sizes import FORMULA, Requirement
 from stepwell.runtime.errors import UsageError
@@ -164,10 +164,17 @@ def bytes_in(role: Roles) -> Extent:
     return math.prod(shape_in(role)) * np.dtype(role[DTYPE]).itemsize
 
 
+def typical_bytes(argument: ir.Value, role: Roles) -> int:
+    """Of an argument of a planned entry point, with each open extent at its typical size."""
+    if ARENA in role:
+        return hint(parse(role[ARENA][-1]))
+    return max(0, hint(bytes_in(role))) if SHAPE in role else int(argument.type.shape[0])
+
+
 def input_symbols(main: Function) -> list[str]:
     """Of a planned @main, in the order of the table of sizes."""
     shapes = (shape_in(role) for role in main.argument_roles if INPUT in role)
-    return list(dict.fromkeys(repr(n) for shape in shapes for n in shape if is_open(n)))
+    return list(dict.fromkeys(s.name for shape in shapes for n in shape for s in symbols_of(n)))
 
 
 def requirements(main: Function) -> list[Requirement]:

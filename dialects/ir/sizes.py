@@ -62,13 +62,14 @@ def shape_of(tensor_type: ir.Type) -> Shape:
     if DYNAMIC not in shape:
         return shape
     encoding = getattr(tensor_type, "encoding", None)
-    formulas = list(encoding) if isinstance(encoding, ir.ArrayAttr) else []
-    if len(formulas) != shape.count(DYNAMIC):
+    listed = encoding if isinstance(encoding, ir.ArrayAttr) else ()
+    formulas = [parse(each.value) for each in listed if isinstance(each, ir.StringAttr)]
+    if len(formulas) != shape.count(DYNAMIC) or not all(map(is_open, formulas)):
         raise ModelError(
             f"the type {tensor_type} must give a formula for each `?`, "
             'as in tensor<?x4xf32, ["batch~1"]>.'
         )
-    return tuple(parse(formulas.pop(0).value) if n == DYNAMIC else n for n in shape)
+    return tuple(formulas.pop(0) if n == DYNAMIC else n for n in shape)
 
 
 # Values

@@ -33,6 +33,8 @@ class TimedModel:
     """Runs it once. For each call in @main: its seconds in all, and how often it was made."""
     fallbacks: Sequence[str] = ()
     """The kernels that no emitter took, where only the backend can tell."""
+    computed_sizes: Callable[[], Sequence[int]] = tuple
+    """Those that kernels computed in the last run, in the order of their definitions."""
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,23 @@
-"""What each call of a planned module computes, reads and writes: facts for reports and blame."""
+"""What each call of a planned module computes, reads and writes: facts for reports and blame.
 
+Any size or offset may be an open extent, until `Call.at` gives it a number.
+"""
+
+import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 from mlir import ir
 
 from stepwell.dialects.algorithms import winograd
 from stepwell.dialects.builtin import DType, dtype_of, get_attribute, node_names, operations, users
+from stepwell.dialects.extents import Extent, bound, hint, most
 from stepwell.dialects.ir import control, func, memref
 from stepwell.dialects.ir.func import Function
 from stepwell.dialects.ir.layout import Strided
+from stepwell.dialects.ir.sizes import read_extent, read_parts
 from stepwell.dialects.linalg import Generic
 from stepwell.dialects.scalar import Apply, walk
 from stepwell.dialects.views.contraction import Contraction
@@ -43,6 +50,16 @@ class Operand:
     def moved_bytes(self) -> int:
         return sum(math.prod(layout.shape) for layout, _ in self.pieces) * self.dtype.itemsize
 
+    def map_extents(self, number: Callable[[Extent], int]) -> "Operand":
+        """A piece that turns out empty is dropped."""
+        pieces = tuple(
+            (Strided(shape, tuple(map(number, layout.strides))), number(first))
+            for layout, first in self.pieces
+            if 0 not in (shape := tuple(map(number, layout.shape)))
+        )
+        size = 0 if self.pieces and not pieces else most(0, number(self.size))
+        return replace(self, offset=number(self.offset), size=size, pieces=pieces)
+
     def elements(self, block: Array) -> Array:
         """A flat copy of what the kernel touches."""
         size = self.dtype.itemsize
@@ -69,6 +86,22 @@ class Call:
     declined: tuple[str, ...]
     runs: int = 1
     """How often a run of the model makes the call. `flops` and `moved_bytes` are for one time."""
+    sizes: tuple[Extent, ...] = ()
+    """What a kernel with open extents takes after its operands."""
+
+    def at(self, sizes: Mapping[str, int]) -> "Call":
+        """With numbers alone. A symbol that `sizes` leaves out has its typical size."""
+
+        def number(extent: Extent) -> int:
+            return hint(bound(extent, sizes))
+
+        return replace(
+            self,
+            operands=tuple(each.map_extents(number) for each in self.operands),
+            flops=number(self.flops),
+            runs=number(self.runs),
+            sizes=tuple(map(number, self.sizes)),
+        )
 
     @property
     def moved_bytes(self) -> int:
@@ -88,17 +121,7 @@ def survey(module: ir.Module, entry: str = func.MAIN) -> list[Call]:
     homes = ["weights", *(f"'{name}'" for name in named[1:-1]), "arena"]
     flops = {kernel.name: _flops(kernel) for kernel in func.kernels(module)}
     return [
-        Call(
-            kernel=(name := func.callee(op)),
-            nodes=get_attribute(op, func.NODES) or tuple(dict.fromkeys(node_names(op.location))),
-            operands=tuple(
-                _operand(*pair, homes)
-                for pair in zip(op.operands, functions[name].arguments, strict=True)
-            ),
-            flops=flops[name],
-            declined=get_attribute(op, func.DECLINED, ()),
-            runs=control.static_runs(op),
-        )
+        _call(op, functions[func.callee(op)], flops[func.callee(op)], homes)
         for op in functions[entry].calls
     ]
 
@@ -122,17 +145,37 @@ class ScheduleLog(Instrument):
             self.declined[kernel.name] = get_attribute(kernel.op, func.DECLINED, ())
 
 
+def _call(op: ir.Operation, kernel: Function, flops: Extent, homes: list[str]) -> Call:
+    """In the symbols of the entry point, for some of which a kernel has names of its own."""
+    sizes = tuple(each for each in map(read_extent, op.operands) if each is not None)
+    renamed = functools.partial(
+        bound, values=dict(zip(map(repr, kernel.symbols), sizes, strict=True))
+    )
+    views = zip(list(op.operands)[: len(op.operands) - len(sizes)], kernel.arguments, strict=False)
+    operands = (_operand(view, argument, homes) for view, argument in views)
+    return Call(
+        kernel=kernel.name,
+        nodes=get_attribute(op, func.NODES) or tuple(dict.fromkeys(node_names(op.location))),
+        operands=tuple(each.map_extents(renamed) if sizes else each for each in operands),
+        flops=renamed(flops),
+        declined=get_attribute(op, func.DECLINED, ()),
+        runs=control.static_runs(op),
+        sizes=sizes,
+    )
+
+
 def _operand(view: ir.Value, argument: ir.Value, homes: list[str]) -> Operand:
     (block, offset), dtype = control.read_view(view), dtype_of(view.type.element_type)
     casts = [op for op in users(argument) if op.name == "memref.reinterpret_cast"]
     pieces = [found[1:] for op in casts if (found := memref.read_strides(op.result))]
     readers = {user.name for op in casts for user in users(op.result)}
+    (length,) = read_parts(view.type.shape, list(view.owner.operands)[2:]) or ()
     return Operand(
         block=block.arg_number,
         home=homes[block.arg_number],
         allocation=get_attribute(view.owner, func.ALLOCATION, -1),
         offset=control.value_at(offset, ()),
-        size=view.type.shape[0] * dtype.itemsize,
+        size=length * dtype.itemsize,
         dtype=dtype,
         pieces=tuple(pieces),
         is_written=bool(readers - {"bufferization.to_tensor"}),

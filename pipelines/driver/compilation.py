@@ -160,9 +160,11 @@ def _imported(source: Source, settings: Settings) -> Compilation:
 
 def _resumed(source: Source, settings: Settings) -> Compilation:
     """`imported` suits any target. A later stage keeps the one that it was made for."""
-    if settings.shapes:
-        raise UsageError("saved IR has its shapes already. Give new ones with the ONNX model.")
-    module = saved_ir.read_module(path := Path(str(source)))
+    if settings.shapes or settings.typical:
+        raise UsageError(
+            "saved IR has its shapes already, typical ones too. Give new ones with the ONNX model."
+        )
+    module = saved_ir.read_program(path := Path(str(source)))
     is_imported = saved_ir.stage_of(module) == "imported"
     own = None if is_imported else saved_backend(module, settings.threads, settings.device)
     is_asked = (settings.target, settings.precision) != (Settings.target, Settings.precision)

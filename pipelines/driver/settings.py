@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 import onnx
 
+from stepwell.dialects.extents import hint, is_open
 from stepwell.dialects.onnx.loading.dimensions import OpenDimensions, Typical
-from stepwell.dialects.onnx.loading.signature import Shapes
+from stepwell.dialects.onnx.loading.signature import Shapes, Signature
 from stepwell.pipelines.backends.registry import HOST, AnyBackend, backend_for, backend_type
 from stepwell.pipelines.manager.pipeline import Instrument, Pipeline
 from stepwell.pipelines.manager.scripts import PipelineChoice, chosen_pipeline
-from stepwell.pipelines.records.applying import with_records
+from stepwell.pipelines.records.applying import warn_of_other_sizes, with_records
 from stepwell.pipelines.records.log import Scope, read_records
 from stepwell.pipelines.records.paired_migration import carried_over
 from stepwell.runtime.random_keys import require_seed
@@ -53,12 +54,22 @@ class Settings:
         dimensions = OpenDimensions({} if self.typical is None else self.typical, self.trusts_names)
         return dimensions if backend.takes_open_extents else None
 
+    def typical_sizes(self, backend: AnyBackend, model: onnx.ModelProto) -> dict[str, int]:
+        """Of each dimension that stays open in the model's one program."""
+        declared = Signature(model.graph, self.shapes or {}).inputs
+        dimensions = self.dimensions(backend)
+        if dimensions is None or any(spec.shape is None for spec in declared):
+            return {}
+        extents = (extent for spec in dimensions.inputs(declared) for extent in spec.shape)
+        return {repr(extent): hint(extent) for extent in extents if is_open(extent)}
+
     def pipeline_for(self, backend: AnyBackend, model: onnx.ModelProto | None = None) -> Pipeline:
         chosen = chosen_pipeline(self.pipeline, backend.standard_pipeline(self.opt_level))
         chosen = chosen.remove(*self.disabled)
         if self.records is not None:
             records = read_records(self.records, Scope.of(backend))
             if model is not None:
+                warn_of_other_sizes(records, self.typical_sizes(backend, model))
                 records += carried_over(records, model, self.shapes or {}, backend.target, chosen)
             chosen = with_records(chosen, records)
         return chosen.instrumented(*self.instruments)

@@ -3,22 +3,26 @@
 import json
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from mlir import ir
 
 from stepwell.dialects.builtin import DType, get_attribute, ir_dtype, set_attribute
+from stepwell.dialects.extents import symbol
 from stepwell.dialects.ir import func
 from stepwell.dialects.ir.func import Roles
+from stepwell.dialects.ir.size_rules import input_shapes
 from stepwell.dialects.ir.tensor import Tensor
 from stepwell.dialects.onnx.loading.types import SUPPORTED_DTYPES
-from stepwell.runtime.bundles.bundle import Bundle, Fields, digest_of_fields, spec_from
+from stepwell.pipelines.manager.formula_checks import require_sound_formulas
+from stepwell.runtime.bundles.bundle import Bundle, Fields, digest_of_fields, manifest_from
 from stepwell.runtime.errors import ModelError, UsageError
 from stepwell.runtime.files.array_files import read_arrays
 from stepwell.runtime.files.lfs import refuse_lfs_pointer
 from stepwell.runtime.memory import Array
-from stepwell.runtime.program import RANDOM_KEY, TensorSpec, Weights
+from stepwell.runtime.program import RANDOM_KEY, Manifest, TensorSpec, Weights
 
 STAGES = ("imported", "optimized", "kernels", "scheduled", "llvm")
 STAGE = "stepwell.stage"  # on a module that was printed at one
@@ -71,23 +75,35 @@ def stage_of(module: ir.Module) -> str:
     return "optimized" if stated in STAGES[1:3] or func.PREPARE in functions else "imported"
 
 
+def read_program(path: Path) -> ir.Module:
+    """A whole model's IR, checked as far as its stage allows."""
+    if stage_of(module := read_module(path)) != "llvm":
+        require_sound_formulas(module)
+    return module
+
+
 def input_specs(module: ir.Module) -> list[TensorSpec]:
-    """Those that a user gives."""
-    return [spec for spec in _program_inputs(module) if spec != RANDOM_KEY]
-
-
-def _program_inputs(module: ir.Module) -> list[TensorSpec]:
-    if stage_of(module) == "llvm":
-        return list(map(spec_from, saved_program(module)["inputs"]))
+    """Those that a user gives. An open dimension is a symbol."""
+    if is_lowered(module):
+        return symbolic_inputs(manifest_from(saved_program(module)))
     main = func.functions(module)[func.MAIN]
-    return [
-        TensorSpec(
-            role[func.INPUT],
-            np.dtype(role[func.DTYPE]),
-            role.get(func.SHAPE, tuple(value.type.shape)),
-        )
-        for value, role in zip(main.arguments, main.argument_roles, strict=True)
+    shapes = input_shapes(main)
+    specs = (
+        TensorSpec(role[func.INPUT], np.dtype(role[func.DTYPE]), shapes[role[func.INPUT]])
+        for role in main.argument_roles
         if func.INPUT in role
+    )
+    return [spec for spec in specs if spec != RANDOM_KEY]
+
+
+def symbolic_inputs(manifest: Manifest) -> list[TensorSpec]:
+    """As `input_specs` gives them."""
+    sizes = manifest.sizes
+    listed = zip(sizes.symbols, sizes.typical, strict=True) if sizes else ()
+    symbols = {name: symbol(name, typical) for name, typical in listed}
+    return [
+        replace(spec, shape=tuple(symbols.get(each, each) for each in spec.shape))
+        for spec in manifest.fed_inputs
     ]
 
 

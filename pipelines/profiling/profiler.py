@@ -5,7 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from stepwell.dialects.builtin import new_context
+from mlir import ir
+
+from stepwell.dialects.builtin import Shape, new_context
+from stepwell.dialects.ir import func
+from stepwell.dialects.ir.size_rules import SizeRules, Sizes, input_shapes, sizes_given
 from stepwell.pipelines.backends.base import TimedModel
 from stepwell.pipelines.backends.registry import AnyBackend, backend_of
 from stepwell.pipelines.backends.survey import Call, ScheduleLog, survey
@@ -17,36 +21,51 @@ from stepwell.runtime.process.timing import repeated
 
 
 @dataclass(frozen=True)
+class Profile:
+    calls: list[Call]
+    """At the sizes of the run."""
+    seconds: list[float]
+    """The median of each call, all its iterations together."""
+    computed_sizes: Sizes
+
+
+@dataclass(frozen=True)
 class Profiler:
     backend: AnyBackend
     timed: TimedModel
     calls: list[Call]
-    """Their `runs` are those of the last run that was measured."""
+    rules: SizeRules
+    shapes: dict[str, Shape]
+    """Of the inputs."""
     fallbacks: set[str]
     """The kernels that were lowered as plain loops."""
 
     def measure_once(self, feeds: Mapping[str, Array]) -> list[float]:
-        rows = self.timed.run(feeds)
-        self.calls[:] = (
-            call if call.runs == runs else replace(call, runs=runs)
-            for call, (_, runs) in zip(self.calls, rows, strict=True)
-        )
-        return [seconds for seconds, _ in rows]
+        return [seconds for seconds, _ in self.timed.run(feeds)]
 
-    def measure(self, feeds: Mapping[str, Array], seconds: float) -> list[float]:
-        """The median time of each call, all its iterations together, over `seconds` of runs."""
-        self.measure_once(feeds)
+    def measure(self, feeds: Mapping[str, Array], seconds: float) -> Profile:
+        """Over `seconds` of runs."""
+        counts = [runs for _, runs in self.timed.run(feeds)]
+        computed = dict(zip(self.rules.computed, self.timed.computed_sizes(), strict=True))
+        given = sizes_given(self.shapes, {name: array.shape for name, array in feeds.items()})
+        sizes = self.rules.derived(given | computed)
+        calls = [replace(c.at(sizes), runs=n) for c, n in zip(self.calls, counts, strict=True)]
         runs = repeated(lambda: self.measure_once(feeds), seconds)
-        return list(map(statistics.median, zip(*runs, strict=True)))
+        return Profile(calls, list(map(statistics.median, zip(*runs, strict=True))), computed)
+
+
+def _facts(planned: ir.Module) -> tuple[list[Call], SizeRules, dict[str, Shape]]:
+    main = func.functions(planned)[func.MAIN]
+    return survey(planned), SizeRules.of(main), input_shapes(main)
 
 
 def build_profiler(compilation: Compilation) -> Profiler:
     compilation.plan()
     module, backend = compilation.module, compilation.backend
-    calls, log = survey(module), ScheduleLog()
+    facts, log = _facts(module), ScheduleLog()
     timed = backend.timed(module, compilation.pipeline.instrumented(log), compilation.weights())
     timed.model.reseed(compilation.seed)
-    return Profiler(backend, timed, calls, log.fallbacks)
+    return Profiler(backend, timed, *facts, log.fallbacks)
 
 
 def bundle_profiler(bundle: Bundle, weights: Mapping[str, Any], threads: int | None) -> Profiler:
@@ -54,4 +73,4 @@ def bundle_profiler(bundle: Bundle, weights: Mapping[str, Any], threads: int | N
     with new_context():
         backend = backend_of(module := planned_module(bundle))
         timed = backend.timed_bundle(module, bundle, weights, threads)
-        return Profiler(backend, timed, survey(module), set(timed.fallbacks))
+        return Profiler(backend, timed, *_facts(module), set(timed.fallbacks))

@@ -29,6 +29,16 @@ def with_records(pipeline: Pipeline, records: Iterable[Record]) -> Pipeline:
     return pipeline
 
 
+def warn_of_other_sizes(records: Sequence[Record], typical: Mapping[str, int]) -> None:
+    """Kernels are named by their IR, which holds the typical size of each open dimension."""
+    if typical and records and all(record.typical != typical for record in records):
+        sizes = ", ".join(f"{name}={size}" for name, size in typical.items())
+        warn_of_records(
+            f"no record was tuned for open dimensions with the typical sizes {sizes}. Compile with "
+            "the shapes and typical sizes that you tuned with, or tune again."
+        )
+
+
 def first_algorithm_pass(pipeline: Pipeline) -> str | None:
     names = {"winograd"}.union(*(each.algorithm_passes for each in BACKENDS.values()))
     return next((each.label for each in pipeline.optimize if each.label in names), None)

@@ -1,12 +1,13 @@
 """The tuning log: one JSON object on each line, for each trial. A record is only ever data."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
 import math
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args
@@ -18,7 +19,7 @@ from stepwell.pipelines.cache.log_warnings import warn_of_records
 from stepwell.pipelines.records.migration import current_knobs
 from stepwell.runtime.errors import UsageError
 from stepwell.runtime.files.lfs import refuse_lfs_pointer
-from stepwell.runtime.files.pinned import content_of
+from stepwell.runtime.files.pinned import PinnedFile, content_of
 from stepwell.runtime.files.writing import append_line
 
 VERSION = 1
@@ -56,6 +57,8 @@ class Record:
     machine: str = ""
     time: str = ""
     detail: str = ""
+    typical: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    """The size of each open dimension of the model that was tuned."""
 
     @property
     def ratio(self) -> float:
@@ -83,6 +86,20 @@ def read_records(path: LogPath, scope: Scope) -> list[Record]:
     if counts := ", ".join(f"{count} {why}" for why, count in skipped.items() if count):
         warn_of_records(f"skipped records in {path}: {counts}.")
     return records
+
+
+def pinned_log(path: LogPath) -> PinnedFile:
+    """For several readers, though it be a pipe."""
+    return PinnedFile(Path(path), _content(path).encode())
+
+
+def was_tuned_at(path: LogPath, typical: Mapping[str, int]) -> bool:
+    """Whether any record, for any target, is of a model with those open dimensions."""
+    for line in _content(path).splitlines():
+        with contextlib.suppress(ValueError, AttributeError, RecursionError):
+            if json.loads(line[line.rfind(_LINE_START) :]).get("typical") == typical:
+                return True
+    return False
 
 
 def winners(records: Iterable[Record]) -> dict[str, list[Record]]:
@@ -120,6 +137,7 @@ class LogWriter:
             "machine": record.machine,
             "time": record.time,
             "detail": record.detail,
+            **({"typical": record.typical} if record.typical else {}),
         }
         append_line(self._path, json.dumps(fields).encode() + b"\n")
 
@@ -157,6 +175,7 @@ def _parse(line: str, scope: Scope) -> Record | str:
 def _record_from(fields: dict[str, Any]) -> Record:
     names = "task", "choice", "status", "seconds", "default_seconds", "machine", "time", "detail"
     record = Record(*(fields[name] for name in names))
+    record = dataclasses.replace(record, typical=fields.get("typical", {}))
     times = record.seconds, record.default_seconds
     if not (
         isinstance(record.task, str)

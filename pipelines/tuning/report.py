@@ -57,3 +57,5 @@ class TuningReport:
     """Of this run."""
     history: tuple[tuple[float, float], ...]
     """Seconds since tuning began, each with the model's time as it then stood."""
+    typical: dict[str, int]
+    """The size at which each open dimension was measured."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from mlir import ir
@@ -20,7 +21,7 @@ from stepwell.pipelines.backends.units import kernel_module
 from stepwell.pipelines.manager.pipeline import GRAPH_PHASES, Pipeline
 from stepwell.pipelines.records.applying import first_algorithm_pass, scheduler_of
 from stepwell.pipelines.records.log import Record, identity, winners
-from stepwell.pipelines.tuning.samples import KernelSample, kernel_sample, layer_sample
+from stepwell.pipelines.tuning.samples import KernelSample, SampleSizes, kernel_sample, layer_sample
 
 
 @dataclass(eq=False)
@@ -82,6 +83,7 @@ def layer_tasks(module: ir.Module, pipeline: Pipeline) -> list[Task]:
     cut = pipeline.optimize.index(pipeline[first])
     run_passes(pipeline.optimize[:cut], module)
     rest = replace(pipeline, optimize=pipeline.optimize[cut:])
+    sizes, target = SampleSizes.of(module), backend_of(module).target
     constants, alike = constant_values(main_function(module)), dict[str, list[Layer]]()
     for layer in layers(module, with_winograd="winograd" in pipeline):
         alike.setdefault(layer.key, []).append(layer)
@@ -90,7 +92,7 @@ def layer_tasks(module: ir.Module, pipeline: Pipeline) -> list[Task]:
             name=key,
             nodes=tuple(name for layer in listed for name in node_names(layer.op.location)),
             calls=len(listed),
-            sample=layer_sample(listed[0].op, constants, backend_of(module).target),
+            sample=sizes.both(partial(layer_sample, listed[0].op, constants, target)),
             pipeline=rest,
             space=listed[0].space,
             default=listed[0].space.near({})[1],
@@ -105,6 +107,7 @@ def kernel_tasks(module: ir.Module, pipeline: Pipeline) -> Iterator[Task]:
     pipeline.run(module, *GRAPH_PHASES)
     func.require_planned(module)
     rest = pipeline.without(*GRAPH_PHASES)
+    sizes, target = SampleSizes.of(module), backend_of(module).target
     functions, alike = func.functions(module), dict[str, list[Call]]()
     for call in survey(module):
         alike.setdefault(call.kernel, []).append(call)
@@ -114,12 +117,12 @@ def kernel_tasks(module: ir.Module, pipeline: Pipeline) -> Iterator[Task]:
         yield Task(
             name=name,
             nodes=tuple(dict.fromkeys(node for call in calls for node in call.nodes)),
-            calls=sum(call.runs for call in calls),
-            sample=kernel_sample(kernel, calls[0], backend_of(module).target),
+            calls=sum(call.at(sizes.typical).runs for call in calls),
+            sample=sizes.both(partial(kernel_sample, kernel, calls[0], target)),
             pipeline=rest,
             space=space if space and space.free_knobs({}) else None,
             default=_default_schedule(kernel, module, pipeline) if space else {},
-            flops=calls[0].flops,
+            flops=calls[0].at(sizes.typical).flops,
         )
 
 

@@ -126,7 +126,7 @@ def _outcome(trial: Trial) -> Outcome:
 
 
 class _Candidate:
-    """A sample, compiled with one choice and run once on its random data."""
+    """A sample, compiled with one choice and run on its random data at each of its sizes."""
 
     def __init__(self, trial: Trial) -> None:
         self._conditions, pipeline = trial.conditions, _with_choice(trial.pipeline, trial.choice)
@@ -136,18 +136,29 @@ class _Candidate:
                 pipeline.run(module, *GRAPH_PHASES)
                 backend = backend_of(module, self._conditions.site.device)
                 self._runner = backend.runner(module, pipeline)
-            main, arrays = func.functions(module)[func.MAIN], _random_arrays(trial.sample)
-            steps = list(calls_with_memory(module, arrays, arrays))
-            for call, blocks in steps:
-                with _time_limit(self._conditions.timeout):
-                    self._runner.run(call, blocks)
+            steps, self.outputs = self._run(module, trial.sample)
             self._blocks: Blocks = steps[-1][1]
             self._calls = _timed([call for call, blocks in steps if blocks is self._blocks])
-            self.outputs: list[Array] = [
-                block.view(np.dtype(role[func.DTYPE]))
-                for block, role in zip(self._blocks, main.argument_roles, strict=True)
-                if func.OUTPUT in role
-            ]
+            if small := trial.sample.small:
+                is_same = small.text == trial.sample.text
+                self.outputs += self._run(
+                    module if is_same else ir.Module.parse(small.text), small
+                )[1]
+
+    def _run(
+        self, planned: ir.Module, sample: KernelSample
+    ) -> tuple[list[tuple[Call, Blocks]], list[Array]]:
+        """The calls that it makes, and its outputs."""
+        main, arrays = func.functions(planned)[func.MAIN], _random_arrays(sample)
+        steps = list(calls_with_memory(planned, arrays, arrays))
+        for call, blocks in steps:
+            with _time_limit(self._conditions.timeout):
+                self._runner.run(call, blocks)
+        return steps, [
+            block.view(np.dtype(role[func.DTYPE]))
+            for block, role in zip(steps[-1][1], main.argument_roles, strict=True)
+            if func.OUTPUT in role
+        ]
 
     def warm_up(self) -> None:
         self._runner.warm_up(self._conditions.footprint)

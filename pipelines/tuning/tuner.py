@@ -13,6 +13,9 @@ from mlir import ir
 
 from stepwell.dialects.builtin import new_context
 from stepwell.dialects.ir import func
+from stepwell.dialects.ir.size_rules import SizeRules, Sizes
+from stepwell.dialects.ir.sizes import Requirement
+from stepwell.dialects.onnx.loading.dimensions import Typical
 from stepwell.dialects.onnx.loading.models import Source
 from stepwell.dialects.onnx.loading.signature import Shapes
 from stepwell.pipelines.backends.runner import Footprint
@@ -87,18 +90,22 @@ def tune(
     timeout: float = Options.timeout,
     pipeline: PipelineChoice = None,
     device: int = 0,
+    typical: Typical | None = None,
 ) -> TuningReport:
     """Search for faster kernels for `budget` seconds, and append what is found to `records`.
 
     `only` names the ONNX nodes or kernels to tune, and `trials` limits each task's trials.
     `executor` is a `concurrent.futures.Executor` or the address of a Dask scheduler, and `workers`
     is how many trials run at once. A candidate is timed for at least `repeat_seconds`, and is
-    taken to have hung if compiling it, or one call, lasts `timeout` seconds.
+    taken to have hung if compiling it, or one call, lasts `timeout` seconds. Open dimensions are
+    measured at their `typical` sizes, which `compile` must then be given too.
     """
     names = [only] if isinstance(only, str) else only
     return tune_with(
         source,
-        Settings(target, opt_level, shapes, threads, precision, pipeline, device=device),
+        Settings(
+            target, opt_level, shapes, threads, precision, pipeline, device=device, typical=typical
+        ),
         Options(
             budget,
             records,
@@ -147,15 +154,20 @@ class _Run:
         resumes = os.path.lexists(options.records)
         self._records = read_records(options.records, self._scope) if resumes else []
         self._pipeline = replace(settings.pipeline_for(backend), instruments=())
-        self._imported = print_module(
-            import_for(backend.target, source, settings.shapes)[0], located=True
+        imported, _ = import_for(
+            backend.target, source, settings.shapes, settings.dimensions(backend)
+        )
+        self._imported, self._typical = (
+            print_module(imported, located=True),
+            _typical_sizes(imported),
         )
         self._modules: list[ir.Module] = []  # the tasks' spaces look into these
         self._layers = self._with_history(layer_tasks(self._module(), self._pipeline))
         self._kernels = self._kernel_tasks([])
         self._require_known(options.only)
-        blob, *arrays = func.functions(self._modules[-1])[func.MAIN].arguments
-        footprint = Footprint(blob.type.shape[0], sum(each.type.shape[0] for each in arrays))
+        main = func.functions(self._modules[-1])[func.MAIN]
+        blob, *arrays = map(func.typical_bytes, main.arguments, main.argument_roles)
+        footprint = Footprint(blob, sum(arrays))
         conditions = Conditions(
             site,
             self._scope,
@@ -179,7 +191,7 @@ class _Run:
         log = LogWriter(self._options.records, self._scope)
 
         def on_record(record: Record) -> None:
-            log.append(record)
+            log.append(replace(record, typical=self._typical))
             self._records.append(record)
             self._trials += record.status not in ("kept", "dropped")
             if record.status == "kept":
@@ -209,6 +221,7 @@ class _Run:
             tuned_seconds=self._latency,
             trials=self._trials,
             history=tuple(self._history),
+            typical=self._typical,
         )
 
     @property
@@ -261,6 +274,19 @@ class _Run:
                     f"no kernel of the model is named {name!r} or computes such a node. "
                     "`stepwell tune --list-tasks` shows them."
                 )
+
+
+def _typical_sizes(imported: ir.Module) -> Sizes:
+    """Of the inputs' open dimensions, which the model must be able to take."""
+    main = func.functions(imported)[func.MAIN]
+    rules, unconditional = SizeRules.of(main), set(map(Requirement.of, main.operations))
+    sizes = {each.name: each.typical for each in rules.inputs}
+    if unmet := [each for each in rules.unmet(rules.derived(sizes)) if each in unconditional]:
+        raise UsageError(
+            f"{unmet[0].fault}, at the typical sizes {sizes}. "
+            "Give others, with typical= or --typical."
+        )
+    return sizes
 
 
 def _saved(tasks: Iterable[Task]) -> float:

@@ -7,8 +7,10 @@ from pathlib import Path
 from mlir import ir
 
 from simulator.installing import Record, simulated_gpu
-from stepwell.dialects.builtin import create, get_attribute, set_attribute
+from stepwell.dialects.builtin import create, get_attribute, nested_operations, set_attribute
+from stepwell.dialects.extents import hint
 from stepwell.dialects.ir import func
+from stepwell.dialects.ir.sizes import index_value, is_extent, read_extent
 from stepwell.passes.base import Pass
 from stepwell.pipelines.backends.cuda import runner
 from stepwell.pipelines.tuning import trials
@@ -63,6 +65,10 @@ class MeetFates(Pass):
             if fate == "wrong":  # and so as fast as can be
                 for op in reversed(kernel.operations):
                     op.erase()
+            if fate == "typical":  # and so wrong at any other size
+                for op in filter(is_extent, nested_operations(kernel.op)):
+                    with ir.InsertionPoint(op):
+                        op.result.replace_all_uses_with(index_value(hint(read_extent(op.result))))
             with ir.InsertionPoint(kernel.terminator):
                 if fate == "crashed":
                     create("llvm.intr.trap")

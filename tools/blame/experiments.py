@@ -7,14 +7,18 @@ from dataclasses import dataclass, replace
 import onnx
 
 from stepwell.dialects.ir import func
+from stepwell.dialects.onnx.loading.dimensions import Typical
+from stepwell.dialects.onnx.loading.signature import Shapes
 from stepwell.pipelines.backends.registry import on_host
 from stepwell.pipelines.common.comparison import compare
 from stepwell.pipelines.common.isolation import Breakdown, Report, isolated
+from stepwell.pipelines.compiler import one_program
 from stepwell.pipelines.driver.compilation import Compilation, opened
 from stepwell.pipelines.driver.settings import Settings
 from stepwell.pipelines.manager.pipeline import GRAPH_PHASES, Instrument, Step
 from stepwell.runtime.errors import InputError
 from stepwell.runtime.memory import Array
+from stepwell.runtime.sizes import UnmetAssumptionError
 from stepwell.tools.common.rounding import has_roundings, review_roundings
 
 IMPORTING, RUNNING = "importing", "running"
@@ -25,6 +29,8 @@ class Case:
     model: onnx.ModelProto
     feeds: dict[str, Array]
     expected: dict[str, Array]
+    shapes: Shapes | None = None
+    typical: Typical | None = None
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,8 @@ class Laboratory:
 
         def run(source: onnx.ModelProto, report: Report) -> dict[str, Array]:
             report(IMPORTING)
-            with opened(source, self.settings_for(case)) as compilation:
+            start = one_program if passes is None else opened
+            with start(source, self.settings_for(case)) as compilation:
                 report(None)
                 if passes is not None:
                     _finish_plainly(compilation, passes)
@@ -61,6 +68,8 @@ class Laboratory:
         def experiment(report: Report) -> Breakdown | None:
             try:
                 outputs = run(case.model, report)
+            except UnmetAssumptionError:
+                raise
             except InputError as error:  # which the reference did not meet
                 return Breakdown(str(error), RUNNING)
             difference = self._difference(outputs, case.expected)
@@ -81,7 +90,7 @@ class Laboratory:
         return isolated(experiment, self.timeout)
 
     def settings_for(self, case: Case) -> Settings:
-        return replace(self.settings, shapes={name: a.shape for name, a in case.feeds.items()})
+        return replace(self.settings, shapes=case.shapes, typical=case.typical)
 
     def steps(self) -> list[tuple[str, str, bool]]:
         """The phase and the name of each pass, and whether it is Stepwell's own."""

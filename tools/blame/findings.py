@@ -2,20 +2,26 @@
 
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx
 
+from stepwell.dialects.builtin import Shape
+from stepwell.dialects.ir import func
+from stepwell.dialects.ir.size_rules import input_shapes
+from stepwell.dialects.ir.sizes import shape_of
 from stepwell.dialects.onnx.loading.editing import with_outputs
-from stepwell.pipelines.common.isolation import Breakdown, isolated
+from stepwell.pipelines.common.isolation import Breakdown, Report, isolated
 from stepwell.pipelines.common.progress import activity
+from stepwell.pipelines.driver.compilation import opened
 from stepwell.runtime.errors import CompilerError, StepwellError, UsageError
 from stepwell.tools.blame import kernel_search
 from stepwell.tools.blame.culprit import Culprit, find_culprit
 from stepwell.tools.blame.experiments import RUNNING, Case, Laboratory
 from stepwell.tools.blame.kernel_search import Suspect
 from stepwell.tools.blame.reduction import Cutter, minimized
+from stepwell.tools.common.call_sizes import CallSizes
 from stepwell.tools.common.reference import expected_outputs
 from stepwell.tools.common.subject import Feeds, Subject
 
@@ -23,6 +29,7 @@ from stepwell.tools.common.subject import Feeds, Subject
 @dataclass(frozen=True)
 class Findings:
     reference: str
+    sizes: CallSizes
     first_nan: Suspect | None
     failure: str | None = None
     culprit: Culprit | None = None
@@ -35,6 +42,7 @@ class Findings:
         nodes = self.smallest.model.graph.node if self.smallest else []
         return {
             "referee": self.reference,
+            **self.sizes.fields,
             "agrees": self.failure is None,
             "failure": self.failure,
             **{name: part and dataclasses.asdict(part) for name, part in parts.items()},
@@ -53,22 +61,21 @@ def investigate(subject: Subject, timeout: float) -> Findings:
         feeds, (reference, expected) = subject.with_feeds(
             lambda f: _ask_reference(laboratory, model, f)
         )
-        case = Case(model, feeds, expected)
+        case = Case(model, feeds, expected, subject.settings.shapes, subject.settings.typical)
         report("compiling and running")
         failure = laboratory.failure(case)
         report("looking for NaN")
         ran = failure is None or failure.place == RUNNING
         nan = kernel_search.first_nan(laboratory, case) if ran else None
         if failure is None:
-            return Findings(reference, nan)
+            return Findings(reference, subject.sizes, nan)
         report("bisecting the passes")
         culprit, compiled = find_culprit(laboratory, case, failure)
         report("finding the kernel")
         kernel = _guilty_kernel(laboratory, case, culprit, compiled)
         report("reducing the model")
-        return Findings(
-            reference, nan, failure.detail, culprit, kernel, _smallest(laboratory, case, culprit)
-        )
+        smallest = _smallest(laboratory, case, culprit)
+        return Findings(reference, subject.sizes, nan, failure.detail, culprit, kernel, smallest)
 
 
 def _ask_reference(
@@ -96,15 +103,18 @@ def _smallest(laboratory: Laboratory, case: Case, culprit: Culprit) -> Case:
     """Any failure is quick to test for. If that leads to another culprit, we insist on ours."""
     # Only the reference sees every tensor as an output: that would undo the fusion in ours.
     made = (name for node in case.model.graph.node for name in node.output)
+    watched = with_outputs(case.model, made)
     try:
-        _, values = _ask_reference(laboratory, with_outputs(case.model, made), case.feeds)
+        _, values = _ask_reference(laboratory, watched, case.feeds)
     except StepwellError:  # a sequence, for one, cannot be an output
         return case
-    cutter, count = Cutter(case.model, case.feeds | values), len(case.model.graph.node)
+    cutter = Cutter(case.model, case.feeds | values, _shapes(laboratory, case, watched))
+    count = len(case.model.graph.node)
 
     def part(kept: Sequence[int]) -> Case:
-        model, feeds = cutter.cut(kept)
-        return Case(model, feeds, {value.name: values[value.name] for value in model.graph.output})
+        model, feeds, typical = cutter.cut(kept)
+        expected = {value.name: values[value.name] for value in model.graph.output}
+        return Case(model, feeds, expected, typical=typical)
 
     def fails(kept: Sequence[int], strictly: bool = False) -> bool:
         try:
@@ -118,6 +128,23 @@ def _smallest(laboratory: Laboratory, case: Case, culprit: Culprit) -> Case:
     if not count:
         return case
     kept = minimized(count, fails)
-    return part(
-        kept if fails(kept, strictly=True) else minimized(count, lambda k: fails(k, strictly=True))
-    )
+    if not fails(kept, strictly=True):
+        kept = minimized(count, lambda k: fails(k, strictly=True))
+    return part(kept)
+
+
+def _shapes(laboratory: Laboratory, case: Case, watched: onnx.ModelProto) -> dict[str, Shape]:
+    """Of each tensor, as the importer has it. A fault may show only where an extent is open."""
+
+    def imported(_: Report) -> dict[str, Shape]:
+        with opened(watched, replace(laboratory.settings_for(case), instruments=())) as compilation:
+            main = func.functions(compilation.module)[func.MAIN]
+            results = zip(main.results, main.result_roles, strict=True)
+            outputs = {r[func.OUTPUT]: shape_of(v.type) for v, r in results if func.OUTPUT in r}
+            return input_shapes(main) | outputs
+
+    try:
+        found = isolated(imported, laboratory.timeout)
+    except StepwellError:  # not every tensor of the reference's can be an output of ours
+        return {}
+    return {} if isinstance(found, Breakdown) else found

@@ -5,8 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 import onnx
 from onnx import helper, numpy_helper
 
+from stepwell.dialects.builtin import Shape
+from stepwell.dialects.extents import Extent, hint, is_open
+from stepwell.dialects.ir.size_rules import Sizes, is_symbol
 from stepwell.dialects.onnx.conversion.validation import node_name
 from stepwell.dialects.onnx.dynamic.open_graph import names_read
+from stepwell.dialects.onnx.loading.dimensions import unused_name
 from stepwell.dialects.onnx.loading.editing import declared_like
 from stepwell.dialects.onnx.loading.external import embed_external_data
 from stepwell.runtime.memory import Array
@@ -17,8 +21,16 @@ _SHAPE_OPERATORS = ("Shape", "Size")  # their results are constants, whatever th
 class Cutter:
     """Makes a model of any set of nodes. The reference gives what they take from the rest."""
 
-    def __init__(self, model: onnx.ModelProto, values: Mapping[str, Array]) -> None:
-        self._model, self._values = model, values
+    def __init__(
+        self, model: onnx.ModelProto, values: Mapping[str, Array], shapes: Mapping[str, Shape]
+    ) -> None:
+        """An extent that is open in `shapes` stays open, with a name for each formula."""
+        self._model, self._values, self._shapes = model, values, shapes
+        self._names: dict[Extent, str] = {}
+        for extent in (each for shape in shapes.values() for each in shape if is_open(each)):
+            if extent not in self._names:
+                wish = repr(extent) if is_symbol(extent) else "size"
+                self._names[extent] = unused_name(wish, self._names.values())
         self._initializers = {each.name: each for each in model.graph.initializer}
         self._constants = set(self._initializers)
         graph = model.graph
@@ -30,8 +42,11 @@ class Cutter:
             if node.op_type in _SHAPE_OPERATORS or self._constants.issuperset(needs):
                 self._constants.update(node.output)
 
-    def cut(self, kept: Sequence[int]) -> tuple[onnx.ModelProto, dict[str, Array]]:
-        """A tensor is an output only if it was needed elsewhere, so fusion stays as it was."""
+    def cut(self, kept: Sequence[int]) -> tuple[onnx.ModelProto, dict[str, Array], Sizes]:
+        """With its feeds and its typical sizes.
+
+        A tensor is an output only if it was needed elsewhere, so fusion stays as it was.
+        """
         graph, chosen = self._model.graph, set(kept)
         nodes = [graph.node[number] for number in kept]
         made = [name for node in nodes for name in node.output if name]
@@ -56,14 +71,20 @@ class Cutter:
             part, opset_imports=imports, ir_version=version, functions=self._model.functions
         )
         embed_external_data(model)
-        return model, feeds
+        extents = (each for name in feeds for each in self._shapes.get(name, ()) if is_open(each))
+        return model, feeds, {self._names[each]: max(1, hint(each)) for each in extents}
 
     def _constant(self, name: str) -> onnx.TensorProto:
         known = self._initializers.get(name)
         return numpy_helper.from_array(self._values[name], name) if known is None else known
 
     def _described(self, name: str) -> onnx.ValueInfoProto:
-        return declared_like(name, self._values[name])
+        value = declared_like(name, self._values[name])
+        dimensions = value.type.tensor_type.shape.dim
+        for dimension, extent in zip(dimensions, self._shapes.get(name, ()), strict=False):
+            if is_open(extent):
+                dimension.dim_param = self._names[extent]
+        return value
 
 
 def minimized(count: int, fails: Callable[[Sequence[int]], bool]) -> list[int]:

@@ -5,11 +5,13 @@ import io
 import itertools
 import os
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stepwell.runtime.errors import UsageError
 from stepwell.runtime.files.writing import check_folder, write_folder
+from stepwell.runtime.program import shape_text
 from stepwell.tools.common.files import pack_arrays
 from stepwell.tools.common.options import add_input_arguments, add_model_arguments, positive_number
 from stepwell.tools.common.report import counted, print_report, printable
@@ -51,11 +53,12 @@ def execute(options: argparse.Namespace) -> int:
         p for n in itertools.count(1) if not os.path.lexists(p := Path(f"blame-{n}"))
     )
     check_folder(folder, _require_empty)
-    findings = investigate(read_subject(options, folder=folder).repeatable(), options.timeout)
+    subject = read_subject(options, folder=folder).repeatable()
+    findings = subject.on_its_program(lambda each: investigate(each, options.timeout))
     fields = findings.fields
     if findings.smallest:
         fields |= _save(findings, folder, options)
-    print_report(options.json, fields, _lines(fields))
+    print_report(options.json, fields, [*findings.sizes.lines, *_lines(fields)])
     return 0 if fields["agrees"] else 1
 
 
@@ -80,10 +83,16 @@ def _save(findings: "Findings", folder: Path, options: argparse.Namespace) -> di
         "--pipeline": options.pipeline,
     }
     given = [f"{flag}={value}" for flag, value in flags.items() if value is not None]
+    given += [f"--shape={n}={_spelled(s)}" for n, s in (findings.smallest.shapes or {}).items()]
+    given += [f"--typical={n}={_spelled(s)}" for n, s in (findings.smallest.typical or {}).items()]
     given += [f"--disable-pass={name}" for name in options.disable_pass]
     path = os.path.join(".", model) if str(model).startswith("-") else str(model)
     command = ["stepwell", "run", path, "--check", f"-O{options.opt_level}", *given]
     return {"smallest_model": str(model), "reproduce": shlex.join(command)}
+
+
+def _spelled(given: int | Sequence[int | str | None]) -> str:
+    return str(given) if isinstance(given, int) else shape_text(tuple(given))
 
 
 def _lines(fields: dict[str, Any]) -> list[str]:

@@ -82,6 +82,7 @@ def _refit(options: argparse.Namespace, destination: Path) -> list[Path]:
         "--no-weights": options.no_weights,
         "--threads": options.threads is not None,
         "--weights": options.weights,
+        "--typical": options.typical,
     }
     require_no_compiler_flags(options, own)
     is_in_place = real_path(destination) == real_path(options.refit)

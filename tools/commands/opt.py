@@ -79,13 +79,18 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _read(file: str, default_target: "Target") -> "ir.Module":
+    from stepwell.dialects.ir import func
+    from stepwell.dialects.ir.sizes import has_open_extents
     from stepwell.pipelines.backends.registry import has_target
     from stepwell.pipelines.manager import saved_ir
+    from stepwell.pipelines.manager.formula_checks import require_sound_formulas
 
     if file == "-":
         module = saved_ir.parse_module(sys.stdin.buffer.read(), "standard input")
     else:
         module = saved_ir.read_module(Path(file))
+    if has_open_extents(module) and func.MAIN in func.functions(module):
+        require_sound_formulas(module)
     if not has_target(module):
         default_target.attach_to(module)
     return module

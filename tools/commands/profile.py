@@ -1,6 +1,7 @@
 """Time each kernel of a model, beside what this machine can do."""
 
 import argparse
+import dataclasses
 import itertools
 import json
 from pathlib import Path
@@ -18,7 +19,8 @@ from stepwell.tools.common.report import duration, node_list, print_report, tabl
 if TYPE_CHECKING:
     from stepwell.pipelines.backends.survey import Call
     from stepwell.pipelines.profiling.peaks import Peaks
-    from stepwell.pipelines.profiling.profiler import Profiler
+    from stepwell.pipelines.profiling.profiler import Profile, Profiler
+    from stepwell.tools.common.call_sizes import CallSizes
     from stepwell.tools.common.subject import Subject
 
 Row = dict[str, Any]
@@ -36,14 +38,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     from stepwell.pipelines.profiling.peaks import measure_peaks  # MLIR would slow `--help`
+    from stepwell.tools.common.subject import read_bundle_subject, read_subject
 
-    open_profiler = _bundle_profiler if is_bundle(options.model) else _model_profiler
-    subject, profiler = open_profiler(options)
-    _, times = subject.with_feeds(lambda feeds: profiler.measure(feeds, options.seconds))
+    read = read_bundle_subject if is_bundle(options.model) else read_subject
+    sizes, profiler, profile = read(options, options.trace).on_its_program(
+        lambda subject: _measured(subject, options.seconds)
+    )
     peaks = measure_peaks(profiler.backend, profiler.timed.model.threads)
     rows = [
         _row(call, seconds, peaks) | {"fallback": call.kernel in profiler.fallbacks}
-        for call, seconds in zip(profiler.calls, times, strict=True)
+        for call, seconds in zip(profile.calls, profile.seconds, strict=True)
     ]
     if options.trace:
         with replacing(options.trace) as file:
@@ -52,31 +56,38 @@ def execute(options: argparse.Namespace) -> int:
     fields = {
         "processor": profiler.timed.model.processor,
         "peak": peak,
-        "seconds": sum(times),
+        **sizes.fields,
+        "seconds": sum(profile.seconds),
         "kernels": rows,
     }
-    print_report(options.json, fields, _lines(fields, by_time=options.sort == "time"))
+    lines = _lines(fields, by_time=options.sort == "time")
+    print_report(options.json, fields, [*sizes.lines, *lines])
     return 0
 
 
-def _model_profiler(options: argparse.Namespace) -> tuple["Subject", "Profiler"]:
+def _measured(subject: "Subject", seconds: float) -> tuple["CallSizes", "Profiler", "Profile"]:
+    profiler = _profiler(subject)
+    _, profile = subject.with_feeds(lambda feeds: profiler.measure(feeds, seconds))
+    return dataclasses.replace(subject.sizes, computed=profile.computed_sizes), profiler, profile
+
+
+def _profiler(subject: "Subject") -> "Profiler":
+    from stepwell.pipelines.compiler import one_program
     from stepwell.pipelines.driver.compilation import opened
-    from stepwell.pipelines.profiling.profiler import build_profiler
-    from stepwell.tools.common.subject import read_subject
+    from stepwell.pipelines.profiling.profiler import build_profiler, bundle_profiler
+    from stepwell.tools.common.subject import supplied_weights
 
-    subject = read_subject(options, options.trace)
-    with opened(subject.source, subject.settings) as compilation:
+    source, settings = subject.source, subject.settings
+    if isinstance(source, Path) and is_bundle(source):
+        profiler = bundle_profiler(
+            read_bundle(source), supplied_weights(settings), settings.threads
+        )
+        profiler.timed.model.reseed(settings.seed)
+        return profiler
+    start = opened(source, settings) if isinstance(source, Path) else one_program(source, settings)
+    with start as compilation:
         compilation.require_unscheduled("profile")
-        return subject, build_profiler(compilation)
-
-
-def _bundle_profiler(options: argparse.Namespace) -> tuple["Subject", "Profiler"]:
-    from stepwell.pipelines.profiling.profiler import bundle_profiler
-    from stepwell.tools.common.subject import read_bundle_subject, supplied_weights
-
-    subject = read_bundle_subject(options, options.trace)
-    weights = supplied_weights(subject.settings)
-    return subject, bundle_profiler(read_bundle(options.model), weights, options.threads)
+        return build_profiler(compilation)
 
 
 def _row(call: "Call", seconds: float, peaks: "Peaks") -> Row:

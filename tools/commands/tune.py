@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -41,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     from stepwell.pipelines.tuning.tuner import Options, tune_with  # MLIR would slow `--help`
     from stepwell.tools.commands.latency_plot import require_plottable, write_plot
+    from stepwell.tools.common.call_sizes import CallSizes
     from stepwell.tools.common.settings import settings_from
 
     given = {each.name: getattr(options, each.name) for each in dataclasses.fields(Options)}
@@ -63,8 +65,14 @@ def execute(options: argparse.Namespace) -> int:
         lines = _task_list(report)
     else:
         write_plot(plot, report)
-        lines = [*_closing_table(report), f"wrote {plot}. Compile with --records {log}."]
-    print_report(options.json, dataclasses.asdict(report), lines)
+        flags = [
+            f"--records {log}",
+            *(f"--typical {shlex.quote(each)}" for each in options.typical),
+        ]
+        lines = [*_closing_table(report), f"wrote {plot}. Compile with {' '.join(flags)}."]
+    print_report(
+        options.json, dataclasses.asdict(report), [*CallSizes({}, report.typical).lines, *lines]
+    )
     return 0
 
 

@@ -6,8 +6,12 @@ import re
 from pathlib import Path
 
 from stepwell.runtime.errors import UsageError
+from stepwell.runtime.program import OpenShape
 
-_EXTENT_SEPARATOR = re.compile(r"\s*[xX,\N{MULTIPLICATION SIGN}]\s*")
+_COMMA = re.compile(r"\s*[,\N{MULTIPLICATION SIGN}]\s*")
+_TIMES = re.compile(
+    r"\s+[xX]\s+|(?<=[0-9?])\s*[xX]\s*|\s*[xX]\s*(?=[0-9?])"
+)  # not that of `max_len`
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +27,16 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME=1x3x224x224",
-        help="bind an input's open dimensions, or override its declared ones; may be repeated",
+        help="bind an input's open dimensions, or override its declared ones; "
+        "a ? or a name leaves one open; may be repeated",
+    )
+    parser.add_argument(
+        "--typical",
+        type=_unbroken_shape,
+        action="append",
+        default=[],
+        metavar="NAME=SIZE",
+        help="the usual size of an open dimension, or shape of an input; may be repeated",
     )
     parser.add_argument(
         "--weights", type=Path, metavar="FILE.npz", help="of a .mlir (default: MODEL.weights.npz)"
@@ -81,8 +94,8 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def given_shapes(options: argparse.Namespace) -> dict[str, tuple[int, ...]]:
-    shapes: dict[str, tuple[int, ...]] = {}
+def given_shapes(options: argparse.Namespace) -> dict[str, OpenShape]:
+    shapes: dict[str, OpenShape] = {}
     for text in options.shape:
         name, shape = _parse_shape(text)
         if shapes.setdefault(name, shape) != shape:
@@ -90,26 +103,51 @@ def given_shapes(options: argparse.Namespace) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
+def given_typical(options: argparse.Namespace) -> dict[str, int | tuple[int, ...]]:
+    """A lone number is a dimension's size. The shape of a vector is `[8]`."""
+    typical: dict[str, int | tuple[int, ...]] = {}
+    for text in options.typical:
+        name, _, listed = text.rpartition("=")
+        shape = _extents(listed)
+        numbers = tuple(each for each in shape or () if isinstance(each, int))
+        if not name or numbers != shape:
+            raise UsageError(
+                f"cannot read --typical {text!r}. Write a dimension's name and its size, or an "
+                "input's name and its extents, as in --typical batch=8 or --typical x=8x100."
+            )
+        value = numbers[0] if listed.strip().isdecimal() else numbers
+        if typical.setdefault(name, value) != value:
+            raise UsageError(f"--typical gives {name!r} two different values. Keep one.")
+    return typical
+
+
 def _unbroken_shape(text: str) -> str:
     """Checked as the line is parsed, before argparse can complain of the rest of the shape."""
-    if re.search(r"(^|=)[\[(][0-9,]*$", text):
+    if re.search(r"(^|=)[\[(][\w?,]*$", text):
         raise argparse.ArgumentTypeError(
             f"{text!r} ends too soon. Put a shape with spaces in quotes, as in 'x=[1, 3, 8]'"
         )
     return text
 
 
-def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
-    """`x=1x3x8`, `x=1,3,8` or `x=[1, 3, 8]`. The name may itself hold an equals sign."""
+def _parse_shape(text: str) -> tuple[str, OpenShape]:
+    """The name may itself hold an equals sign."""
     name, _, listed = text.rpartition("=")
-    bare = listed.strip("[]() ").removesuffix(",")
-    extents = _EXTENT_SEPARATOR.split(bare) if bare else []
-    if not name or not listed or not all(re.fullmatch(r"[0-9]{1,18}", n) for n in extents):
+    if not name or (shape := _extents(listed)) is None:
         raise UsageError(
             f"cannot read --shape {text!r}. Write an input's name and its extents, as in "
-            "--shape x=1x3x224x224."
+            "--shape x=1x3x224x224, with ? for one that stays open."
         )
-    return name, tuple(map(int, extents))
+    return name, shape
+
+
+def _extents(listed: str) -> OpenShape | None:
+    """`1x?x8`, `1xlengthx8`, `1,length,8` or `[1, 3, 8]`. None if it is none of these."""
+    bare = listed.strip("[]() ").removesuffix(",")
+    parts = [part for each in _COMMA.split(bare) for part in _TIMES.split(each)] if bare else []
+    if not listed or not all(re.fullmatch(r"[0-9]{1,18}|\?|[A-Za-z_]\w*", n) for n in parts):
+        return None
+    return tuple(int(n) if n.isdecimal() else None if n in ("?", "None") else n for n in parts)
 
 
 def whole_number(text: str) -> int:

@@ -7,7 +7,7 @@ from stepwell.pipelines.driver.settings import Settings
 from stepwell.pipelines.manager.instruments import DumpIR, PrintIR, TimePasses
 from stepwell.pipelines.manager.pipeline import Instrument
 from stepwell.runtime.errors import UsageError
-from stepwell.tools.common.options import given_shapes
+from stepwell.tools.common.options import given_shapes, given_typical
 
 
 def settings_from(options: argparse.Namespace) -> Settings:
@@ -23,6 +23,7 @@ def settings_from(options: argparse.Namespace) -> Settings:
         disabled=options.disable_pass,
         records=options.records,
         seed=getattr(options, "seed", None),  # a command that runs nothing may have none
+        typical=given_typical(options),
     )
 
 

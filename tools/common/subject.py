@@ -9,18 +9,20 @@ from typing import TypeVar
 import onnx
 
 from stepwell.dialects.builtin import new_context
+from stepwell.dialects.extents import OpenExtentError
 from stepwell.dialects.onnx.conversion.validation import require_supported_operators
 from stepwell.dialects.onnx.loading.models import load_model
-from stepwell.dialects.onnx.loading.signature import Signature, fed_inputs, shapes_from_arrays
+from stepwell.dialects.onnx.loading.signature import fed_inputs
 from stepwell.pipelines.driver.settings import Settings
 from stepwell.pipelines.manager import saved_ir
 from stepwell.runtime.bundles.bundle import manifest_from, read_bundle
 from stepwell.runtime.errors import InputError, UsageError
-from stepwell.runtime.feeds import input_arrays
 from stepwell.runtime.files.array_files import read_arrays
 from stepwell.runtime.files.writing import real_path
 from stepwell.runtime.memory import Array
 from stepwell.runtime.program import TensorSpec
+from stepwell.runtime.sizes import UnmetAssumptionError
+from stepwell.tools.common.call_sizes import CallSizes, listed, program_for, with_typical
 from stepwell.tools.common.feeds import parse_source, random_feeds, read_feeds
 from stepwell.tools.common.files import require_writable
 from stepwell.tools.common.settings import require_no_compiler_flags, settings_from
@@ -36,6 +38,7 @@ class Subject:
     settings: Settings
     given: Feeds
     missing: Sequence[TensorSpec]
+    sizes: CallSizes
 
     def repeatable(self) -> "Subject":
         """For runs that are to be compared, and so must draw the same random numbers."""
@@ -49,7 +52,30 @@ class Subject:
             return feeds, use(feeds)
         except InputError:  # random integers may be indices into a short axis
             feeds = self.given | random_feeds(self.missing, seed, largest=1)
+        try:
             return feeds, use(feeds)
+        except InputError as error:
+            if not self.sizes.typical:
+                raise
+            cure = (
+                f"The typical sizes are {listed(self.sizes.typical)}: change them with --typical."
+            )
+            raise type(error)(f"{error} {cure}") from None
+
+    def on_its_program(self, use: Callable[["Subject"], T]) -> T:
+        """The open one, unless `compile` would make one for this call's shapes."""
+        try:
+            return use(self)
+        except (OpenExtentError, UnmetAssumptionError) as error:
+            model, settings = self.source, self.settings
+            if not isinstance(model, onnx.ModelProto) or not self.sizes.values:
+                raise
+            sizes = replace(self.sizes, why_fixed=str(error))
+        fed = {v.name: self.given[v.name] for v in fed_inputs(model.graph) if v.name in self.given}
+        shapes = {name: array.shape for name, array in fed.items()}
+        shapes |= {spec.name: spec.shape for spec in self.missing}
+        fixed = replace(settings, shapes=shapes, typical=None)
+        return use(replace(self, settings=fixed, sizes=sizes))
 
 
 def read_subject(
@@ -66,29 +92,22 @@ def read_subject(
     settings = settings_from(options)
     if saved_ir.is_saved_ir(options.model):
         with new_context():
-            source, specs = options.model, saved_ir.input_specs(saved_ir.read_module(options.model))
-        given = _given_feeds(options, [spec.name for spec in specs], destination, folder=folder)
-    else:
-        source = load_model(options.model)
-        require_supported_operators(source)
-        names = [value.name for value in fed_inputs(source.graph)]
-        optional = [each.name for each in source.graph.input if defaults and each.name not in names]
-        given = _given_feeds(options, names, destination, optional, folder)
-        shapes = {**shapes_from_arrays(source.graph, given), **(settings.shapes or {})}
-        settings, specs = (
-            replace(settings, shapes=shapes),
-            [each.bound() for each in Signature(source.graph, shapes).inputs],
-        )
-    return _subject(source, settings, specs, given)
+            specs = saved_ir.input_specs(saved_ir.read_program(options.model))
+        return _compiled_subject(options, specs, destination, folder)
+    source = load_model(options.model)
+    require_supported_operators(source)
+    names = [value.name for value in fed_inputs(source.graph)]
+    optional = [each.name for each in source.graph.input if defaults and each.name not in names]
+    given = _given_feeds(options, names, destination, optional, folder)
+    return _subject(source, *program_for(source, settings, given), given)
 
 
 def read_bundle_subject(options: argparse.Namespace, destination: Path | None = None) -> Subject:
     require_no_compiler_flags(options)
     if destination and real_path(options.model) in real_path(destination).parents:
         raise UsageError(f"{destination} is inside the bundle. Write it somewhere else.")
-    specs = manifest_from(read_bundle(options.model).fields).fed_inputs
-    given = _given_feeds(options, [spec.name for spec in specs], destination)
-    return _subject(options.model, settings_from(options), specs, given)
+    specs = saved_ir.symbolic_inputs(manifest_from(read_bundle(options.model).fields))
+    return _compiled_subject(options, specs, destination)
 
 
 def supplied_weights(settings: Settings) -> Feeds:
@@ -99,15 +118,28 @@ def supplied_weights(settings: Settings) -> Feeds:
     return arrays
 
 
+def _compiled_subject(
+    options: argparse.Namespace,
+    specs: Sequence[TensorSpec],
+    destination: Path | None,
+    folder: Path | None = None,
+) -> Subject:
+    """Its code has typical sizes of its own, so those of the flags only shape the random inputs."""
+    given = _given_feeds(options, [spec.name for spec in specs], destination, folder=folder)
+    settings = settings_from(options)
+    specs = with_typical(specs, settings.typical or {})
+    return _subject(options.model, replace(settings, typical=None), specs, given)
+
+
 def _subject(
     source: onnx.ModelProto | Path,
     settings: Settings,
     specs: Sequence[TensorSpec],
     given: Feeds,
 ) -> Subject:
-    fed = [spec for spec in specs if spec.name in given]
-    input_arrays(fed, {spec.name: given[spec.name] for spec in fed})
-    return Subject(source, settings, given, [s for s in specs if s.name not in given])
+    sizes = CallSizes.of(specs, given)
+    missing = [sizes.bind(spec) for spec in specs if spec.name not in given]
+    return Subject(source, settings, given, missing, sizes)
 
 
 def _given_feeds(

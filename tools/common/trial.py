@@ -12,6 +12,7 @@ from stepwell.runtime.loading import load
 from stepwell.runtime.memory import Array
 from stepwell.runtime.model import Model
 from stepwell.runtime.process.timing import seconds_of, timed
+from stepwell.tools.common.call_sizes import CallSizes
 from stepwell.tools.common.report import duration, printable
 from stepwell.tools.common.subject import (
     Feeds,
@@ -27,6 +28,7 @@ class Trial:
     model: Model
     feeds: Feeds
     random_inputs: list[str]
+    sizes: CallSizes
     outputs: dict[str, Array]
     is_loaded: bool
     ready_seconds: float
@@ -41,6 +43,7 @@ class Trial:
         """How a JSON report begins."""
         return {
             "random_inputs": self.random_inputs,
+            **self.sizes.fields,
             "load_seconds" if self.is_loaded else "compile_seconds": self.ready_seconds,
             "threads": self.model.threads,
         }
@@ -50,7 +53,7 @@ class Trial:
         """How a report for people begins."""
         ready = f"{'loaded' if self.is_loaded else 'compiled'} in {duration(self.ready_seconds)}"
         drawn = f"random inputs: {', '.join(map(printable, self.random_inputs))}"
-        return [drawn, ready] if self.random_inputs else [ready]
+        return [*[drawn] * bool(self.random_inputs), *self.sizes.lines, ready]
 
 
 def subject_to_run(options: argparse.Namespace, destination: Path | None = None) -> Subject:
@@ -67,10 +70,8 @@ def _ready_model(subject: Subject, is_loaded: bool) -> Model:
     settings.backend().require_runnable()
     model = compile_with(source, settings)
     overridden = subject.given.keys() - {spec.name for spec in model.inputs}
-    if (
-        isinstance(getattr(model, "usual", model), SpecializedModel) or overridden
-    ):  # the first run compiles
-        subject.with_feeds(model.run)
+    if isinstance(getattr(model, "usual", model), SpecializedModel) or overridden:
+        subject.with_feeds(model.run)  # the first run compiles
     return model
 
 
@@ -84,4 +85,6 @@ def start_trial(subject: Subject) -> Trial:
 
     feeds, (outputs, run_seconds) = subject.with_feeds(timed_run)
     random_inputs = [spec.name for spec in subject.missing]
-    return Trial(model, feeds, random_inputs, outputs, is_loaded, ready_seconds, run_seconds)
+    return Trial(
+        model, feeds, random_inputs, subject.sizes, outputs, is_loaded, ready_seconds, run_seconds
+    )

@@ -113,6 +113,7 @@ function drawKernel() {
 
 byId("summary").textContent = [
   index.target, `-O${index.level}`, `${index.nodes.length} ONNX nodes`, `${index.calls.main.length} kernel calls`,
+  ...Object.entries(index.typical).map(([name, size]) => `typical ${name}=${size}`),
 ].join(" \u00b7 ");
 byId("filter").addEventListener("input", drawNodes);
 byId("diff").addEventListener("change", () => update({}));

@@ -9,7 +9,9 @@ import onnx
 from mlir import ir
 
 from stepwell.dialects.builtin import nested_operations, node_names
+from stepwell.dialects.extents import hint
 from stepwell.dialects.ir import func
+from stepwell.dialects.ir.size_rules import SizeRules
 from stepwell.dialects.onnx.conversion.validation import node_name
 from stepwell.dialects.onnx.loading.models import load_model
 from stepwell.pipelines.backends.survey import Call, Operand, ScheduleLog, survey
@@ -72,10 +74,19 @@ def record(path: Path, settings: Settings) -> Recording:
             },
             "calls": calls,
             "arenas": {
-                each.name: each.arguments[-1].type.shape[0] for each in func.entry_points(module)
+                each.name: func.typical_bytes(each.arguments[-1], each.argument_roles[-1])
+                for each in func.entry_points(module)
             },
+            "typical": _typical_sizes(module),
         }
     return Recording(path.name, index, listings.packed)
+
+
+def _typical_sizes(module: ir.Module) -> dict[str, int]:
+    """At which the page gives offsets, bytes and work."""
+    rules = SizeRules.of(func.functions(module)[func.MAIN])
+    computed = (each for each, formula in rules.definitions if formula is None)
+    return {each.name: each.typical for each in (*rules.inputs, *computed)}
 
 
 def _nodes(source: onnx.ModelProto | Path, module: ir.Module) -> dict[str, str]:
@@ -134,7 +145,7 @@ def _calls(calls: list[Call], numbers: dict[str, int]) -> list[Fields]:
                 "nodes": [numbers[name] for name in call.nodes if name in numbers],
                 "after": sorted({writer for each in read for writer in writers.get(each, ())}),
                 "operands": list(map(_operand, call.operands)),
-                "flops": call.flops,
+                "flops": hint(call.flops),
                 "declined": call.declined,
             }
         )
@@ -149,12 +160,13 @@ def _operand(operand: Operand) -> Fields:
         f"{list(each.shape)}" + f" strides {list(each.strides)}" * (not each.is_contiguous)
         for each in layouts
     ]
+    typical = operand.map_extents(hint)
     return {
         "written": operand.is_written,
         "layout": f"{operand.dtype}{described[0]}"
         if len(layouts) == 1
         else f"{operand.dtype}, a border",
         "home": operand.home,
-        "offset": operand.offset,
-        "size": operand.size,
+        "offset": typical.offset,
+        "size": typical.size,
     }

@@ -13,6 +13,7 @@ import onnx
 
 from stepwell.dialects.builtin import FLOAT32
 from stepwell.dialects.onnx.importer import require_valid
+from stepwell.dialects.onnx.loading.dimensions import Typical
 from stepwell.dialects.onnx.loading.external import embed_external_data
 from stepwell.dialects.onnx.loading.models import Source, load_model
 from stepwell.dialects.onnx.loading.signature import Shapes, Signature
@@ -76,6 +77,7 @@ def quantize(
     shapes: Shapes | None = None,
     threads: int | None = None,
     target: str = "cpu",
+    typical: Typical | None = None,
 ) -> Quantized:
     """Quantise a model to int8, in QDQ form.
 
@@ -86,7 +88,7 @@ def quantize(
     """
     names = [keep_float] if isinstance(keep_float, str) else list(keep_float)
     recipe = Recipe(method, percentile, names, keep_worst)
-    settings = Settings(target, shapes=shapes, threads=threads)
+    settings = Settings(target, shapes=shapes, threads=threads, typical=typical)
     return quantize_with(source, calibration, profile, recipe, settings)
 
 

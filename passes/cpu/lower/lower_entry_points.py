@@ -108,6 +108,8 @@ class _EntryPoint:
     def _define(self, definition: Definition, op: ir.Operation) -> None:
         llvm = self._llvm
         self._sizing.define(definition, lambda view: llvm.load(self._address(view), llvm.int64))
+        if self._clock and definition.formula is None:
+            self._clock.note_size(op, self._extent(definition.symbol))
         if definition.symbol in self._stages:
             self._sizing.reserve(definition.symbol, self._calls_of_stage(op))
             self._workspace = self._offset(self._scratch, definition.symbol)
@@ -209,11 +211,20 @@ class _EntryPoint:
         return self._llvm.arithmetic("urem" if atom.kind == "mod" else "udiv", *operands)
 
 
+def clocked_operations(main: Function) -> list[ir.Operation]:
+    """The calls, and then the definitions of the sizes that kernels compute."""
+    defined = ((op, Definition.of(op)) for op in main.graph_operations)
+    return [*main.calls, *(op for op, each in defined if each and each.formula is None)]
+
+
 class _Clock:
-    """Keeps two words for each call, in the output after the model's last."""
+    """Keeps two words for each of `clocked_operations`, in the output after the model's last."""
 
     def __init__(self, llvm: LlvmBuilder, function: Function, outputs: ir.Value) -> None:
-        self._llvm, self._numbers = llvm, {call: n for n, call in enumerate(function.calls)}
+        self._llvm, self._numbers = (
+            llvm,
+            {op: n for n, op in enumerate(clocked_operations(function))},
+        )
         self._timespec, self._earlier = llvm.allocate(2, llvm.int64), llvm.allocate(1, llvm.int64)
         llvm.store(self._now(), self._earlier)
         last = sum(func.OUTPUT in role for role in function.argument_roles)
@@ -226,6 +237,9 @@ class _Clock:
         for word, amount in enumerate((elapsed, llvm.integer(1)), 2 * self._numbers[call]):
             total = self._word(self._totals, word)
             llvm.store(llvm.arithmetic("add", llvm.load(total, llvm.int64), amount), total)
+
+    def note_size(self, definition: ir.Operation, value: ir.Value) -> None:
+        self._llvm.store(value, self._word(self._totals, 2 * self._numbers[definition]))
 
     def _now(self) -> ir.Value:
         llvm, kind = self._llvm, self._llvm.integer(time.CLOCK_MONOTONIC, bits=32)

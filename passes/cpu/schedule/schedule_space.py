@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from stepwell.dialects.algorithms.winograd import WinogradLayer
 from stepwell.dialects.builtin import FLOAT32
+from stepwell.dialects.extents import Extent, hint, is_open
 from stepwell.dialects.ir.affine import ceil_div
 from stepwell.dialects.ir.func import Function
 from stepwell.dialects.targets.machine import Machine
@@ -38,6 +39,8 @@ _MOST_UNROLLED_STEPS = 192  # vector steps; more would overflow the decoded-inst
 _MOST_UNROLL = 16
 _ITEMS_PER_THREAD = (1, 2, 4, 16, 64)
 _MOST_L2S = 8  # a Winograd block may be this many times the L2 cache
+# No size of block divides an open extent better than another.
+_OPEN_BLOCKS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 72, 96, 144, 192)
 _TILE_KNOBS = ("vector_loop", "column_loop", "width", "columns", "row_loops", "rows")
 
 
@@ -53,7 +56,8 @@ def schedule_space(function: Function, machine: Machine) -> Space[Schedule] | No
 
 class TileSpace(Space[Schedule]):
     def __init__(self, nest: Nest, machine: Machine) -> None:
-        self._nest, self._machine, self._model = nest, machine, TileModel(nest, machine)
+        self._nest, self._machine, self._model = nest.typical, machine, TileModel(nest, machine)
+        self._open_nest = nest
         self.cycles = functools.cache(self._model.cycles)
         self._usual = functools.cache(lambda tile: schedule_around(nest, tile, machine))
         self._tiles = functools.cache(self._tiles_with)
@@ -69,12 +73,15 @@ class TileSpace(Space[Schedule]):
         tiles = nest.count(sweep) * ceil_div(nest.count(tile.row_loops), tile.rows)
         fetching = _EITHER if can_prefetch_weights(nest, tile) else (False,)
         items = [1, *(threads * n for n in _ITEMS_PER_THREAD if threads > 1)]
+        blocks = even_shares(tiles)
+        if self._open_nest.has_open((*sweep, *tile.row_loops)):
+            blocks = sorted({*blocks, *_OPEN_BLOCKS, usual.row_block})
         schedule = TileSchedule(
             tile=tile,
             outer_loops=outer,
             sweep_loops=sweep,
             inner_loops=pick("inner_loops", [inner], inner),
-            row_block=pick("row_block", even_shares(tiles), usual.row_block),
+            row_block=pick("row_block", blocks, usual.row_block),
             unroll=pick("unroll", self._unrollings(tile), usual.unroll),
             prefetch_weights=pick("prefetch_weights", fetching, usual.prefetch_weights),
             prefetch_results=pick("prefetch_results", _EITHER, usual.prefetch_results),
@@ -102,7 +109,7 @@ class TileSpace(Space[Schedule]):
 
     @functools.cached_property
     def _legal_tiles(self) -> list[RegisterTile]:
-        return list(TileModel(self._nest, self._machine, every_tile=True).candidates())
+        return list(TileModel(self._open_nest, self._machine, every_tile=True).candidates())
 
     def _unrollings(self, tile: RegisterTile) -> list[tuple[int, ...]]:
         """The innermost loop by any factor; or it and its neighbours whole, if they are short."""
@@ -148,8 +155,10 @@ class ChainSpace(Space[Schedule]):
         self._chain, self._machine = chain, machine
         self._stages = functools.cache(self._stage_spaces)
         self._usual_block = chain_block(chain, machine)
-        largest = max(self._usual_block, 2 * machine.l2_bytes // sum(chain.inner_bytes(1)))
-        self._blocks = [size for size in even_shares(chain.run_length) if size <= largest]
+        largest = max(self._usual_block, 2 * machine.l2_bytes // max(1, sum(chain.inner_bytes(1))))
+        self._blocks = [
+            size for size in _blocks(chain.run_length, self._usual_block) if size <= largest
+        ]
 
     def draw(self, pick: Pick) -> Schedule:
         block = pick("block", self._blocks, self._usual_block)
@@ -167,11 +176,11 @@ class ChainSpace(Space[Schedule]):
     def features(self, choice: Schedule) -> Features:
         assert isinstance(choice, ChainSchedule)
         stages = zip(self._stages(choice.block), choice.stages, strict=True)
-        blocks = ceil_div(self._chain.run_length, choice.block)
+        rows = max(1, hint(self._chain.run_length))
         return {
             "cycles": sum(space.cycles(each.tile) for space, each in stages) / choice.block,
             "block_bytes": sum(self._chain.inner_bytes(choice.block)),
-            "row_overlap": blocks * choice.block / self._chain.run_length,
+            "row_overlap": ceil_div(rows, choice.block) * choice.block / rows,
         }
 
 
@@ -185,7 +194,7 @@ class WinogradSpace(Space[Schedule]):
     def draw(self, pick: Pick) -> Schedule:
         usual, machine, vectors = self._usual, self._machine, self._vectors
         largest = max(usual.block, _MOST_L2S * machine.l2_bytes // self._tile_bytes)
-        blocks = [n for n in even_shares(math.prod(self._layer.grid)) if n <= largest]
+        blocks = [n for n in _blocks(math.prod(self._layer.grid), usual.block) if n <= largest]
         # Beside the totals, registers hold one row of the panel and one broadcast value.
         most_rows = max(usual.rows, (machine.vector_registers - vectors - 1) // vectors)
         rows = pick("rows", range(1, most_rows + 1), usual.rows)
@@ -205,7 +214,7 @@ class WinogradSpace(Space[Schedule]):
 
     def features(self, choice: Schedule) -> Features:
         assert isinstance(choice, WinogradSchedule)
-        layer, tiles = self._layer, math.prod(self._layer.grid)
+        layer, tiles = self._layer, max(1, hint(math.prod(self._layer.grid)))
         height = choice.block / ceil_div(choice.block, choice.rows)
         return {
             "slots": height * self._vectors,
@@ -217,6 +226,10 @@ class WinogradSpace(Space[Schedule]):
             "blocks": ceil_div(tiles, choice.block),
             "uneven_unroll": layer.channels % choice.unroll,
         }
+
+
+def _blocks(count: Extent, usual: int) -> list[int]:
+    return sorted({*_OPEN_BLOCKS, usual}) if is_open(count) else even_shares(count)
 
 
 def _subsets(loops: Sequence[int]) -> list[tuple[int, ...]]:

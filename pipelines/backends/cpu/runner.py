@@ -3,12 +3,13 @@
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
-from ctypes import c_void_p
+from ctypes import c_int64, c_void_p
 
 import numpy as np
 
 from stepwell.dialects.builtin import FLOAT32
 from stepwell.dialects.targets.machine import CACHE_LINE
+from stepwell.passes.cpu.lower.add_launchers import WORKSPACE
 from stepwell.pipelines.backends.runner import (
     STRETCH_ALIGNMENT,
     Blocks,
@@ -26,6 +27,7 @@ from stepwell.runtime.process.timing import seconds_of
 
 _LARGEST_CACHED_RING = 64 << 20
 _Launcher = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_void_p)
+_WorkspaceSize = ctypes.CFUNCTYPE(c_int64, c_void_p, c_int64)
 
 
 class _HostRing(Ring):
@@ -47,7 +49,7 @@ _host_ring = functools.lru_cache(maxsize=4)(_HostRing)
 
 class CpuRunner:
     def __init__(self, program: Program) -> None:
-        threads = program.threads
+        self._threads = threads = program.threads
         self._code = LinkedCode([*program.objects, program.pool_object])
         sizes = filter(None, [program.manifest.scratch, program.manifest.prepare_scratch])
         self._workspace = zeroed_block(max(each.total(threads) - each.arena for each in sizes))
@@ -61,7 +63,12 @@ class CpuRunner:
     def _bound(self, call: Call, addresses: Sequence[int]) -> Callable[[], None]:
         """The kernel on operands at those addresses, with nothing left to look up."""
         launcher = _Launcher(self._code.address(call.kernel))
-        buffers = (c_void_p * len(addresses))(*addresses)
+        words = [*addresses, *call.sizes]
+        buffers = (c_int64 * len(words))(*words)
+        if call.sizes:
+            size_of = _WorkspaceSize(self._code.address(call.kernel + WORKSPACE))
+            if (needed := size_of(buffers, self._threads)) > self._workspace.size:
+                self._workspace = zeroed_block(needed)
         return functools.partial(launcher, buffers, address_of(self._workspace), self._pool)
 
     def warm_up(self, footprint: Footprint) -> None:

@@ -1,18 +1,23 @@
 """Every point of every space is legal, and computes the right values."""
 
+from dataclasses import replace
+
+import numpy as np
 import pytest
 from mlir import ir
 
 import stepwell
 from simulator.installing import simulated_gpu
-from stepwell.dialects.builtin import new_context
+from stepwell.dialects.builtin import FLOAT32, new_context
+from stepwell.dialects.onnx.loading.dimensions import OpenDimensions
 from stepwell.passes.space import even_shares
 from stepwell.pipelines.backends.cpu.runner import CpuRunner
 from stepwell.pipelines.backends.registry import backend_for
 from stepwell.pipelines.backends.runner import Footprint
 from stepwell.pipelines.driver.compilation import import_for
+from stepwell.pipelines.manager.pipeline import GRAPH_PHASES
 from stepwell.pipelines.profiling.stepping import calls_with_memory
-from stepwell.pipelines.tuning.tasks import kernel_tasks
+from stepwell.pipelines.tuning.tasks import kernel_tasks, layer_tasks
 from support.integer_layers import single_layers
 from support.models import CASES, graph, load_case
 from support.reference import NARROW_TOLERANCES, assert_agree, expected_outputs
@@ -31,6 +36,11 @@ CASE = graph(
     xt = Transpose <perm = [0,1,3,2]> (soft)  scores = MatMul (soft, xt)  p = Softmax (scores)
     attended = MatMul (p, x)""",
     "up, pooled, product, attended",
+)
+OPEN = graph(
+    "float[n,12,h,w] x, float[40,12,3,3] w_a, float[24,40,1,1] w_b",
+    """s = Softmax (x)  a = Conv <pads = [1,1,1,1]> (s, w_a)
+    p = MaxPool <kernel_shape = [1,1], strides = [2,1]> (a)  y = Conv (p, w_b)""",
 )
 LAYER = graph(
     "float[1,64,9,11] x, float[72,64,3,3] w_a, float[1,72,9,11] skip",
@@ -75,6 +85,29 @@ def test_the_default_is_where_each_space_begins(target, threads, precision):
 def test_any_point_is_right_on_the_cpu(seed):
     model = stepwell.compile(CASE.model, threads=1 + seed % 3, pipeline=at_random(seed))
     assert_agree(model.run(CASE.feeds), expected_outputs(CASE))
+
+
+@seeds(1)
+def test_any_point_is_right_at_any_size(seed):
+    typical = {"x": (1, 12, 9 + seed % 5, 10)}
+    model = stepwell.compile(OPEN.model, threads=2, pipeline=at_random(seed), typical=typical)
+    for shape in (2, 12, 1, 3), (1, 12, 23, 9):
+        case = replace(OPEN, feeds={"x": np.random.default_rng(0).standard_normal(shape, "f4")})
+        assert_agree(model.run(case.feeds), expected_outputs(case))
+
+
+def test_each_sample_of_an_open_model_runs_at_two_sizes():
+    """The second layer's height is a formula, which no input of its sample gives."""
+    backend, dimensions = backend_for("cpu", 1), OpenDimensions({"x": (1, 12, 9, 10)})
+    with new_context():
+        module, _ = import_for(backend.target, OPEN.model, None, dimensions)
+        task = layer_tasks(module, backend.standard_pipeline(3))[-1]
+        task.pipeline.run(planned := ir.Module.parse(task.sample.text), *GRAPH_PHASES)
+        results = []
+        for sample in task.sample, task.sample.small:
+            *_, (_, blocks) = calls_with_memory(planned, *[sample.random_arrays()] * 2)
+            results.append(blocks[-2].size // FLOAT32.itemsize)
+    assert results == [1 * 24 * 5 * 10, 2 * 24 * 3 * 5]
 
 
 @seeds(1)

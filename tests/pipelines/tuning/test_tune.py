@@ -64,6 +64,19 @@ def test_a_winner_is_kept_and_applied_and_a_second_run_resumes(log):
     assert second.history[0][1] < second.default_seconds
 
 
+def test_an_open_kernel_must_be_right_at_another_size_and_its_record_then_applies(log):
+    source = graph("float[n,64] x, float[64,48] w_", "y = MatMul (x, w_)").model
+    pipeline = with_fates("slow", ("typical", ""), log.with_name("ledger"))
+    options = {"records": log, "typical": {"n": 3}, "threads": 1}
+    report = stepwell.tune(source, trials=2, pipeline=pipeline, **QUICK | options)
+    assert (report.typical, report.kernels[0].faults) == ({"n": 3}, {"wrong": 1})
+    assert 'planted = ""' in stepwell.emit(
+        source, "scheduled", pipeline=with_fates("slow"), **options
+    )
+    with pytest.warns(stepwell.TuningWarning, match="no record .* typical sizes n=128"):
+        stepwell.emit(source, "imported", records=log, threads=1)
+
+
 @pytest.mark.parametrize("name", FOUNDING)
 def test_a_founding_case_tunes_and_stays_right(log, name):
     case = load_case(CASES / f"founding/{name}.onnxtxt")

@@ -15,17 +15,21 @@ import pytest
 
 from simulator.installing import simulated_gpu
 from stepwell.dialects.algorithms.toom_cook import Conv1d, transforms
+from stepwell.dialects.extents import is_open
+from stepwell.dialects.ir import func
 from stepwell.dialects.onnx.operators import activation
 from stepwell.dialects.onnx.operators.common import windows
 from stepwell.passes.cpu.emit import winograd
+from stepwell.passes.cpu.emit.emit_kernels import EmitKernels
 from stepwell.passes.cuda.emit import engines
 from stepwell.passes.graph import assign_layouts, fold_scales, split_phases
 from stepwell.passes.graph import winograd as winograd_pass
+from stepwell.passes.graph.rewriting import rewrite_generics
 from stepwell.passes.memory import buffer_kernels
 from stepwell.passes.nests import approximations
 from stepwell.pipelines.common.isolation import isolated
 from stepwell.tools.blame.reduction import minimized
-from support.models import graph
+from support.models import constant, graph
 from support.networks import small_network
 
 USER_PASS = """
@@ -190,6 +194,46 @@ def test_a_fault_in_the_compiler(command, monkeypatch, plant, culprit, node, fai
     assert_reduced(report, node)
     assert (report["kernel"] is not None) == (culprit == "emit-kernels")
     assert report["kernel"] is None or node in report["kernel"]["nodes"]
+
+
+def a_pass_is_wrong_where_extents_are_open(patch):
+    def doubled(generic):
+        is_pool = generic.reduction and generic.reduction.kind == "max"
+        is_wrong = is_pool and is_open(*generic.shape)
+        return replace(generic, body=generic.body * 2) if is_wrong else None
+
+    patch.setattr(fold_scales.FoldScales, "apply", lambda _, m: rewrite_generics(m, doubled))
+
+
+def an_emitter_is_wrong_where_extents_are_open(patch):
+    def emit(original, self, module):
+        with pytest.MonkeyPatch.context() as meanwhile:
+            if any(kernel.symbols for kernel in func.kernels(module)):
+                vector_max_is_min(meanwhile)
+            original(self, module)
+
+    wrap(patch, EmitKernels, "apply", emit)
+
+
+@pytest.mark.parametrize(
+    ("plant", "culprit"),
+    [
+        (a_pass_is_wrong_where_extents_are_open, "fold-scales"),
+        (an_emitter_is_wrong_where_extents_are_open, "emit-kernels"),
+    ],
+)
+def test_a_fault_that_only_open_extents_show(command, monkeypatch, plant, culprit):
+    nodes = f"""{constant("start", [1])}  part = Slice (x, start, end)  p = MatMul (part, w_)
+        [pool] m = MaxPool <kernel_shape = [2]> (p)  y = Neg (m)"""
+    onnx.save(graph("float[n,4,8] x, int64[1] end, float[8,8] w_", nodes).model, "net.onnx")
+    np.save("end.npy", np.array([4]))
+    plant(monkeypatch)
+    line = "blame net.onnx --input end=end.npy --typical n=6 --json"
+    report = json.loads(command(line, status=1))
+    assert (report["culprit"]["name"], report["sizes"]["typical"]) == (culprit, {"n": 6})
+    assert [node["name"] for node in report["nodes"]] == ["pool"]
+    assert culprit == "fold-scales" or "pool" in report["kernel"]["nodes"]
+    assert "check FAILED" in command(report["reproduce"].removeprefix("stepwell "), status=1)
 
 
 @pytest.mark.parametrize(

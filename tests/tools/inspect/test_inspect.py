@@ -131,3 +131,13 @@ def test_a_model_with_no_kernels(inspect):
     page = inspect(graph("float[0] x", "y = Neg (x)").model)
     click(page, "#tabs", "Kernels")
     expect(page.locator("#summary")).to_contain_text("0 kernel calls")
+
+
+def test_open_dimensions_have_their_names_and_bytes_are_at_the_typical_sizes(inspect):
+    source = graph("float[batch,8] x, float[8,4] w_", "[product] y = MatMul (x, w_)").model
+    page = inspect(source, "--typical batch=10")
+    expect(page.locator("#summary")).to_contain_text("typical batch=10")
+    click(page, "#tabs", "Kernels")
+    click(page, "#items", "product")
+    for fact in "float32[batch, 8]", "0 + 320 bytes", "640 FLOP":
+        expect(page.locator("#details")).to_contain_text(fact)

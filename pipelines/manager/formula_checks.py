@@ -1,0 +1,168 @@
+"""Checks the formulas of saved IR. MLIR's verifier sees only a `?` where each stands."""
+
+from collections.abc import Iterator, Mapping
+
+from mlir import ir
+
+from stepwell.dialects.builtin import Shape, get_attribute, nested_operations, node_names
+from stepwell.dialects.extents import (
+    Extent,
+    Symbol,
+    bound,
+    is_open,
+    not_negative,
+    parse,
+    spell,
+    symbols_of,
+)
+from stepwell.dialects.ir import func, sizes
+from stepwell.dialects.ir.affine import Affine
+from stepwell.dialects.ir.func import Function
+from stepwell.dialects.ir.size_rules import SizeRules, input_shapes, is_symbol
+from stepwell.dialects.ir.sizes import Definition, Requirement, read_extent, read_parts, shape_of
+from stepwell.dialects.ir.tensor import Concat, Pad, Reshape, Slice, Tensor, read_box
+from stepwell.dialects.linalg import Generic
+from stepwell.dialects.scalar import Index
+from stepwell.runtime.errors import ModelError
+
+Values = Mapping[str, int]
+
+
+def require_sound_formulas(module: ir.Module) -> None:
+    """For a module that has @main, from before the stage `llvm`."""
+    main, ops = func.functions(module)[func.MAIN], nested_operations(module.operation)
+    _require_open_inputs(main)
+    if not (used := {op: found for op in ops if (found := symbols_of(*_formulas(op)))}):
+        return
+    rules, is_planned = SizeRules.of(main), func.is_planned(module)
+    defined = _defined_symbols(main, rules)
+    for name, function in func.functions(module).items():
+        taken = {each.name: each for each in symbols_of(*function.symbols)}
+        known = taken if is_planned and name != func.MAIN else defined
+        for op in filter(used.__contains__, nested_operations(function.op)):
+            _require_known(used[op], known, op)
+    if is_planned:
+        return
+    if not sizes.has_open_extents(module):
+        raise ModelError(f"a module with open extents needs the attribute {sizes.OPEN}. Add it.")
+    examples = _examples(rules)
+    for op in ops:
+        _require_fitting_shapes(op, examples)
+
+
+def _formulas(op: ir.Operation) -> Iterator[Extent]:
+    blocks = (block for region in op.regions for block in region)
+    for value in *op.results, *(each for block in blocks for each in block.arguments):
+        if isinstance(value.type, ir.RankedTensorType):
+            yield from shape_of(value.type)
+    if sizes.is_extent(op):
+        yield parse(str(get_attribute(op, sizes.FORMULA)))
+    for role in Function(op).argument_roles if func.is_function(op) else ():
+        yield from func.shape_in(role) if func.SHAPE in role else ()
+        yield from [parse(str(role[sizes.FORMULA]))] if sizes.FORMULA in role else ()
+
+
+def _require_open_inputs(main: Function) -> None:
+    for name, shape in input_shapes(main).items():
+        if formula := next((repr(n) for n in shape if is_open(n) and not is_symbol(n)), None):
+            raise ModelError(
+                f"input {name!r} has the dimension {formula}, but an input's must be a number or "
+                "one name, such as batch~1."
+            )
+    for value, role in zip(main.arguments, main.argument_roles, strict=True):
+        if role.keys() & {func.WEIGHT, func.PREPARED} and not value.type.has_static_shape:
+            raise ModelError(f"a weight cannot have the open type {value.type}. Restore it.")
+
+
+def _defined_symbols(main: Function, rules: SizeRules) -> dict[str, Symbol]:
+    """An assertion may name only those that come before it."""
+    known: dict[str, Symbol] = {}
+    for each in rules.inputs:
+        known.setdefault(each.name, each)
+    for op in main.graph_operations:
+        if requirement := Requirement.of(op):
+            _require_known(symbols_of(requirement.condition.margin), known, op)
+        elif definition := Definition.of(op):
+            if not is_symbol(definition.symbol) or definition.name in known:
+                raise ModelError(f"an assertion defines {definition.name}, which is no new name.")
+            if (formula := definition.formula) is not None:
+                _require_known(symbols_of(formula), known, op)
+            (known[definition.name],) = symbols_of(definition.symbol)
+    return known
+
+
+def _require_known(used: frozenset[Symbol], known: Mapping[str, Symbol], op: ir.Operation) -> None:
+    if unknown := sorted(each.text for each in used if known.get(each.name) != each):
+        listed = ", ".join(each.text for each in known.values() if not each.name.startswith("_"))
+        raise ModelError(
+            f"{_label(op)} has a formula with {unknown[0]}, which no input or earlier definition "
+            f"gives. Those that there are: {listed or 'none'}."
+        )
+
+
+def _examples(rules: SizeRules) -> list[Values]:
+    """Sizes that the model takes. Those from data stay open: no rule says all that they obey."""
+    found = [each for each in (rules.typical(), rules.small()) if each and not rules.unmet(each)]
+    return [rules.derived({s.name: each[s.name] for s in rules.inputs}) for each in found] or [{}]
+
+
+def _require_fitting_shapes(op: ir.Operation, examples: list[Values]) -> None:
+    generic = Generic.of(op)
+    for values in examples:
+        margins = _margins_of_loads(generic, values) if generic else _margins(op)
+        if any(not_negative(bound(each, values)) is False for each in margins):
+            types = ", ".join(
+                f"[{', '.join(map(spell, shape_of(value.type)))}]"
+                for value in (*op.operands, *op.results)
+                if isinstance(value.type, ir.RankedTensorType)
+            )
+            raise ModelError(
+                f"the formulas of {_label(op)} do not fit one another or its shapes, {types}. "
+                "Change each formula that depends on an edited one."
+            )
+
+
+def _margins(op: ir.Operation) -> Iterator[Extent]:
+    """Each is negative where the op is wrong."""
+    for wanted, found in _equal_shapes(op):
+        for left, right in zip(wanted, found, strict=True):
+            yield from (left - right, right - left)
+    if part := Slice.of(op):
+        for start, size, step, extent in zip(
+            part.starts, part.shape, part.steps, part.source.shape, strict=True
+        ):
+            yield size * (extent - 1 - start - (size - 1) * step)  # an empty one may lie anywhere
+
+
+def _equal_shapes(op: ir.Operation) -> Iterator[tuple[Shape, Shape]]:
+    if len(op.results) != 1 or not isinstance(op.result.type, ir.RankedTensorType):
+        return
+    result = Tensor.of(op.result)
+    if moved := Pad.of(op) or Concat.of(op):
+        yield moved.shape, result.shape
+    if reshape := Reshape.of(op):
+        yield (reshape.source.size,), (result.size,)
+    if op.name in ("tensor.empty", "tensor.expand_shape"):
+        extents = [each for each in op.operands if read_extent(each) is not None]
+        if len(extents) == sum(map(is_open, result.shape)):
+            yield read_parts(op.result.type.shape, extents) or (), result.shape
+    if op.name == "tensor.extract_slice" and (box := read_box(op, 1)):
+        yield from [(box[1], result.shape)] if len(box[1]) == result.rank else ()
+
+
+def _margins_of_loads(generic: Generic, values: Values) -> Iterator[Extent]:
+    """Bounds are exact only for a subscript with no division."""
+    extents = [bound(each, values) for each in generic.extents]
+    if 0 in extents:
+        return
+    for load in generic.loads:
+        for index, extent in zip(load.indices, load.tensor.shape, strict=True):
+            if isinstance(index, Index) and not index.affine.divisions:
+                linear: Affine = index.affine.map_extents(lambda each: bound(each, values))
+                low, high = linear.bounds(extents)
+                yield from (low, extent - 1 - high)
+
+
+def _label(op: ir.Operation) -> str:
+    names = node_names(op.location)
+    return f"{op.name} (node {names[0]!r})" if names else op.name
