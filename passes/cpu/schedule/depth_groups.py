@@ -39,6 +39,8 @@ def with_depth_groups(contraction: Contraction, dot: Dot) -> Contraction | None:
 
 def _lengthened(tensor: Tensor, extra: int) -> Tensor:
     """Along the last axis. The new elements only ever meet weights of zero."""
+    if extra == 0:
+        return tensor
     none = (0,) * tensor.rank
     pad = Pad.of(tensor.producer) or Pad(tensor, none, none, Const(0, tensor.dtype))
-    return replace(pad, high=(*pad.high[:-1], pad.high[-1] + extra)).build() if extra else tensor
+    return replace(pad, high=(*pad.high[:-1], pad.high[-1] + extra)).build()
