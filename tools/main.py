@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Sequence
 
 import stepwell
+from stepwell.dialects.extents import OpenExtentError
 from stepwell.runtime.process.stacks import with_ample_stack
 from stepwell.tools.commands import (
     bench,
@@ -31,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             status: int = with_ample_stack(options.execute)(options)
         sys.stdout.flush()
     except stepwell.StepwellError as error:
-        print(f"stepwell: error: {error}", file=sys.stderr)
+        print(f"stepwell: error: {_explained(error)}", file=sys.stderr)
         return _BAD_INPUT
     except KeyboardInterrupt:
         return _INTERRUPTED
@@ -40,6 +41,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
     return status
+
+
+def _explained(error: stepwell.StepwellError) -> str:
+    """`run` would compile such a model for each shape, but a stage or a bundle is one program."""
+    if not isinstance(error, OpenExtentError):
+        return str(error)
+    return f"{str(error).rstrip('.')}. No one program takes every size, so bind them with --shape."
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:

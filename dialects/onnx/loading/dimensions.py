@@ -1,15 +1,16 @@
 """Gives each open dimension of a graph's inputs a symbol, with its typical size."""
 
+import functools
 import itertools
 import operator
 import re
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import numpy as np
 
-from stepwell.dialects.extents import Extent, symbol
+from stepwell.dialects.extents import Extent, is_open, symbol
 from stepwell.dialects.onnx.loading.limits import MOST_ELEMENTS
 from stepwell.dialects.onnx.loading.signature import OpenSpec
 from stepwell.runtime.errors import UsageError
@@ -32,7 +33,13 @@ class OpenDimensions:
 
     def inputs(self, declared: Sequence[OpenSpec]) -> list[TensorSpec]:
         """An input whose rank is open is refused, as for a static program."""
-        self._check(declared)
+        specs = self._inputs(declared, lambda *_: 1)
+        self._check(declared, {repr(n) for spec in specs for n in spec.shape if is_open(n)})
+        return self._inputs(declared, functools.partial(self._typical, declared))
+
+    def _inputs(
+        self, declared: Sequence[OpenSpec], typical: Callable[[OpenSpec, int, str], int]
+    ) -> list[TensorSpec]:
         symbols: dict[str, Extent] = {}
         by_name: dict[str, Extent] = {}
 
@@ -44,7 +51,7 @@ class OpenDimensions:
             if name and is_shared and name in by_name:
                 return by_name[name]
             own = unused_name(name or f"{spec.name}_{axis}", symbols)
-            symbols[own] = symbol(own, self._typical(declared, spec, axis))
+            symbols[own] = symbol(own, typical(spec, axis, own))
             return by_name.setdefault(name, symbols[own]) if name and is_shared else symbols[own]
 
         return [
@@ -58,7 +65,8 @@ class OpenDimensions:
             for spec in declared
         ]
 
-    def _typical(self, declared: Sequence[OpenSpec], spec: OpenSpec, axis: int) -> int:
+    def _typical(self, declared: Sequence[OpenSpec], spec: OpenSpec, axis: int, own: str) -> int:
+        """A dimension answers to its symbol's `own` name too, which is what reports show."""
         shapes = {name: each for name, each in self.typical.items() if isinstance(each, Sequence)}
         by_name = {
             name: size
@@ -68,20 +76,20 @@ class OpenDimensions:
         by_name |= {n: each for n, each in self.typical.items() if not isinstance(each, Sequence)}
         if spec.name in shapes:
             return int(shapes[spec.name][axis])
-        name = (spec.shape or ())[axis]
+        name = own if own in by_name else (spec.shape or ())[axis]
         return int(by_name[name]) if name and name in by_name else _usual_size(declared, spec, axis)
 
-    def _check(self, declared: Sequence[OpenSpec]) -> None:
+    def _check(self, declared: Sequence[OpenSpec], symbols: set[str]) -> None:
         ranks = {spec.name: len(spec.shape or ()) for spec in declared}
         names = {each for spec in declared for each in spec.shape or () if isinstance(each, str)}
         if not isinstance(self.typical, Mapping):
             raise UsageError("typical must be a dict, such as {'batch': 8} or {'x': (8, 100)}.")
         for name, given in self.typical.items():
             is_shape = isinstance(given, Sequence)
-            if name not in (ranks if is_shape else names):
+            if name not in (ranks if is_shape else names | symbols):
                 raise UsageError(
                     f"a typical {'shape' if is_shape else 'size'} was given for {name!r}, but the "
-                    f"inputs are {sorted(ranks)} and their open dimensions are {sorted(names)}."
+                    f"inputs are {sorted(ranks)} and their open dimensions are {sorted(symbols)}."
                 )
             sizes = given if isinstance(given, Sequence) else [given]
             if not all(map(_is_a_size, sizes)) or (is_shape and len(sizes) != ranks[name]):

@@ -84,6 +84,18 @@ def test_bad_sizes(command, flags, message):
     assert message in command(f"run m.onnx {flags}", status=2)
 
 
+def test_a_dimension_without_a_name_has_the_one_that_reports_show(command):
+    onnx.save(graph("float[?,2] x", "y = Neg (x)").model, "m.onnx")
+    assert "sizes: x_0=3 (typical)" in command("run m.onnx --typical x_0=3")
+
+
+@pytest.mark.parametrize("line", ["compile -o bundle", "inspect -o page.html", "tune"])
+def test_a_model_that_cannot_be_one_program_asks_for_shapes(command, line):
+    onnx.save(graph("float[4] x, int64[rank] to", "[reshape] y = Reshape (x, to)").model, "m.onnx")
+    error = command(f"{line} m.onnx", status=2)
+    assert "node 'reshape'" in error and "with --shape" in error
+
+
 @pytest.mark.parametrize("line", ["run", "tune --list-tasks"])
 def test_typical_sizes_that_the_model_cannot_take(command, line):
     source = graph("float[n] x", f"{constant('rows', [-1, 3])}  [cut] y = Reshape (x, rows)")
@@ -110,6 +122,14 @@ def test_a_pass_for_fixed_shapes_gets_those_of_the_call(command, line):
     Path("mine.py").write_text(FOR_FIXED_SHAPES)
     printed = command(f"{line} m.onnx --input x=x.npy --typical width=3 --pipeline mine.py")
     assert "compiled for these sizes alone: pass counts failed" in printed
+
+
+def test_a_call_that_the_program_leaves_out_is_profiled_at_its_shapes(command):
+    onnx.save(graph("float[n,2] x", "s = Squeeze (x)  y = Exp (s)").model, "m.onnx")
+    np.save("x.npy", np.ones((1, 2), "f4"))
+    assert "compiled for these sizes alone" in command(
+        "profile m.onnx --input x.npy --seconds 0.01"
+    )
 
 
 def test_namesakes_may_differ(command):
