@@ -17,6 +17,7 @@ from stepwell.dialects.extents import (
     symbol,
     symbols_of,
 )
+from stepwell.dialects.onnx.loading.limits import MOST_ELEMENTS
 
 _MOST_SAMPLES = 1024
 _HIGHEST_FLOOR = 64
@@ -95,10 +96,14 @@ class Constraints:
 
 @functools.lru_cache(maxsize=256)
 def _can_all_hold(margins: tuple[Extent, ...]) -> bool:
-    names = sorted(each.name for each in symbols_of(*margins))
-    count = max(3, min(int(_MOST_SAMPLES ** (1 / len(names))), _HIGHEST_FLOOR))
-    samples = itertools.islice(itertools.product(range(count), repeat=len(names)), _MOST_SAMPLES)
+    symbols = sorted(symbols_of(*margins), key=lambda each: each.name)
+    count = max(3, min(int(_MOST_SAMPLES ** (1 / len(symbols))), _HIGHEST_FLOOR))
+    if count ** len(symbols) > _MOST_SAMPLES:
+        return True  # too many to try
+    # A signed size from data is a symbol less `MOST_ELEMENTS`.
+    zeros = (MOST_ELEMENTS * (each.typical >= MOST_ELEMENTS) for each in symbols)
+    names = [each.name for each in symbols]
     return any(
         all(bound(each, dict(zip(names, sample, strict=True))) >= 0 for each in margins)
-        for sample in samples
+        for sample in itertools.product(*(range(zero, zero + count) for zero in zeros))
     )
