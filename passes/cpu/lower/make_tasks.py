@@ -76,7 +76,8 @@ class MakeTasks(Pass):
             launch = {"items": items, "workspace": _move_allocations_to_workspace(kernel)}
             set_attribute(kernel.op, _ATTRIBUTE, launch | ({"symbols": symbols} if symbols else {}))
             if symbols:
-                _close(kernel, symbols)
+                _compute_extents(kernel, symbols)
+            _give_lengths(kernel)
             # No kernel writes an element that it can reach through another argument.
             apart = {"llvm.noalias": ir.UnitAttr.get()}
             is_buffer = [isinstance(value.type, ir.MemRefType) for value in kernel.arguments]
@@ -149,8 +150,7 @@ def _extent(value: ir.Value) -> Extent:
     return extent
 
 
-def _close(kernel: Function, symbols: Sequence[Extent]) -> None:
-    """Compute each open extent, and give each buffer a length: only then is it a bare pointer."""
+def _compute_extents(kernel: Function, symbols: Sequence[Extent]) -> None:
     indices = [each for each in kernel.arguments if isinstance(each.type, ir.IndexType)]
     with ir.InsertionPoint.at_block_begin(kernel.block):
         integers = (resized(each, element_type(INT64)) for each in indices)
@@ -161,6 +161,10 @@ def _close(kernel: Function, symbols: Sequence[Extent]) -> None:
             op.result.replace_all_uses_with(resized(value, op.result.type))
     for op in listed:
         op.erase()
+
+
+def _give_lengths(kernel: Function) -> None:
+    """Only a buffer with a length is a bare pointer. A kernel with no symbols may have none."""
     for buffer in (each for each in kernel.arguments if isinstance(each.type, ir.MemRefType)):
         if not buffer.type.has_static_shape:
             buffer.set_type(ir.MemRefType.get([LARGEST_SCRATCH], buffer.type.element_type))

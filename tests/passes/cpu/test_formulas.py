@@ -18,6 +18,7 @@ from stepwell.pipelines.backends.cpu.targets import machine_for
 from stepwell.runtime.cpu.linker import LinkedCode
 from support.formulas import NAMES, SYMBOLS, formula, samples
 from support.models import graph
+from support.open_sizes import check_sizes
 from support.sweeps import seeds
 
 A, B, C = SYMBOLS.values()
@@ -102,3 +103,15 @@ def test_an_empty_input_cannot_ask_for_an_output_past_all_memory(nodes, shape):
     model = stepwell.compile(graph("float[a,b,c] x", nodes).model, opt_level=0)
     with pytest.raises(stepwell.InputError, match=r"too large|no array"):
         model.run({"x": np.empty(shape, np.float32)})
+
+
+def test_a_kernel_that_needs_no_size_may_write_into_an_open_buffer():
+    """The border is the first rows of the padded image."""
+    case = graph("float[1,4,h,8] x, float[8,4,4,1] w_", "y = Conv <pads = [3,0,0,0]> (x, w_)")
+    check_sizes(case, [{"h": 1}, {"h": 9}])
+
+
+def test_a_signed_size_from_data_may_leave_an_extent_of_one_that_broadcasts():
+    nodes = "pads = Concat <axis = 0> (k, k)  p = Pad (x, pads)  y = Add (p, z)"
+    case = graph("float[n] x, int64[1] k, float[m] z", nodes)
+    check_sizes(case, [{"n": 1, "k": 0, "m": 3}, {"n": 1, "k": 1, "m": 1}])
