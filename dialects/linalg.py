@@ -26,7 +26,7 @@ from stepwell.dialects.builtin import (
     producer,
     to_attribute,
 )
-from stepwell.dialects.extents import Extent, as_extent
+from stepwell.dialects.extents import Extent, as_extent, is_open
 from stepwell.dialects.ir import affine
 from stepwell.dialects.ir.affine import Affine
 from stepwell.dialects.ir.casts import cast
@@ -148,7 +148,10 @@ class Generic:
         if self.reduction and 0 in self.window:
             return filled(self.shape, self.reduction.identity)
         if self.body.dtype == BOOL:
-            return replace(self._on_bytes().build(), dtype=BOOL)
+            stored = self._on_bytes().build()
+            if is_open(*self.window):  # a window that turns out empty leaves the bytes' identity
+                return compute(self.shape, lambda at: stored[at] > 0)
+            return replace(stored, dtype=BOOL)
         return _build(self if self.window else replace(self, reduction=None))
 
     def _on_bytes(self) -> Generic:

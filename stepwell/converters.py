@@ -1,6 +1,7 @@
 """What a converter for a custom operator is written with: see docs/adding-an-operator.md."""
 
 import stepwell.dialects.onnx.operators  # noqa: F401  (first, so that a user's converter wins)
+from stepwell.dialects.extents import equal, least, most
 from stepwell.dialects.ir.casts import cast
 from stepwell.dialects.ir.tensor import Tensor, reshape
 from stepwell.dialects.linalg import Point, compute, reduce, transpose
@@ -21,9 +22,12 @@ __all__ = [
     "compare",
     "compute",
     "converts",
+    "equal",
     "expand",
+    "least",
     "maximum",
     "minimum",
+    "most",
     "reduce",
     "reshape",
     "select",

@@ -2,14 +2,14 @@
 
 It is Bluestein's convolution with a chirp, over a cube of points that is large enough. The cube's
 transform is a matrix product along each of its axes, so the cost is O(n**(4/3)) for every length.
-Signals are as in `fourier`.
+Its three transforms would add up their errors, so it works in float64. Signals are as in `fourier`.
 """
 
 import math
 from collections.abc import Callable
 
 from stepwell.dialects.algorithms.fourier import resized
-from stepwell.dialects.builtin import FLOAT64, INT64, DType
+from stepwell.dialects.builtin import FLOAT64, INT64
 from stepwell.dialects.extents import Extent, hint
 from stepwell.dialects.ir.casts import cast
 from stepwell.dialects.ir.tensor import Tensor, reshape
@@ -21,7 +21,7 @@ def transform_of_open_length(
     signal: Tensor, sign: int, measure: Callable[[Tensor, int], Extent]
 ) -> Tensor:
     """`measure` makes an extent of a scalar, given its typical value."""
-    length, dtype = signal.shape[2], signal.dtype
+    length = signal.shape[2]
     root = apply("math.powf", number(2 * length, FLOAT64), 1 / 3)
     side = measure(compute((), lambda _: cast(root, INT64)), int(hint(2 * length) ** (1 / 3))) + 1
     size = side * side * side
@@ -30,20 +30,21 @@ def transform_of_open_length(
         distance = at_most(at_most(n, size - n), length)  # no output meets the taps beyond
         return distance * distance
 
-    chirp = _roots(length, lambda n: n * n * sign, 2 * length, dtype)
-    taps = _roots(size, lambda n: mirrored_square(n) * -sign, 2 * length, dtype)
-    cube = _Cube(side, dtype)
-    spectrum = cube.transform(resized(_times(signal, chirp), size), -1)
+    chirp = _roots(length, lambda n: n * n * sign, 2 * length)
+    taps = _roots(size, lambda n: mirrored_square(n) * -sign, 2 * length)
+    cube = _Cube(side)
+    wide = compute(signal.shape, lambda at: cast(signal[at], FLOAT64))
+    spectrum = cube.transform(resized(_times(wide, chirp), size), -1)
     convolved = cube.transform(_times(spectrum, cube.transform(taps, -1)), 1)
     turned = _times(resized(convolved, length), chirp)
-    return compute(turned.shape, lambda at: turned[at] / size)
+    return compute(turned.shape, lambda at: cast(turned[at] / size, signal.dtype))
 
 
 class _Cube:
     """Transforms of `side`**3 points."""
 
-    def __init__(self, side: Extent, dtype: DType) -> None:
-        self._side, self._dtype = side, dtype
+    def __init__(self, side: Extent) -> None:
+        self._side = side
 
     def transform(self, signal: Tensor, sign: int) -> Tensor:
         """Stockham's: each step transforms the leading digit, and moves it behind the rest."""
@@ -60,7 +61,7 @@ class _Cube:
 
         def element(at: Point) -> Expr:
             steps = Index(at[1]) * Index(at[3]) * sign
-            return _wave(steps, side, Index(at[2] - at[0]), self._dtype)
+            return _wave(steps, side, Index(at[2] - at[0]))
 
         return reshape(compute((2, side, 2, side), element), (2 * side, 2 * side))
 
@@ -70,7 +71,7 @@ class _Cube:
 
         def twiddle(at: Point) -> Expr:
             steps = Index(at[1]) * Index(at[2]) * sign
-            return _wave(steps, side * rest, Index(at[0]), self._dtype)
+            return _wave(steps, side * rest, Index(at[0]))
 
         def element(at: Point) -> Expr:
             own, other = (signal[at[0], n, at[3], at[2], at[4]] for n in (at[1], 1 - at[1]))
@@ -105,14 +106,12 @@ def _part(at: Point, own: Expr, other: Expr, real: Expr, imaginary: Expr) -> Exp
     return own * real + other * select(Index(at[1]) > 0, imaginary, -imaginary)
 
 
-def _roots(count: Extent, steps: Callable[[Expr], Expr], period: Extent, dtype: DType) -> Tensor:
+def _roots(count: Extent, steps: Callable[[Expr], Expr], period: Extent) -> Tensor:
     """One row of `exp(2 pi i * steps(n) / period)`."""
-    return compute(
-        (1, 2, count), lambda at: _wave(steps(Index(at[2])), period, Index(at[1]), dtype)
-    )
+    return compute((1, 2, count), lambda at: _wave(steps(Index(at[2])), period, Index(at[1])))
 
 
-def _wave(steps: Expr, period: Extent, quarters: Expr, dtype: DType) -> Expr:
+def _wave(steps: Expr, period: Extent, quarters: Expr) -> Expr:
     """The cosine of `steps / period` turns, less some quarters. With one, it is the sine."""
     turns = cast(arithmetic("rem", steps, period), FLOAT64) / period - cast(quarters, FLOAT64) / 4
-    return cast(apply("math.cos", turns * math.tau), dtype)
+    return apply("math.cos", turns * math.tau)

@@ -293,7 +293,7 @@ class Slice:
         source = self.source
         if self.shape == source.shape:
             return source
-        if 0 in self.shape:
+        if 0 in self.shape or source.is_empty:
             return empty(self.shape, source.dtype)
         steps = [
             n if exceeds_one(size) else 1 for n, size in zip(self.steps, self.shape, strict=True)

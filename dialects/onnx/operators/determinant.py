@@ -24,7 +24,7 @@ def determinant(node: Node) -> Tensor:
     # In float64, a product of pivots does not overflow on its way to a float32.
     product = filled(matrices.shape[:1], Const(1, FLOAT64))
     if is_open(size):
-        loop = LoopBuilder(node.main, [matrices, product], size > 0)
+        loop = LoopBuilder(node.main, [matrices, product], size)
         with loop.body():
             updated = _eliminate(*loop.states)
         (_, product), _ = loop.repeat(size, updated)

@@ -4,6 +4,7 @@ import itertools
 import math
 import operator
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from stepwell.dialects.ir.tensor import Concat, Pad, Slice, Subscript, Tensor, r
 from stepwell.dialects.linalg import Point, compute
 from stepwell.dialects.onnx.conversion.node import Node, converts
 from stepwell.dialects.onnx.loading.limits import MOST_ELEMENTS
+from stepwell.dialects.onnx.operators.common.computed_axes import ComputedAxes
 from stepwell.dialects.onnx.operators.common.sliding import sliding_slice
 from stepwell.dialects.scalar import Const, Expr, Index, select
 
@@ -73,6 +75,8 @@ def slice_of(node: Node) -> Tensor:
     if sliding := sliding_slice(node):
         return sliding
     source = node.input()
+    if computed := ComputedAxes.of(node, 3, source.rank):
+        node = _slicing_every_axis(node, computed)
     starts, ends = (
         node.extents(name, n, None) or [] for n, name in enumerate(("starts", "ends"), 1)
     )
@@ -85,6 +89,13 @@ def slice_of(node: Node) -> Tensor:
     )
     rows = zip(axes, starts, ends, steps, strict=True)
     return take(source, {axis: _sliced(node, source.shape[axis], *row) for axis, *row in rows})
+
+
+def _slicing_every_axis(node: Node, axes: ComputedAxes) -> Node:
+    axes.require_distinct()
+    starts, ends = axes.by_axis(node.input(1), 0), axes.by_axis(node.input(2), MOST_ELEMENTS)
+    steps = (given := node.optional(4)) and axes.by_axis(given, 1)
+    return replace(node, operands=[node.input(), starts, ends, None, steps])
 
 
 def _sliced(node: Node, extent: Extent, start: Extent, end: Extent, step: Extent) -> Span:
@@ -128,6 +139,8 @@ def take(source: Tensor, chosen: Mapping[int, Span]) -> Tensor:
 
 @converts("Pad")
 def pad(node: Node) -> Tensor:
+    if computed := ComputedAxes.of(node, 3, node.input().rank):
+        node = _padding_every_axis(node, computed)
     source, pads, known = node.input(), node.extents("pads", 1, None) or [], node.known
     axes = node.axes(node.integers("axes", 3) or range(source.rank), source.rank)
     if len(pads) != 2 * len(axes):
@@ -149,6 +162,13 @@ def pad(node: Node) -> Tensor:
     has_elements = (core.size > 0) | equal(math.prod(shape), 0)
     node.require(has_elements, f"an empty tensor cannot be padded in mode {mode}")
     return _pad_from_itself(core, low, shape, mode)
+
+
+def _padding_every_axis(node: Node, axes: ComputedAxes) -> Node:
+    axes.require_distinct()
+    pads = node.shaped(node.input(1), [2 * axes.count], "pads must have two values for each axis")
+    sides = [axes.by_axis(side, 0) for side in parts_of(node, pads, 0, [axes.count] * 2)]
+    return replace(node, operands=[node.input(), joined(node, sides, 0), node.optional(2)])
 
 
 def _cropped(node: Node, extent: Extent, low: Extent, high: Extent) -> Span:

@@ -3,10 +3,11 @@
 from stepwell.dialects.algorithms.prefix import running_total
 from stepwell.dialects.algorithms.sorting import sorted_positions
 from stepwell.dialects.extents import Extent, equal, is_open
-from stepwell.dialects.ir.tensor import Tensor
+from stepwell.dialects.ir.tensor import Tensor, reshape
 from stepwell.dialects.linalg import compute, transpose
 from stepwell.dialects.onnx.conversion.node import Node, converts
 from stepwell.dialects.onnx.operators.common.compaction import require_sortable
+from stepwell.dialects.onnx.operators.common.computed_axes import ComputedAxes
 from stepwell.dialects.onnx.operators.movement import Span, take
 
 
@@ -40,7 +41,12 @@ def _wanted(node: Node) -> Extent:
 @converts("CumSum", "CumProd")
 def cumulative(node: Node) -> Tensor:
     source = node.input(0, least_rank=1)
-    axis = node.axis(node.scalar(1), source.rank)
+    if computed := ComputedAxes.of(node, 1, source.rank):
+        return reshape(_accumulated(node, computed.folded(source), 1), source.shape)
+    return _accumulated(node, source, node.axis(node.scalar(1), source.rank))
+
+
+def _accumulated(node: Node, source: Tensor, axis: int) -> Tensor:
     length = source.shape[axis]
     order = {axis: Span(length - 1, length, -1)} if node.attribute("reverse") else {}
     kind, exclusive = "add" if node.op_type == "CumSum" else "mul", node.attribute("exclusive")

@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from stepwell.dialects.builtin import Shape
+from stepwell.dialects.builtin import INT64, Shape
 from stepwell.dialects.extents import most
-from stepwell.dialects.ir.tensor import Tensor
+from stepwell.dialects.ir.tensor import Tensor, reshape
 from stepwell.dialects.linalg import Point, compute, reduce
 from stepwell.dialects.onnx.conversion.node import Node, converts
+from stepwell.dialects.onnx.operators.common.computed_axes import ComputedAxes
 from stepwell.dialects.onnx.operators.elementwise import absolute, power, real
-from stepwell.dialects.scalar import Const, Expr, Index, apply, compare, select
+from stepwell.dialects.scalar import Const, Expr, Index, apply, compare, number, select
 
 
 @dataclass(frozen=True)
@@ -87,30 +88,42 @@ _REDUCTIONS: dict[str, tuple[str, Callable[[Expr], Expr], Callable[[Expr], Expr]
 }
 
 
-def _read_axes(node: Node) -> Axes:
-    source = node.input()
+@converts(*_REDUCTIONS, "ReduceMean", "ReduceLogSumExp")
+def reduction(node: Node) -> Tensor:
+    source, keep = node.input(), bool(node.attribute("keepdims", 1))
+    if computed := ComputedAxes.of(node, 1, source.rank):
+        result = _over_computed_axes(node, source, computed)
+        return result if keep else computed.squeezed(result)
     listed = node.integers("axes", 1)
     if not listed and not node.attribute("noop_with_empty_axes"):
         listed = list(range(source.rank))
     reduced = {node.axis(axis, source.rank) for axis in listed or ()}
-    return Axes(source.shape, sorted(reduced), bool(node.attribute("keepdims", 1)))
+    return _reduced(node, source, Axes(source.shape, sorted(reduced), keep))
 
 
-@converts(*_REDUCTIONS)
-def plain_reduction(node: Node) -> Tensor:
+def _over_computed_axes(node: Node, source: Tensor, axes: ComputedAxes) -> Tensor:
+    """Each axis becomes one that is kept and one that is reduced. One of the two has extent 1."""
+    takes_all = number(axes.count, INT64) < int(not node.attribute("noop_with_empty_axes"))
+    halves = []
+    for axis, extent in enumerate(source.shape):
+        is_reduced, whole = axes.has(axis) | takes_all, number(extent, INT64)
+        halves.append(axes.extent(select(is_reduced, 1, whole), extent))
+        halves.append(axes.extent(select(is_reduced, whole, 1), 1))
+    split = reshape(source, halves)
+    return _reduced(node, split, Axes(split.shape, range(1, split.rank, 2), keep=False))
+
+
+def _reduced(node: Node, source: Tensor, axes: Axes) -> Tensor:
+    if node.op_type == "ReduceMean":
+        return axes.mean(source.__getitem__)
+    if node.op_type == "ReduceLogSumExp":
+        return _log_sum_exp(node, source, axes)
     kind, before, after = _REDUCTIONS[node.op_type]
-    result = _read_axes(node).reduce(kind, lambda at: before(node.input()[at]))
+    result = axes.reduce(kind, lambda at: before(source[at]))
     return result if after is _same else node.map(after, result)
 
 
-@converts("ReduceMean")
-def reduce_mean(node: Node) -> Tensor:
-    return _read_axes(node).mean(node.input().__getitem__)
-
-
-@converts("ReduceLogSumExp")
-def reduce_log_sum_exp(node: Node) -> Tensor:
-    source, axes = node.input(), _read_axes(node)
+def _log_sum_exp(node: Node, source: Tensor, axes: Axes) -> Tensor:
     if source.dtype.kind != "f":
         node.unsupported(f"an input of type {source.dtype}", "Cast it to float32 first")
     largest = axes.reduce("max", source.__getitem__)

@@ -6,6 +6,7 @@ from stepwell.dialects.extents import Extent, all_of, equal, if_negative, is_ope
 from stepwell.dialects.ir.tensor import Tensor, reshape
 from stepwell.dialects.linalg import transpose
 from stepwell.dialects.onnx.conversion.node import Node, converts
+from stepwell.dialects.onnx.operators.common.computed_axes import ComputedAxes
 
 
 @converts("Identity")
@@ -70,7 +71,10 @@ def flatten(node: Node) -> Tensor:
 
 @converts("Squeeze")
 def squeeze(node: Node) -> Tensor:
-    source, listed = node.input(), node.integers("axes", 1)
+    source = node.input()
+    if computed := ComputedAxes.of(node, 1, source.rank):
+        return computed.squeezed(source)
+    listed = node.integers("axes", 1)
     units = [axis for axis, extent in enumerate(source.shape) if extent == 1]
     axes = {node.axis(axis, source.rank) for axis in listed or units}
     problem = f"axes {listed} of shape {list(source.shape)} do not all have extent 1"
@@ -82,8 +86,10 @@ def squeeze(node: Node) -> Tensor:
 
 @converts("Unsqueeze")
 def unsqueeze(node: Node) -> Tensor:
-    source, listed = node.input(), node.integers("axes", 1) or []
-    shape = list(source.shape)
+    source, given = node.input(), node.optional(1)
+    if given and (computed := ComputedAxes.of(node, 1, source.rank + int(given.size))):
+        return computed.unsqueezed(source)
+    listed, shape = node.integers("axes", 1) or [], list(source.shape)
     for axis in sorted(node.axes(listed, source.rank + len(listed))):
         shape.insert(axis, 1)
     return reshape(source, shape)

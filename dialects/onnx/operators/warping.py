@@ -1,14 +1,15 @@
-"""GridSample and DeformConv, which read an image where another tensor says."""
+"""GridSample and DeformConv, which read an image where another tensor says, and AffineGrid."""
 
 import math
 from collections.abc import Sequence
 
 from stepwell.dialects.builtin import FLOAT64
-from stepwell.dialects.extents import all_of, equal
+from stepwell.dialects.extents import all_of, equal, is_open, most
 from stepwell.dialects.ir.affine import delinearize
 from stepwell.dialects.ir.casts import cast
 from stepwell.dialects.ir.tensor import Tensor, reshape
-from stepwell.dialects.linalg import Point
+from stepwell.dialects.linalg import Point, compute
+from stepwell.dialects.onnx.conversion.graph import expand
 from stepwell.dialects.onnx.conversion.node import Node, converts
 from stepwell.dialects.onnx.operators.common import windows
 from stepwell.dialects.onnx.operators.common.delegation import convert_as
@@ -41,6 +42,30 @@ def grid_sample(node: Node) -> Tensor:
     sampled = sampler.sample(source, points.shape[1], coordinates)
     result = sampled if exact else node.map(lambda x: cast(x, image.dtype), sampled)
     return reshape(result, (batch, channels, *outputs))
+
+
+@converts("AffineGrid")
+def affine_grid(node: Node) -> Tensor:
+    """ONNX's function squeezes a batch of 1 away, and so cannot take one that may be 1."""
+    theta, shape = node.input(), node.extents("size", 1) or []
+    if len(shape) not in (4, 5):
+        node.invalid(f"size must have 4 or 5 values, not {shape}")
+    batch, _, *sizes = shape
+    if not is_open(*shape, *theta.shape) and (batch, len(sizes)) != (1, 2):
+        return expand(node)[0]
+    problem = f"theta {list(theta.shape)} does not suit size {shape}"
+    node.require_equal(theta.shape, (batch, len(sizes), len(sizes) + 1), problem)
+    node.require(all_of(size >= 0 for size in sizes), problem)
+    spans = [most(1, size - bool(node.attribute("align_corners"))) for size in sizes]
+
+    def element(at: Point) -> Expr:
+        total = theta[at[0], at[-1], len(sizes)]
+        for n, (index, size, span) in enumerate(zip(at[1:], sizes, spans, strict=False)):
+            position = cast(Index(index * 2 + 1 - size), theta.dtype) / span
+            total += theta[at[0], at[-1], len(sizes) - 1 - n] * position
+        return total
+
+    return compute((batch, *sizes, len(sizes)), element)
 
 
 @converts("DeformConv")
