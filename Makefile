@@ -16,6 +16,7 @@ test: .venv/has-dev .venv/has-examples .venv/has-tune .venv/has-cluster
 fuzz: .venv/has-dev .venv/has-tune
 	PYTHONPATH=tests $(BIN)/python -m fuzzing.graphs.planted
 	PYTHONPATH=tests $(BIN)/python -m fuzzing.graphs --workers $(WORKERS) $(FUZZ)
+	PYTHONPATH=tests $(BIN)/python -m fuzzing.graphs --open --count 5000 --workers $(WORKERS) $(FUZZ)
 	PYTHONPATH=tests $(BIN)/python -m fuzzing.damage --workers $(WORKERS) $(FUZZ)
 
 lint: .venv/has-dev

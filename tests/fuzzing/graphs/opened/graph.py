@@ -18,7 +18,7 @@ _LONGEST_SHAPE = 12
 _MOST_ELEMENTS = 200_000
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)  # or Hypothesis would print every array
 class OpenGraph:
     sized: list
     """A `Graph` for each size that is judged."""
