@@ -17,6 +17,7 @@ from stepwell.dialects.builtin import (
     create,
     get_attribute,
     nested_operations,
+    operations,
     producer,
     to_attribute,
 )
@@ -171,6 +172,11 @@ class Definition:
             value = _marked("arith.index_cast", [value], [ir.IndexType.get()]).result
         marks = {_DEFINES: to_attribute(self.symbol)}
         _assert("eq", index_value(self.symbol), value, f"defines {self.name}", **marks)
+
+
+def defined_in(block: ir.Block) -> frozenset[Symbol]:
+    """Those of a loop's body have a value of their own in each iteration."""
+    return symbols_of(*(each.symbol for each in map(Definition.of, operations(block)) if each))
 
 
 def computed_symbols(ops: Sequence[ir.Operation]) -> set[str]:

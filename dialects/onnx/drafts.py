@@ -18,9 +18,9 @@ from stepwell.dialects.builtin import (
     nested_operations,
     operations,
 )
-from stepwell.dialects.extents import Condition, Truth, negated
+from stepwell.dialects.extents import Condition, Truth, negated, symbols_of
 from stepwell.dialects.ir import control
-from stepwell.dialects.ir.sizes import Definition, Requirement
+from stepwell.dialects.ir.sizes import Definition, Requirement, defined_in
 from stepwell.dialects.ir.tensor import Tensor, empty, filled
 from stepwell.dialects.onnx.conversion.builder import MainBuilder
 from stepwell.dialects.scalar import Const
@@ -54,9 +54,11 @@ class Draft:
                 self._main.sizes.require(condition, each.fault, each.is_assumed)
 
     def _take_requirements(self) -> list[Requirement]:
-        taken = []
+        """But for those on sizes that the block computes."""
+        taken, own = [], defined_in(self.block)
         for op in operations(self.block):
-            if requirement := Requirement.of(op):
+            requirement = Requirement.of(op)
+            if requirement and own.isdisjoint(symbols_of(requirement.condition.margin)):
                 taken.append(requirement)
                 op.erase()
         return taken

@@ -26,19 +26,29 @@ Step: TypeAlias = Callable[[list[Tensor], list[Tensor]], tuple[Sequence[Tensor],
 """From the states and a row of each sequence, to the next states and the rows to be stacked."""
 
 
+_LONGEST_SHORT_LOOP = 1000
+
+
+def is_long(count: Extent) -> bool:
+    """A short loop whose body computes sizes is unrolled, which often leaves them all fixed."""
+    return is_open(count) or count > _LONGEST_SHORT_LOOP
+
+
 def scan(
     node: Node, initial: Sequence[Tensor], sequences: Rows, step: Step
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The last states, and the stacks."""
     if (count := _common_length(node, sequences)) != 1:
-        loop = LoopBuilder(node.main, initial, count)
+        loop = LoopBuilder(
+            node.main, initial, count, is_long(count) and node.main.takes_open_extents
+        )
         with contextlib.suppress(RegionValueError):
             with loop.body():
                 updated, rows = step(loop.states, [loop.row(*each) for each in sequences])
                 updated = [
                     _kept_shape(node, *pair, count) for pair in zip(updated, initial, strict=True)
                 ]
-            if count == 0 or are_alike(initial, updated):
+            if (count == 0 or are_alike(initial, updated)) and loop.can_stack(rows):
                 return loop.repeat(count, updated, rows)
     if count == 0:
         node.unsupported("an empty sequence, with shapes that depend on it,", "Give it a row")

@@ -9,9 +9,10 @@ from typing import TypeAlias
 from mlir import ir
 
 from stepwell.dialects.builtin import INT64, Shape, is_used
-from stepwell.dialects.extents import Condition, Extent, equal, negated
+from stepwell.dialects.extents import Condition, Extent, equal, negated, symbols_of
 from stepwell.dialects.ir import affine, control
 from stepwell.dialects.ir.control import Row
+from stepwell.dialects.ir.sizes import defined_in
 from stepwell.dialects.ir.tensor import Concat, Slice, Tensor, empty, filled, reshape
 from stepwell.dialects.linalg import compute
 from stepwell.dialects.onnx.conversion.builder import MainBuilder, latest_status
@@ -133,10 +134,14 @@ class LoopBuilder:
     """
 
     def __init__(
-        self, main: MainBuilder, initial: Sequence[Tensor], most: Extent | None = None
+        self,
+        main: MainBuilder,
+        initial: Sequence[Tensor],
+        most: Extent | None = None,
+        measures: bool = False,
     ) -> None:
-        """The caller promises at `most` so many iterations."""
-        self._most, self._runs = most, most is None or most > 0
+        """It has at `most` so many iterations. A body that `measures` may compute sizes."""
+        self._most, self._runs, self._measures = most, most is None or most > 0, measures
         self._main, self._draft = main, Draft(main, self._runs)
         self._index = self._draft.add_argument(ir.IndexType.get())
         self._initial = [iteration_number(0), *initial]
@@ -150,7 +155,7 @@ class LoopBuilder:
         with (
             self._draft.entered(),
             main.in_iteration(self.number),
-            main.sizes.in_loop(self.number, self._most),
+            main.sizes.in_loop(self.number, self._most, self._measures),
         ):
             yield
 
@@ -158,6 +163,11 @@ class LoopBuilder:
     def next_number(self) -> Tensor:
         with self.body():
             return compute((), lambda _: self.number[()] + 1)
+
+    def can_stack(self, rows: Rows) -> bool:
+        """Not if the body has computed their sizes."""
+        used = symbols_of(*(extent for row, _ in rows for extent in row.shape))
+        return not used or used.isdisjoint(defined_in(self._draft.block))
 
     def row(self, sequence: Tensor, walk: Walk) -> Tensor:
         """This iteration's. Only a loop that ends with `repeat` has rows."""

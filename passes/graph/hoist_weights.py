@@ -1,5 +1,6 @@
 """Moves the work that depends on weights alone out of @main."""
 
+import itertools
 from dataclasses import dataclass
 
 from mlir import ir
@@ -12,7 +13,8 @@ from stepwell.dialects.builtin import (
     producer,
     users,
 )
-from stepwell.dialects.ir import control, func
+from stepwell.dialects.extents import Symbol, symbols_of
+from stepwell.dialects.ir import control, func, sizes
 from stepwell.dialects.ir.func import Function
 from stepwell.passes.base import Pass
 from stepwell.passes.graph.outlining import Copier, is_repeatable
@@ -57,11 +59,20 @@ def _lift_invariants(block: ir.Block, constants: set[ir.Value]) -> None:
     for holder in operations(block):
         for body in control.bodies(holder):
             _lift_invariants(body, constants)
+            own = sizes.defined_in(body)
             for op in operations(body)[:-1]:
+                if own and not own.isdisjoint(_symbols(op)):
+                    continue
                 needs = free_values(op)
                 is_wanted = holder.name != control.IF or constants.issuperset(needs)
                 if is_wanted and not any(_is_from(v, body) for v in needs) and _always_ends(op):
                     op.move_before(holder)
+
+
+def _symbols(op: ir.Operation) -> set[Symbol]:
+    """A cast has them in its type alone."""
+    types = (each.type for each in op.results if isinstance(each.type, ir.RankedTensorType))
+    return {*sizes.symbols_in(op), *symbols_of(*itertools.chain(*map(sizes.shape_of, types)))}
 
 
 def _is_from(value: ir.Value, block: ir.Block) -> bool:

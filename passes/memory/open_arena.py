@@ -6,11 +6,20 @@ checks what it can, then works out its offsets, and only then calls kernels.
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mlir import ir
 
-from stepwell.dialects.extents import Extent, hint, is_open, most, provably, symbol, symbols_of
+from stepwell.dialects.extents import (
+    Extent,
+    Symbol,
+    hint,
+    is_open,
+    most,
+    provably,
+    symbol,
+    symbols_of,
+)
 from stepwell.passes.memory.arena import Allocation, assign_offsets
 from stepwell.passes.memory.plan import Binding, Check, Control, Instructions, Place, Step
 from stepwell.runtime.memory import round_up
@@ -37,17 +46,44 @@ class OpenArena:
     ) -> None:
         self.instructions: list[Step] = []
         self.sizes: list[Extent] = []
-        """A symbol for each stage."""
+        """A symbol for each stage. Those of loops' bodies come first."""
         self._alignment, self._slots, self._numbers = alignment, list[_Slot](), itertools.count()
         self._end = assign_offsets((a for a in allocations if not is_open(a.size)), alignment)
-        waiting, stages = [a for a in allocations if is_open(a.size)], _stages(instructions)
-        for sizing, work in stages:
-            used = set(waiting if work is stages[-1][1] else _allocations(work))
+        self._waiting = [each for each in allocations if is_open(each.size)]
+        self.instructions = self._in_stages(instructions, is_body=False)
+
+    def _in_stages(self, instructions: Instructions, is_body: bool) -> list[Step]:
+        """A body's first stage is a part of the stage around it."""
+        self.instructions, stages = [], _stages(instructions)
+        for number, (sizing, work) in enumerate(stages):
             self.instructions += sizing
-            self._place(each for each in waiting if each in used)
-            self.sizes.append(self._named(self._end, "arena"))
-            self.instructions += work
-            waiting = [each for each in waiting if each not in used]
+            if number or not is_body:
+                is_last = not is_body and work is stages[-1][1]
+                self._place(self._due(self._waiting if is_last else _allocations(work), work))
+                self.sizes.insert(
+                    0 if is_body else len(self.sizes), self._named(self._end, "arena")
+                )
+            listed = self.instructions
+            self.instructions = listed + list(map(self._with_own_stages, work))
+        return self.instructions
+
+    def _due(self, used: Iterable[Allocation], work: Instructions) -> list[Allocation]:
+        """Takes those that no body of `work` sizes from the ones that are waiting."""
+        inner = {each for step in work if isinstance(step, Control) for each in _defined(step)}
+        due = {each for each in used if inner.isdisjoint(symbols_of(each.size))}
+        waiting, self._waiting = self._waiting, [a for a in self._waiting if a not in due]
+        return [each for each in waiting if each in due]
+
+    def _with_own_stages(self, step: Step) -> Step:
+        """What a loop's body sizes lies past the slots around it, anew in each iteration."""
+        if not isinstance(step, Control) or not any(_defined(step)):
+            return step
+        end, slots, bodies = self._end, self._slots, []
+        for body in step.bodies:
+            self._slots = []
+            bodies.append(self._in_stages(body, is_body=True))
+            self._end, self._slots = end, slots
+        return replace(step, bodies=tuple(bodies))
 
     def _place(self, allocations: Iterable[Allocation]) -> None:
         """The slots of earlier stages keep their sizes, since kernels may have filled them."""
@@ -100,6 +136,14 @@ def _stages(instructions: Instructions) -> list[tuple[list[Step], list[Step]]]:
         if isinstance(step, Binding):
             stage_of[repr(step.symbol)] = number
     return stages
+
+
+def _defined(control: Control) -> Iterator[Symbol]:
+    for step in itertools.chain(*control.bodies):
+        if isinstance(step, Binding):
+            yield from symbols_of(step.symbol)
+        elif isinstance(step, Control):
+            yield from _defined(step)
 
 
 def _allocations(instructions: Instructions) -> Iterator[Allocation]:

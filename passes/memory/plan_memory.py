@@ -55,7 +55,7 @@ class PlanMemory(Pass):
         FuseKernels(most_ops=1, whole_winograd=target_info(module).fuses_winograd).apply(module)
         kernels, entries = KernelTable(module), func.entry_points(module)
         blob = _Blob(entries[-1], self.alignment)
-        defined = {each.name for each in map(Definition.of, entries[-1].operations) if each}
+        defined = {each.name for each in map(Definition.of, entries[-1].graph_operations) if each}
         buffer_kernels = BufferKernels(kernels, self.promised_alignment, defined)
         for function in entries:
             planned = _EntryPoint(function, blob, self.fold_halos).build(module, buffer_kernels)

@@ -41,6 +41,7 @@ class OpenSizes:
         """Those around the node at hand that are not unrolled: a counter, and its limit if any."""
         self.reversed_guesses: Collection[int] = ()
         self.guesses = 0
+        self._may_measure = True
         self._folder = OpenFolder(folder, self.constraints)
         self._measured: dict[Unknown, Extent] = {}
 
@@ -55,12 +56,13 @@ class OpenSizes:
             self._measured = measured
 
     @contextlib.contextmanager
-    def in_loop(self, counter: Tensor, most: Extent | None) -> Iterator[None]:
-        outer, self.loops = self.loops, self.loops | {counter: most}
+    def in_loop(self, counter: Tensor, most: Extent | None, measures: bool) -> Iterator[None]:
+        outer = self.loops, self._may_measure
+        self.loops, self._may_measure = self.loops | {counter: most}, measures
         try:
             yield
         finally:
-            self.loops = outer
+            self.loops, self._may_measure = outer
 
     def require(self, condition: Condition, fault: str, is_assumed: bool = False) -> None:
         if not self.constraints.proves(condition):
@@ -102,7 +104,8 @@ class OpenSizes:
         Values are cut off at plus and minus 2**40, which no extent exceeds.
         """
         if element not in self._measured:
-            measured = self._invariant if self.loops else self._in_place
+            is_invariant = self.loops and not is_in_a_region(element.tensor)
+            measured = self._invariant if is_invariant else self._in_place
             value = measured(element, name, typical, least, fault)
             # As one atom, or products would multiply out its huge offset, and overflow.
             is_shifted = least is None
@@ -112,6 +115,11 @@ class OpenSizes:
     def _in_place(
         self, element: Unknown, name: str, typical: int, least: int | None, fault: str
     ) -> Extent:
+        if not self._may_measure:
+            raise RegionValueError(
+                f"{fault.partition('): ')[0]}): a shape depends on a value that is computed "
+                "inside a loop or a branch. Compute that value outside it."
+            )
         low = -MOST_ELEMENTS if least is None else least
         new = self._defined(element, name, typical, low, low - (least is not None))
         if least is not None:
@@ -122,11 +130,6 @@ class OpenSizes:
         self, element: Unknown, name: str, typical: int, least: int | None, fault: str
     ) -> Extent:
         """It is measured before the loop, but is at fault only if the loop runs."""
-        if is_in_a_region(element.tensor):
-            raise RegionValueError(
-                f"{fault.partition('): ')[0]}): a shape depends on a value that is computed "
-                "inside a loop or a branch. Compute that value outside it."
-            )
         low, owner = -MOST_ELEMENTS if least is None else least - 1, element.tensor.value.owner
         with ir.InsertionPoint(owner if isinstance(owner, ir.Block) else owner.operation.block):
             new = self._defined(element, name, typical, low, low)

@@ -21,8 +21,9 @@ from stepwell.dialects.onnx.conversion.graph import inline
 from stepwell.dialects.onnx.conversion.node import Node, converts
 from stepwell.dialects.onnx.conversion.open_folding import Unknown
 from stepwell.dialects.onnx.conversion.sequence import Stack, TensorSequence, has_sequence
-from stepwell.dialects.onnx.iteration import stacks_of, unrolled_trip
+from stepwell.dialects.onnx.iteration import is_long, stacks_of, unrolled_trip
 from stepwell.dialects.onnx.lists import Appender, all_parts, as_one_stack
+from stepwell.dialects.onnx.loading.library import subgraphs
 from stepwell.dialects.onnx.loading.limits import MOST_NODES
 from stepwell.dialects.onnx.loading.types import to_dtype
 from stepwell.dialects.onnx.regions import (
@@ -167,7 +168,9 @@ class _Loop:
             for position, each in enumerate(initial)
         ]
         self._most: Extent | None = None  # the limit, if it is a number or a formula
-        self._is_certain = _passes_its_condition_on(self._graph)  # so the body never stops it
+        self._is_steady = _has_a_steady_condition(self._graph)
+        self._is_certain = False  # whether the body is known never to stop the loop
+        self._measures = False  # whether the body may compute sizes
 
     def convert(self) -> list[Tensor]:
         if _known(self._node, self._starts) == 0:
@@ -178,7 +181,10 @@ class _Loop:
     # As one scf op
 
     def _rolled(self) -> list[Tensor] | None:
-        if (draft := self._draft()) is None:
+        if (draft := self._draft()) is None and not self._is_better_unrolled():
+            self._measures = True
+            draft = self._draft()
+        if draft is None or not draft.builder.can_stack(draft.iteration.rows):
             return None
         self._is_certain = bool(_known(self._node, draft.iteration.goes_on))
         if not are_alike([*itertools.chain(*self._carried)], draft.iteration.updated):
@@ -189,7 +195,9 @@ class _Loop:
         return None if tensors is None else self._results(draft, tensors)
 
     def _draft(self) -> _Draft | None:
-        builder = LoopBuilder(self._node.main, [*itertools.chain(*self._carried)], self._most)
+        builder = LoopBuilder(
+            self._node.main, [*itertools.chain(*self._carried)], self._most, self._measures
+        )
         with contextlib.suppress(*_NOT_A_REGION), builder.body():
             states, number = self._given(builder.states), builder.number
             if self._first:
@@ -240,10 +248,23 @@ class _Loop:
             return not main.as_in_0_1_0
         if main.sizes.names or not main.takes_open_extents:
             return main.takes_open_extents
-        with contextlib.suppress(*_NOT_A_REGION), LoopBuilder(main, []).body():
+        return not self._constants_decide()
+
+    def _is_better_unrolled(self) -> bool:
+        most = self._most
+        if not self._node.main.takes_open_extents:
+            return True
+        if self._limit and (most is None or is_open(most)):
+            return False
+        is_short = most is not None and not is_long(most)
+        return (is_short or not self._is_steady) and self._constants_decide()
+
+    def _constants_decide(self) -> bool:
+        """Whether the loop goes on, as far as its first iteration shows."""
+        with contextlib.suppress(*_NOT_A_REGION), LoopBuilder(self._node.main, [], 1, True).body():
             first = self._iteration(iteration_number(0), self._initial)
-            return _known(self._node, first.goes_on) is None
-        return True
+            return _known(self._node, first.goes_on) is not None
+        return False
 
     def _run(self, draft: _Draft) -> list[Tensor] | None:
         """The last states, and the stacks if any is needed."""
@@ -343,7 +364,7 @@ class _Loop:
             if not flag.item():
                 break
             left = MOST_NODES if limit is None else int(limit) - len(history)
-            with unrolled_trip(node, len(history), left if self._is_certain else 1) as number:
+            with unrolled_trip(node, len(history), left if self._is_steady else 1) as number:
                 iteration = self._iteration(number, states)
             goes_on, states = iteration.goes_on, iteration.updated
             history.append(iteration.rows)
@@ -368,12 +389,13 @@ class _Loop:
         return empty([0, *(max(each.dim_value, 0) for each in declared.shape.dim)], dtype)
 
 
-def _passes_its_condition_on(body: onnx.GraphProto) -> bool:
-    names = {value.name for value in body.input[1:2]}
+def _has_a_steady_condition(body: onnx.GraphProto) -> bool:
+    """Whether it depends on neither the counter nor a state."""
+    changing = {value.name for number, value in enumerate(body.input) if number != 1}
     for each in body.node:
-        if each.op_type == "Identity" and not each.domain and names.intersection(each.input):
-            names.update(each.output)
-    return body.output[0].name in names
+        if changing.intersection(each.input) or any(subgraphs(each)):
+            changing.update(each.output)
+    return body.output[0].name not in changing
 
 
 def _true() -> Tensor:

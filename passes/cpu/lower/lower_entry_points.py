@@ -1,9 +1,9 @@
 """Lowers @main and @prepare to the calling convention of compiled programs."""
 
 import contextlib
-import functools
 import itertools
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from mlir import ir
@@ -111,26 +111,19 @@ class _EntryPoint:
         if self._clock and definition.formula is None:
             self._clock.note_size(op, self._extent(definition.symbol))
         if definition.symbol in self._stages:
-            self._sizing.reserve(definition.symbol, self._calls_of_stage(op))
+            ops = operations(op.block)
+            self._sizing.reserve(definition.symbol, [*_calls_of_stage(ops[ops.index(op) + 1 :])])
             self._workspace = self._offset(self._scratch, definition.symbol)
-
-    def _calls_of_stage(self, start: ir.Operation) -> list[ir.Operation]:
-        """Definitions stand only between stages."""
-        ops = self._graph_operations
-        stage = itertools.takewhile(lambda op: not Definition.of(op), ops[ops.index(start) + 1 :])
-        return [op for op in stage if op.name == "func.call"]
-
-    @functools.cached_property
-    def _graph_operations(self) -> list[ir.Operation]:
-        return self._function.graph_operations
 
     def _extent(self, extent: Extent) -> ir.Value:
         """It is no larger than a size that was checked."""
         return self._sizing.unchecked(extent) if is_open(extent) else self._llvm.integer(extent)
 
     def _build_body(self, block: ir.Block) -> None:
+        workspace = self._workspace  # the body may have stages of its own
         with self._sizing.in_a_branch() if self._stages else contextlib.nullcontext():
             self._build_block(block)
+        self._workspace = workspace
 
     # Control flow
 
@@ -215,6 +208,15 @@ def clocked_operations(main: Function) -> list[ir.Operation]:
     """The calls, and then the definitions of the sizes that kernels compute."""
     defined = ((op, Definition.of(op)) for op in main.graph_operations)
     return [*main.calls, *(op for op, each in defined if each and each.formula is None)]
+
+
+def _calls_of_stage(ops: Sequence[ir.Operation]) -> Iterator[ir.Operation]:
+    """Definitions stand only between stages."""
+    for op in itertools.takewhile(lambda each: not Definition.of(each), ops):
+        if op.name == "func.call":
+            yield op
+        for body in control.bodies(op):
+            yield from _calls_of_stage(operations(body))
 
 
 class _Clock:

@@ -19,16 +19,15 @@ from stepwell.dialects.ir.subscripts import clamped
 from stepwell.dialects.ir.tensor import Tensor
 from stepwell.dialects.linalg import Point, compute
 from stepwell.dialects.onnx.conversion.node import Node
+from stepwell.dialects.onnx.iteration import is_long
 from stepwell.dialects.scalar import Expr, Index
-
-_LONGEST_UNROLLED = 1000  # up to here a slice is better as a view in each iteration's own code
 
 
 def sliding_slice(node: Node) -> Tensor | None:
     """As a gather. None for any other Slice, and for one that runs over an end of its axis."""
     source, sizes = node.input(), node.main.sizes
     loops = {counter: most for counter, most in sizes.loops.items() if most is not None}
-    if all(not is_open(n) and n <= _LONGEST_UNROLLED for n in loops.values()):
+    if not any(map(is_long, loops.values())):
         return None
     counters = {counter: symbol(f"_counter{n}", 0) for n, counter in enumerate(loops)}
     lasts = {repr(counters[counter]): most - 1 for counter, most in loops.items()}
