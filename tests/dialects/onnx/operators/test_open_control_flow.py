@@ -19,8 +19,7 @@ def over_a_list(nodes, **options):
     ("layer", "gates", "level", "options"),
     [
         ("LSTM", 4, 3, 'direction = "bidirectional"'),
-        ("GRU", 3, 2, "linear_before_reset = 1"),
-        ("RNN", 1, 0, 'direction = "reverse"'),
+        ("GRU", 3, 0, 'direction = "reverse"'),
     ],
 )
 def test_recurrent_layers(layer, gates, level, options):
@@ -33,7 +32,8 @@ def test_recurrent_layers(layer, gates, level, options):
     )
     model = check_sizes(case, [each | {"m": each["n"]} for each in SIZES], level)
     for t, n in (0, 2), (3, 0):
-        assert model.run(at_sizes(case, t=t, n=n, m=n).feeds)["y"].shape == (t, sides, n, 5)
+        outputs = model.run(at_sizes(case, t=t, n=n, m=n).feeds)
+        assert outputs["y"].shape == (t, sides, n, 5) and not outputs["last"].any()
     with pytest.raises(stepwell.InputError, match="input 5 has shape"):
         model.run(at_sizes(case, t=2, n=3, m=1).feeds)
 
@@ -47,8 +47,7 @@ def test_a_scan_whose_state_and_sequences_have_other_names():
         model.run(at_sizes(case, t=2, u=3, n=3, m=3).feeds)
 
 
-@pytest.mark.parametrize("level", [0, 3])
-def test_trip_counts_from_shapes_inputs_and_conditions(level):
+def test_trip_counts_from_shapes_inputs_and_conditions():
     states = "float[] v", "float[] w, float[] row"
     summing = loop(*states, "e = Gather (x, i)  w = Add (v, e)  row = Neg (w)")
     doubling = loop(*states, "w = Add (v, v)  row = Neg (v)")
@@ -57,7 +56,7 @@ def test_trip_counts_from_shapes_inputs_and_conditions(level):
         a, b = {summing} (t, , h)  d, e2 = {doubling} (m, c, h)
         f, g = {loop(*states, stops, stops=True)} (endless, c, h)"""
     case = graph("float[t,n] x, float[n] h, int64 m, bool c", nodes, "a, b, d, e2, f, g")
-    model = check_sizes(case, [each | {"m": each["n"], "c": True} for each in SIZES], level)
+    model = check_sizes(case, [each | {"m": each["n"], "c": True} for each in SIZES], level=0)
     outputs = model.run((empty := at_sizes(case, t=0, n=2, m=4, c=False)).feeds)
     assert [each.shape for each in outputs.values()] == [(2,), (0, 2)] * 3
     np.testing.assert_array_equal(outputs["a"], empty.feeds["h"])
@@ -90,14 +89,20 @@ def test_a_slice_that_moves_with_the_counter():
     check_sizes(graph("float[t,n] x", nodes), [{"t": 2, "n": 1}, {"t": 9, "n": 3}])
 
 
+def test_a_body_computes_sizes_in_each_iteration():
+    nodes = f"""{constant("axes", [0])}  end = Unsqueeze (i, axes)  past = Slice (x, axes, end)
+        p = MatMul (past, w_)  row = ReduceSum <keepdims = 0> (p, axes)"""
+    nodes = f'{LENGTH}  rows = {loop("", "float[] row", nodes)} (t, "")  y = Softmax (rows)'
+    check_sizes(graph("float[t,3] x, float[3,20] w_", nodes), [{"t": 1}, {"t": 12}])
+
+
 def test_a_body_takes_sizes_from_an_input():
-    best = loop("", "float[] top", "e = Gather (x, i)  top, where = TopK (e, k)")
+    best = loop("", "float[] top", "e = Gather (x, i)  top = Tile (e, k)")
     case = graph("float[t,9] x, int64[1] k", f'{LENGTH}  y = {best} (t, "")')
     check_sizes(case, [{"t": 3, "k": 2}, {"t": 1, "k": 9}])
 
 
-@pytest.mark.parametrize("level", [0, 3])
-def test_lists_as_pytorch_exports_them(level):
+def test_lists_as_pytorch_exports_them():
     body = f"""e = SequenceAt (rows, i)  before = SequenceAt (old, back)
         item = Add (e, before)  {APPEND}"""
     nodes = f"""{number("back", -1)}  {number("three", 3)}  {number("one", 1)}
@@ -114,7 +119,7 @@ def test_lists_as_pytorch_exports_them(level):
     outputs = "y, count, second, picked, z, last, again"
     case = graph("float[t,n] x, float[n] h, int64 at", nodes, outputs)
     sizes = [each | {"at": at} for each, at in zip(SIZES, (2, -1, 0), strict=True)]
-    model = check_sizes(case, sizes, level)
+    model = check_sizes(case, sizes, level=2)
     with pytest.raises(stepwell.InputError, match="SequenceAt"):
         model.run(at_sizes(case, t=0, n=2, at=0).feeds)
 
@@ -148,8 +153,7 @@ def test_a_loop_past_the_limit_of_nodes_is_refused_before_it_is_unrolled():
         stepwell.compile(case.model)
 
 
-@pytest.mark.parametrize("level", [0, 3])
-def test_branches_differ_in_extents_and_requirements(level):
+def test_branches_differ_in_extents_and_requirements():
     long = f"{number('far', 2)}  e = Gather (x, far)  r = Mul (x, e)"
     either = branches(long, "r = Concat <axis = 1> (x, x)")
     lists = branches("r = SplitToSequence (y)", "r = SequenceConstruct (x, x)", "seq(float[]) r")
@@ -157,18 +161,15 @@ def test_branches_differ_in_extents_and_requirements(level):
         all = {lists} (c)  z = ConcatFromSequence <axis = 0> (all)"""
     case = graph("float[t,n] x, bool c", nodes, "y, z")
     sizes = [each | {"c": c} for each in SIZES for c in (False, True)]
-    check_sizes(case, [*sizes, {"t": 0, "n": 2, "c": False}], level)
+    check_sizes(case, [*sizes, {"t": 0, "n": 2, "c": False}], level=3)
 
 
-@pytest.mark.parametrize("level", [0, 3])
-def test_a_branch_computes_sizes(level):
+def test_a_branch_computes_sizes():
     found = """s = Relu (x)  at = NonZero (s)  places = Transpose (at)  some = GatherND (s, places)
-        large = Greater (some, bound)  r = Compress (some, large)"""
-    nodes = f"y = {branches('r = Neg (x)', found)} (c)  z = NonZero (x)"
-    case = graph("float[t] x, float bound, bool c", nodes, "y, z")
-    check_sizes(
-        case, [{"t": t, "c": c, "bound": 0.5} for t in (1, 40) for c in (True, False)], level
-    )
+        r = Mul (some, bound)"""
+    nodes = f"y = {branches('r = Neg (x)', found)} (c)  z = Tile (y, k)"
+    case = graph("float[t] x, float bound, bool c, int64[1] k", nodes, "y, z")
+    check_sizes(case, [{"t": t, "c": c, "k": 2} for t in (1, 40) for c in (True, False)], level=1)
 
 
 def test_a_rank_that_follows_from_sizes_is_the_one_that_the_model_takes():

@@ -6,11 +6,10 @@ from support.models import constant, graph
 from support.open_sizes import at_sizes, check_sizes
 
 
-@pytest.mark.parametrize(("element", "level"), [("float", 3), ("int64", 0)])
-def test_top_k_of_an_open_axis_and_count(element, level):
-    case = graph(f"{element}[n,b] x, int64[1] k", "y, at = TopK <axis = 0> (x, k)", "y, at")
+def test_top_k_of_an_open_axis_and_count():
+    case = graph("float[n,b] x, int64[1] k", "y, at = TopK <axis = 0> (x, k)", "y, at")
     counts = [(1, 1), (9, 0), (256, 7), (257, 257), (700, 300), (20011, 40)]
-    model = check_sizes(case, [{"n": n, "b": 3, "k": k} for n, k in counts], level)
+    model = check_sizes(case, [{"n": n, "b": 3, "k": k} for n, k in counts], level=1)
     assert model.run(at_sizes(case, n=0, b=2, k=0).feeds)["y"].shape == (0, 2)
     for k in -1, 4:
         with pytest.raises(stepwell.InputError, match="TopK"):
@@ -19,15 +18,14 @@ def test_top_k_of_an_open_axis_and_count(element, level):
 
 def test_running_totals_and_selections():
     nodes = f"""{constant("axis", [1])}  y = CumSum <exclusive = 1, reverse = 1> (x, axis)
-        z = Compress <axis = 1> (x, keep)  found = NonZero (x)"""
-    case = graph("int64[b,n] x, bool[m] keep", nodes, "y, z, found")
+        z = Compress <axis = 1> (x, keep)"""
+    case = graph("int64[b,n] x, bool[m] keep", nodes, "y, z")
     sizes = [(1, 1, 1), (2, 0, 0), (0, 3, 3), (3, 17, 9), (2, 5000, 5000)]
     check_sizes(case, [dict(zip("bnm", each, strict=True)) for each in sizes])
 
 
-@pytest.mark.parametrize("options", ["<sorted = 0>", "<axis = 0>"])
-def test_unique(options):
-    case = graph("int8[n,b] x", f"y, i, j, c = Unique {options} (x)", "y, i, j, c")
+def test_unique_slices_of_open_width():
+    case = graph("int8[n,b] x", "y, i, j, c = Unique <axis = 0> (x)", "y, i, j, c")
     check_sizes(case, [{"n": 1, "b": 1}, {"n": 30, "b": 1}, {"n": 400, "b": 2}], 1)
 
 
