@@ -82,6 +82,7 @@ def substitute(function: Function, values: Values) -> None:
     for value in nested_values(function.op):
         if isinstance(value.type, ir.RankedTensorType) and not value.type.has_static_shape:
             shape = [bound(extent, values) for extent in sizes.shape_of(value.type)]
+            shape = [n if is_open(n) else max(0, n) for n in shape]  # in a branch that cannot run
             value.set_type(sizes.ranked_type(shape, value.type.element_type))
     for op in nested_operations(function.op):
         if sizes.is_extent(op):

@@ -41,7 +41,7 @@ class OpenSizes:
         """Those around the node at hand that are not unrolled: a counter, and its limit if any."""
         self.reversed_guesses: Collection[int] = ()
         self.guesses = 0
-        self._may_measure = True
+        self.may_measure = True
         self._folder = OpenFolder(folder, self.constraints)
         self._measured: dict[Unknown, Extent] = {}
 
@@ -57,12 +57,12 @@ class OpenSizes:
 
     @contextlib.contextmanager
     def in_loop(self, counter: Tensor, most: Extent | None, measures: bool) -> Iterator[None]:
-        outer = self.loops, self._may_measure
-        self.loops, self._may_measure = self.loops | {counter: most}, measures
+        outer = self.loops, self.may_measure
+        self.loops, self.may_measure = self.loops | {counter: most}, measures
         try:
             yield
         finally:
-            self.loops, self._may_measure = outer
+            self.loops, self.may_measure = outer
 
     def require(self, condition: Condition, fault: str, is_assumed: bool = False) -> None:
         if not self.constraints.proves(condition):
@@ -115,7 +115,7 @@ class OpenSizes:
     def _in_place(
         self, element: Unknown, name: str, typical: int, least: int | None, fault: str
     ) -> Extent:
-        if not self._may_measure:
+        if not self.may_measure:
             raise RegionValueError(
                 f"{fault.partition('): ')[0]}): a shape depends on a value that is computed "
                 "inside a loop or a branch. Compute that value outside it."

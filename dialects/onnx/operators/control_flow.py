@@ -6,29 +6,32 @@ shape between iterations, the converter inlines the branch or the iterations tha
 
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
 import onnx
 
-from stepwell.dialects.builtin import BOOL, INT64, DType, Shape
-from stepwell.dialects.extents import Condition, Extent, Truth, as_extent, equal, is_open, negated
+from stepwell.dialects.builtin import BOOL, INT64, DType
+from stepwell.dialects.extents import Extent, equal, is_open
 from stepwell.dialects.ir.tensor import Concat, Tensor, empty, filled, reshape
 from stepwell.dialects.linalg import compute
 from stepwell.dialects.onnx.conversion.cuts import RegionValueError, value_and_results, value_of
 from stepwell.dialects.onnx.conversion.graph import inline
 from stepwell.dialects.onnx.conversion.node import Node, converts
-from stepwell.dialects.onnx.conversion.open_folding import Unknown
-from stepwell.dialects.onnx.conversion.sequence import Stack, TensorSequence, has_sequence
+from stepwell.dialects.onnx.conversion.sequence import TensorSequence
 from stepwell.dialects.onnx.iteration import is_long, stacks_of, unrolled_trip
-from stepwell.dialects.onnx.lists import Appender, all_parts, as_one_stack
+from stepwell.dialects.onnx.lists import Appender
 from stepwell.dialects.onnx.loading.library import subgraphs
 from stepwell.dialects.onnx.loading.limits import MOST_NODES
 from stepwell.dialects.onnx.loading.types import to_dtype
+from stepwell.dialects.onnx.operators.common.alternatives import (
+    either,
+    formula_of,
+    known_value,
+    truth_of,
+)
 from stepwell.dialects.onnx.regions import (
-    Branch,
-    Choice,
     LoopBuilder,
     Rows,
     Walk,
@@ -36,7 +39,6 @@ from stepwell.dialects.onnx.regions import (
     choose,
     iteration_number,
     like_if_equal,
-    with_shape,
 )
 from stepwell.dialects.scalar import Const, at_least, select
 from stepwell.runtime.errors import ModelError
@@ -52,69 +54,14 @@ def if_(node: Node) -> list[Tensor]:
     if any(len(graph.output) != len(node.proto.output) for graph in graphs):
         node.invalid(f"each branch must have the node's {len(node.proto.output)} outputs")
     branches = [partial(inline, node, graph, ()) for graph in graphs]
-    if isinstance(holds := _truth(node, flag), bool):
+    if isinstance(holds := truth_of(node, flag), bool):
         return branches[not holds]()
     with contextlib.suppress(*_NOT_A_REGION):
-        if results := _either(node, flag, branches):
+        if results := either(node, flag, branches):
             return results
     if holds is None:
         return branches[not _asked(node, node.input())]()
     return branches[not node.main.sizes.guess(holds, f"{node.label}: the other branch is taken")]()
-
-
-def _either(node: Node, flag: Tensor, branches: Sequence[Branch]) -> list[Tensor] | None:
-    """An extent that is a in one branch and b in the other is a*f + b*(1 - f), for the flag f."""
-    holds = _truth(node, flag)
-    choice = Choice(node.main, flag, branches, holds if isinstance(holds, Condition) else None)
-    if are_alike(*choice.yielded):
-        return choice.finish()
-    is_list = [isinstance(each, TensorSequence) for each in choice.yielded[0]]
-    if not node.main.takes_open_extents or not _stack_sequences(node, choice):
-        return None
-    if any((a.rank, a.dtype) != (b.rank, b.dtype) for a, b in zip(*choice.yielded, strict=True)):
-        return None
-    choice.lift_definitions()
-    shapes = [_chosen_shape(node, flag, *pair) for pair in zip(*choice.yielded, strict=True)]
-    for draft, tensors in zip(choice.drafts, choice.yielded, strict=True):
-        with draft.entered():
-            tensors[:] = map(with_shape, tensors, shapes)
-    return [
-        TensorSequence.holding([Stack(each)], each.dtype) if was_list else each
-        for each, was_list in zip(choice.finish(), is_list, strict=True)
-    ]
-
-
-def _stack_sequences(node: Node, choice: Choice) -> bool:
-    """Has the branches yield each sequence as one stack. False if they cannot."""
-    for position, pair in enumerate(zip(*choice.yielded, strict=True)):
-        if not has_sequence(pair):
-            continue
-        stacks: list[Tensor | None] = []
-        for draft, sequence in zip(choice.drafts, pair, strict=True):
-            if not isinstance(sequence, TensorSequence):
-                return False
-            with draft.entered():
-                stack = as_one_stack(node, all_parts(node, sequence))
-            if sequence.parts and not stack:
-                return False
-            stacks.append(stack.rows if stack else None)
-        if (model := stacks[0] or stacks[1]) is None:
-            return False
-        for draft, tensors, rows in zip(choice.drafts, choice.yielded, stacks, strict=True):
-            with draft.entered():
-                tensors[position] = rows or empty((0,) * model.rank, model.dtype)
-    return True
-
-
-def _chosen_shape(node: Node, flag: Tensor, then: Tensor, otherwise: Tensor) -> Shape:
-    def extent(first: Extent, second: Extent) -> Extent:
-        if node.known.proves(equal(first, second)):
-            return first
-        # A branch's extent may be negative at sizes that the branch refuses.
-        first, second = (node.known.most(0, each) for each in (first, second))
-        return node.shortened(second + (first - second) * node.measure(flag, 1))
-
-    return tuple(map(extent, then.shape, otherwise.shape))
 
 
 @converts("Loop")
@@ -173,26 +120,44 @@ class _Loop:
         self._measures = False  # whether the body may compute sizes
 
     def convert(self) -> list[Tensor]:
-        if _known(self._node, self._starts) == 0:
+        if known_value(self._node, self._starts) == 0:
             return self._unrolled()
-        self._most = _formula(self._node, self._limit) if self._limit else None
+        self._most = formula_of(self._node, self._limit) if self._limit else None
         return self._rolled() or self._unrolled()
 
     # As one scf op
 
     def _rolled(self) -> list[Tensor] | None:
-        if (draft := self._draft()) is None and not self._is_better_unrolled():
-            self._measures = True
-            draft = self._draft()
-        if draft is None or not draft.builder.can_stack(draft.iteration.rows):
+        draft = None
+        for measures in self._attempts():
+            self._measures = measures
+            if (draft := self._draft() or draft) and self._keeps_shapes(draft):
+                break
+        if draft is None:
             return None
-        self._is_certain = bool(_known(self._node, draft.iteration.goes_on))
-        if not are_alike([*itertools.chain(*self._carried)], draft.iteration.updated):
+        self._is_certain = bool(known_value(self._node, draft.iteration.goes_on))
+        if not self._keeps_shapes(draft):
             return self._peeled(draft)
         if self._appenders and not self._can_append():
             return None
         tensors = self._run(draft)
         return None if tensors is None else self._results(draft, tensors)
+
+    def _attempts(self) -> Iterator[bool]:
+        """Whether the body may compute sizes. If not, a Slice that moves is assumed to fit."""
+        main = self._node.main
+        if self._most is not None and is_open(self._most):
+            yield from (True, False)
+            return
+        yield False
+        if not self._is_better_unrolled():
+            yield True
+            if self._limit and self._most is None and not main.sizes.loops:
+                self._most = self._count()
+                yield False
+
+    def _keeps_shapes(self, draft: _Draft) -> bool:
+        return are_alike([*itertools.chain(*self._carried)], draft.iteration.updated)
 
     def _draft(self) -> _Draft | None:
         builder = LoopBuilder(
@@ -202,7 +167,8 @@ class _Loop:
             states, number = self._given(builder.states), builder.number
             if self._first:
                 number = compute((), lambda _: builder.number[()] + self._first)
-            return self._of_tensors(builder, states, self._iteration(number, states))
+            draft = self._of_tensors(builder, states, self._iteration(number, states))
+            return draft if builder.can_stack(draft.iteration.rows) else None
         return None
 
     def _given(self, states: list[Tensor]) -> list[Tensor]:
@@ -254,7 +220,7 @@ class _Loop:
         most = self._most
         if not self._node.main.takes_open_extents:
             return True
-        if self._limit and (most is None or is_open(most)):
+        if self._limit and most is None:
             return False
         is_short = most is not None and not is_long(most)
         return (is_short or not self._is_steady) and self._constants_decide()
@@ -263,7 +229,7 @@ class _Loop:
         """Whether the loop goes on, as far as its first iteration shows."""
         with contextlib.suppress(*_NOT_A_REGION), LoopBuilder(self._node.main, [], 1, True).body():
             first = self._iteration(iteration_number(0), self._initial)
-            return _known(self._node, first.goes_on) is not None
+            return known_value(self._node, first.goes_on) is not None
         return False
 
     def _run(self, draft: _Draft) -> list[Tensor] | None:
@@ -280,7 +246,7 @@ class _Loop:
         if limit is None or not is_counted:
             return self._conditional(draft)[1]
         count = node.known.most(0, limit)
-        if _known(node, self._starts):
+        if known_value(node, self._starts):
             return self._counted(draft, count)
         initial = [*itertools.chain(*self._carried)]
 
@@ -295,9 +261,12 @@ class _Loop:
         if not node.main.takes_open_extents:
             runs = not node.optional(1) or _asked(node, node.input(1))
             return max(0, _asked(node, node.input(0))) if runs else 0
-        if _truth(node, self._starts) is True and (self._most is not None or node.main.sizes.loops):
-            listed = replace(node, operands=[limit]).extents("M", 0, least=None) or []
-            return node.known.most(0, listed[0])
+        if truth_of(node, self._starts) is True:
+            if self._most is not None:
+                return node.known.most(0, self._most)
+            if node.main.sizes.loops:  # the limit may come from outside them
+                listed = replace(node, operands=[limit]).extents("M", 0, least=None) or []
+                return node.known.most(0, listed[0])
         trips = node.map(lambda runs, n: select(runs, at_least(n, 0), 0), self._starts, limit)
         return node.measure(trips)
 
@@ -332,7 +301,7 @@ class _Loop:
             return self._initial + [empty((0, *row.shape), row.dtype) for row in rows]
 
         with contextlib.suppress(*_NOT_A_REGION):
-            return _either(node, flag, [self._from_the_second, skip])
+            return either(node, flag, [self._from_the_second, skip])
         return None
 
     def _from_the_second(self) -> list[Tensor]:
@@ -406,27 +375,6 @@ def _scalar(node: Node, tensor: Tensor, dtype: DType, what: str) -> Tensor:
     problem = f"{what} must be one {dtype}, not {tensor.dtype}{list(tensor.shape)}"
     node.require(equal(tensor.size, 1) & (tensor.dtype == dtype), problem)
     return reshape(tensor, ())
-
-
-def _known(node: Node, scalar: Tensor) -> int | None:
-    array = node.main.folder.fold(scalar)
-    return None if array is None else int(array.item())
-
-
-def _formula(node: Node, scalar: Tensor) -> Extent | None:
-    """None if it depends on data."""
-    if (known := _known(node, scalar)) is not None or not node.main.sizes.names:
-        return known
-    (value,) = node.formulas(scalar)
-    return None if isinstance(value, Unknown) else as_extent(value)
-
-
-def _truth(node: Node, flag: Tensor) -> Truth | None:
-    if (value := _formula(node, flag)) is None:
-        return None
-    if node.known.proves(holds := value > 0):
-        return True
-    return False if node.known.proves(negated(holds)) else holds
 
 
 def _asked(node: Node, scalar: Tensor) -> int:

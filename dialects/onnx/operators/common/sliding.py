@@ -46,7 +46,8 @@ def sliding_slice(node: Node) -> Tensor | None:
         return None
     boxes = list(zip(axes, starts, ends, strict=True))
     fits = all_of(_stays_within(lasts, start, end, source.shape[n]) for n, start, end in boxes)
-    if fits is False or (isinstance(fits, Condition) and not is_open(*loops.values())):
+    may_assume = isinstance(fits, Condition) and is_open(*loops.values()) and not sizes.may_measure
+    if not (may_assume or node.known.proves(fits)):
         return None
     node.assume(fits, "the slice runs over an end of its axis in some iteration")
     return _gathered(source, node.input(1), axes, [end - start for _, start, end in boxes])

@@ -85,8 +85,10 @@ def test_a_slice_that_moves_with_the_counter():
     nodes = f"""{constant("axes", [0])}  {constant("two", [2])}  at = Unsqueeze (i, axes)
         start = Mul (at, two)  end = Add (start, two)  row = Slice (x, start, end)"""
     frames = loop("", "float[] row", nodes)
-    nodes = f'{LENGTH}  {number("hop", 2)}  m = Div (t, hop)  y = {frames} (m, "")'
-    check_sizes(graph("float[t,n] x", nodes), [{"t": 2, "n": 1}, {"t": 9, "n": 3}])
+    nodes = f"""{LENGTH}  {number("hop", 2)}  m = Div (t, hop)
+        y = {frames} (m, "")  z = {frames} (k, "")"""
+    case = graph("float[t,n] x, int64 k", nodes, "y, z")
+    check_sizes(case, [{"t": 2, "n": 1, "k": 1}, {"t": 9, "n": 3, "k": 3}])
 
 
 def test_a_body_computes_sizes_in_each_iteration():
