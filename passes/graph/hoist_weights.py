@@ -55,13 +55,13 @@ class HoistWeights(Pass):
 
 
 def _lift_invariants(block: ir.Block, constants: set[ir.Value]) -> None:
-    """No op can fail, so running one that its branch or loop would have skipped does no harm."""
+    """Only a check can fail, so running any other op that would have been skipped does no harm."""
     for holder in operations(block):
         for body in control.bodies(holder):
             _lift_invariants(body, constants)
             own = sizes.defined_in(body)
             for op in operations(body)[:-1]:
-                if own and not own.isdisjoint(_symbols(op)):
+                if sizes.Requirement.of(op) or (own and not own.isdisjoint(_symbols(op))):
                     continue
                 needs = free_values(op)
                 is_wanted = holder.name != control.IF or constants.issuperset(needs)

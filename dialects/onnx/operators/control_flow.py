@@ -333,7 +333,9 @@ class _Loop:
             if not flag.item():
                 break
             left = MOST_NODES if limit is None else int(limit) - len(history)
-            with unrolled_trip(node, len(history), left if self._is_steady else 1) as number:
+            # One that might still stop would take minutes to reach the limit on nodes.
+            is_lasting = self._is_steady or is_long(len(history))
+            with unrolled_trip(node, len(history), left if is_lasting else 1) as number:
                 iteration = self._iteration(number, states)
             goes_on, states = iteration.goes_on, iteration.updated
             history.append(iteration.rows)
