@@ -93,4 +93,5 @@ def test_past_the_limit_on_folding_a_value_is_computed_in_the_run(monkeypatch):
     monkeypatch.setattr(folding, "_MOST_FOLDED", 3)
     nodes = f"{constant('n', [2, 3])}  m = Neg (n)  s = Abs (m)  y = Reshape (x, s)"
     check(case := graph("float[6] x", nodes), levels=[3])
-    assert "stepwell.defines" in stepwell.emit(case.model, "imported")
+    with pytest.raises(UnsupportedError, match="depends on a run-time value"):
+        stepwell.emit(case.model, "imported", "cuda:sm_90")
