@@ -34,6 +34,7 @@ def open_graphs(draw, most_steps=3):
     sized = [finished(g, [_values(g)[name] for name in names]) for g in lockstep.judged]
     lost = [g for g in lockstep.growths if g not in lockstep.judged]
     arrays = [{name: value.stored for name, value in _values(g).items()} for g in lost]
+    vars(lockstep).clear()  # Hypothesis caches `_steps`, and so would keep every reference session
     graph = OpenGraph(sized, arrays, draw(strategies.integers(0, 999)))
     hypothesis.assume(graph.is_open)
     return graph

@@ -176,6 +176,7 @@ def reduction(g, x=None):
     axes = sorted({g.axis(x) % x.rank for _ in range(g.pick([1, 1, 2, 0]) if x.rank else 0)})
     terms = math.prod(x.shape[axis] for axis in axes or range(x.rank))
     require(x.array.size or ((kind in ("Sum", "L1") or terms) and axes))
+    require(x.dtype.kind != "b" or kind != "Sum")
     require(x.dtype.kind == "f" or kind != "Sum" or x.largest * terms < np.iinfo(x.dtype).max)
     require(kind != "Prod" or terms < 9)
     axes = [axis - x.rank * (g.opset >= 11 and g.one_in(3)) for axis in axes]
