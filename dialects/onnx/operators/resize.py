@@ -8,7 +8,7 @@ from fractions import Fraction
 import numpy as np
 
 from stepwell.dialects.builtin import FLOAT32, FLOAT64, INT64
-from stepwell.dialects.extents import Extent, all_of, equal, hint, is_open, provably
+from stepwell.dialects.extents import Extent, all_of, equal, hint, is_open
 from stepwell.dialects.ir.affine import Affine
 from stepwell.dialects.ir.casts import cast
 from stepwell.dialects.ir.tensor import Subscript, Tensor, empty, reshape
@@ -187,12 +187,12 @@ def _filter_axis(node: Node, image: Tensor, position: int, axis: ResizedAxis) ->
     sources, exact = _taps(node, axis)
     sources = baked(node, sources)
     weights = baked(node, compute(exact.shape, lambda at: cast(exact[at], image.dtype)))
-    may_be_unchanged = not isinstance(axis.scale, float) and is_open(axis.size, axis.output_size)
+    has_fixed_ratio = isinstance(axis.scale, float) or axis.whole_factor
 
     def term(at: Point, tap: Point) -> Expr:
         subscripts: list[Subscript] = list(at)
         subscripts[position], weight = sources[at[position], *tap], weights[at[position], *tap]
-        if not may_be_unchanged or provably(axis.output_size > axis.size):
+        if has_fixed_ratio or not is_open(axis.size, axis.output_size):
             return image[subscripts] * weight
         # Along an axis that a call leaves alone, an infinity must not spread as 0 * inf.
         is_idle = compare("eq", weight, 0) & compare("eq", real(axis.size), axis.output_size)

@@ -57,7 +57,7 @@ def test_bad_shapes(shapes, message):
         stepwell.compile(model("float[N,3] x"), shapes=shapes)
 
 
-def test_one_program_needs_every_dimension_bound():
+def test_a_gpu_program_needs_every_dimension_bound():
     message = r"open shape \[N, 3\].*shapes=\{'x': \(1, 3\)\} or --shape x=1x3"
     with pytest.raises(stepwell.UsageError, match=message):
-        stepwell.emit(model("float[N,3] x"), "imported")
+        stepwell.emit(model("float[N,3] x"), "imported", "cuda:sm_80")
