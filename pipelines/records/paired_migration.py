@@ -2,7 +2,7 @@
 
 That release rounded 16-bit floats after each node, and unrolled loops over sequences, so its
 kernels cannot be derived from today's. The model is planned both ways, and kernels are paired by
-the node with which they start.
+the node with which they start; or end, where they may now start by fetching a sequence's item.
 """
 
 from collections import Counter
@@ -45,7 +45,9 @@ def carried_over(
             module, _ = import_model(model, shapes, as_in_0_1_0)
             target.attach_to(module)
             layers.run(module, *GRAPH_PHASES)
-            return _names_by_place(module)
+            return _names_by_place(
+                module, slice(1) if _has_halves(model.graph) else slice(-1, None)
+            )
 
     try:
         old, tasks = names(True), {each.task for each in records}
@@ -74,13 +76,13 @@ def _loops_over_sequences(graph: onnx.GraphProto, is_body: bool = False) -> bool
     )
 
 
-def _names_by_place(module: ir.Module) -> dict[Hashable, list[str]]:
+def _names_by_place(module: ir.Module, node: slice) -> dict[Hashable, list[str]]:
     """The name of each kernel that @main calls, and then its earlier names."""
     functions, seen = func.functions(module), Counter[Hashable]()
     names: dict[Hashable, list[str]] = {}
     for call in functions[func.MAIN].calls:
         kernel = functions[func.callee(call)]
-        start = kind_of(kernel.name), *get_attribute(call, func.NODES, ())[:1]
+        start = kind_of(kernel.name), *get_attribute(call, func.NODES, ())[node]
         seen[start] += 1
         names[start, seen[start]] = [kernel.name, *earlier_names(kernel, module)]
     return names
