@@ -13,12 +13,18 @@ import stepwell
 from fuzzing import campaign
 from fuzzing.graphs.firings import all_that_can_fire
 from fuzzing.graphs.growth import Growth
+from fuzzing.graphs.opened.watching import FAST_PATHS
 from fuzzing.graphs.planted import BUGS, is_exposed_by
-from fuzzing.graphs.search import example, shrunk, write_failure
+from fuzzing.graphs.search import OPEN, example, shrunk, write_failure
 from fuzzing.graphs.trial import trial
+from stepwell.passes.memory.open_arena import OpenArena
+from support.checked_mode import checked_mode
+from support.fences import Fences
+from support.models import graph as graph_case
 
 CPU_SEEDS = range(100)
 GPU_SEEDS = [*range(300, 330), 439, 504, 889]  # the last reach a scatter, `predicate` and Winograd
+OPEN_SEEDS = [388, 648, 10088, 10096, 10108, 10176, 10364]  # few that reach every fast path
 # `python -m fuzzing.graphs.planted` prints new ones, once the generator has changed.
 EXPOSING_SEEDS = {
     "groups": 428,
@@ -30,6 +36,9 @@ EXPOSING_SEEDS = {
     "reciprocal": 38,
     "lost NaN": 17,
     "float16": 11,
+    "small size": 10252,
+    "trusted hint": 8,
+    "open broadcast": 7,
 }
 
 
@@ -38,6 +47,35 @@ def test_generated_graphs_agree_with_the_reference_and_make_everything_fire():
     tally.add(campaign.run(functools.partial(trial, family="cuda"), GPU_SEEDS))
     assert tally.failures == {}
     assert all_that_can_fire() - {row for row, _ in tally.counts} == set()
+
+
+def test_open_graphs_agree_at_every_size_on_the_fast_paths_with_no_gap(monkeypatch, tmp_path):
+    monkeypatch.setenv("STEPWELL_CACHE_DIR", str(tmp_path))  # cached kernels are not counted
+    tally = campaign.run(functools.partial(trial, family=OPEN), OPEN_SEEDS)
+    rows = {row for row, _ in tally.counts}
+    passes = "winograd", "pack-weights", "split-phases", "fuse-rows", "contract-integers"
+    assert tally.failures == {}
+    assert (FAST_PATHS | {f"pass {name}" for name in passes}) - rows == set()
+    assert {"bound before fold-scales", "way fences", "calls, empty"} <= rows
+    assert [row for row in rows if row.startswith("GAP")] == []
+
+
+def test_a_fence_catches_a_tensor_that_overruns_its_slot(monkeypatch):
+    source = graph_case("float[n] x", "a = Neg (x)  b = Abs (a)  y = Add (a, b)").model
+    home = OpenArena._home
+
+    def first_too_small(arena, allocation):
+        allocation.size -= 64 * (not arena._slots)
+        return home(arena, allocation)
+
+    def run(is_fenced):
+        fences = Fences("trailing")
+        with fences.planning(), checked_mode("trailing", fences if is_fenced else None):
+            stepwell.compile(source, opt_level=0).run({"x": np.ones(256, np.float32)})
+        return ()
+
+    monkeypatch.setattr(OpenArena, "_home", first_too_small)
+    assert campaign.run(run, [False, True]).failures == {True: "the process was killed by SIGSEGV"}
 
 
 def test_a_graph_in_every_way():
