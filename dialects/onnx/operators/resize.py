@@ -22,6 +22,7 @@ from stepwell.dialects.onnx.operators.common.sampling import (
     Real,
     ResizedAxis,
     filter_weight,
+    normalized,
     real,
 )
 from stepwell.dialects.onnx.operators.common.tables import baked, fixed_entries
@@ -212,7 +213,11 @@ def _taps(node: Node, axis: ResizedAxis) -> tuple[Tensor, Tensor]:
     def weight(distance: Expr) -> Expr:
         return filter_weight(distance / axis.stretch() if antialias else distance, cubic)
 
-    return axis.taps(radius, weight, inside_only=bool(node.attribute("exclude_outside")))
+    inside_only = bool(node.attribute("exclude_outside"))
+    sources, weights = axis.taps(radius, weight, inside_only)
+    # A plain filter's weights sum to 1 but for rounding, which is not worth a kernel in each run.
+    is_plain = not (antialias or inside_only)
+    return sources, weights if is_plain and is_open(axis.output_size) else normalized(weights)
 
 
 def _extrapolate(node: Node, sampled: Tensor, axes: Sequence[ResizedAxis]) -> Tensor:

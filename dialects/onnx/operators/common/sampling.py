@@ -124,10 +124,7 @@ class ResizedAxis:
             is_inside = (pixel >= 0) & (pixel < self.size)
             return value * cast(is_inside, FLOAT64) if inside_only else value
 
-        shares = compute(shape, share)
-        totals = reduce("add", shape[:1], shape[1:], lambda at, tap: shares[*at, *tap])
-        weights = compute(shape, lambda at: shares[at] / _one_for_zero(totals[at[0]]))
-        return compute(shape, lambda at: self._pixel(source(at))), weights
+        return compute(shape, lambda at: self._pixel(source(at))), compute(shape, share)
 
     def _coordinates(self) -> Tensor:
         """The input coordinate of each output."""
@@ -193,8 +190,14 @@ def filter_weight(distance: Expr, cubic: float | None) -> Expr:
     return select(distance <= 1, near, select(distance < 2, far, 0))
 
 
-def _one_for_zero(total: Expr) -> Expr:
-    return select(compare("eq", total, 0), 1, total)
+def normalized(weights: Tensor) -> Tensor:
+    """With each row's sum at 1, unless it is 0."""
+    totals = reduce("add", weights.shape[:1], weights.shape[1:], lambda at, n: weights[*at, *n])
+
+    def element(at: Point) -> Expr:
+        return weights[at] / select(compare("eq", totals[at[0]], 0), 1, totals[at[0]])
+
+    return compute(weights.shape, element)
 
 
 def _holds(table: Tensor, expected: Array) -> bool:
