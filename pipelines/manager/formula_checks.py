@@ -45,9 +45,17 @@ def require_sound_formulas(module: ir.Module) -> None:
         return
     if not sizes.has_open_extents(module):
         raise ModelError(f"a module with open extents needs the attribute {sizes.OPEN}. Add it.")
-    examples = _examples(rules)
-    for op in ops:
-        _require_fitting_shapes(op, examples)
+    examples, certain = _examples(rules), _unconditional(module)
+    for op in ops:  # a branch or a loop may count on sizes for which it runs
+        _require_fitting_shapes(op, examples if op in certain else [{}])
+
+
+def _unconditional(module: ir.Module) -> set[ir.Operation]:
+    """The ops that every call runs."""
+    functions = func.functions(module)
+    ops = functions[func.MAIN].operations
+    called = {func.callee(op) for op in ops if op.name == "func.call"}
+    return set(ops).union(*(functions[name].operations for name in called & functions.keys()))
 
 
 def _formulas(op: ir.Operation) -> Iterator[Extent]:

@@ -8,6 +8,7 @@ import pytest
 
 import stepwell
 from stepwell.pipelines.manager.saved_ir import STAGES
+from support.control_flow import branches, number
 from support.models import constant, graph
 
 SOURCE = graph(
@@ -54,6 +55,14 @@ def test_an_edited_formula_is_refused(command, old, new, message):
     assert old in text
     Path("m.mlir").write_text(text.replace(old, new))
     assert message in command("compile m.mlir --emit kernels", status=2)
+
+
+def test_a_branch_may_count_on_the_sizes_for_which_it_runs(command):
+    choice = branches("r = Concat <axis = 0> (x, x)", "r = Neg (x)")
+    nodes = f"{number('three', 3)}  count = Size (x)  few = Less (count, three)  y = {choice} (few)"
+    onnx.save(graph("float[n] x", nodes).model, "m.onnx")
+    command("compile m.onnx --emit kernels -o m.mlir")
+    assert "float32[4]" in command("run m.mlir --typical n=2")
 
 
 def test_opt_binds_extents_and_checks_formulas(command):
