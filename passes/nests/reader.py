@@ -126,7 +126,8 @@ class _Reader:
         rows = generic.attributes.get(ROWS) if generic else None
         if rows is None or not isinstance(nest := self._stored(tensor, destination, rows), Nest):
             raise _DeclineError("a chain is incomplete")
-        self._stages.append(Stage(nest, rows))
+        # `bind-extents` may have left a loop of one row, which has no stride.
+        self._stages.append(Stage(nest, tuple(n for n in rows if nest.extents[n] != 1)))
         self._elementwise.pop(tensor, None)
         self._buffers[tensor] = destination
 

@@ -3,6 +3,7 @@ import pytest
 
 import stepwell
 from stepwell.passes.graph.bind_extents import BindExtents
+from support.checked_mode import checked_mode
 from support.models import Case, constant, graph
 from support.reference import assert_agree, expected_outputs
 
@@ -62,3 +63,10 @@ def test_bad_sizes(sizes, error, message):
     source = graph("float[n,3] x, float[m,3] z", "y = Concat <axis = 1> (x, z)").model
     with pytest.raises(error, match=message):
         stepwell.emit(source, "optimized", pipeline=binding(sizes))
+
+
+def test_a_chain_may_be_bound_to_one_row():
+    source = graph("float[n,t,24] x", "y = Softmax (x)").model
+    with checked_mode():
+        model = stepwell.compile(source, pipeline=binding("n=4 t=1", "plan-memory"))
+        assert_right(model, source, np.random.default_rng(0).standard_normal((4, 1, 24), "f4"))
