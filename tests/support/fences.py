@@ -4,7 +4,7 @@ import contextlib
 import mmap
 from unittest import mock
 
-from stepwell.dialects.extents import bound, is_open
+from stepwell.dialects.extents import bound
 from stepwell.passes.memory import plan_memory
 from stepwell.passes.memory.open_arena import OpenArena
 from stepwell.passes.memory.plan import Binding, Place
@@ -18,7 +18,7 @@ _FENCE_BYTES = 4 * mmap.PAGESIZE
 class Fences:
     """For one program. Tensors share slots as they do without it, each flush against a fence.
 
-    A fence whose place depends on data cannot be known before the run, and is left open.
+    Those after a size from data are left open, since earlier kernels have their workspace there.
     """
 
     def __init__(self, guard):
@@ -46,9 +46,10 @@ class Fences:
         """The bytes of the scratch that the call with this table of sizes must not touch."""
         values = dict(zip(sizes.symbols, table[len(HEADER) :].tolist(), strict=False))
         for step in self._arena.instructions:
-            if isinstance(step, Binding) and not isinstance(step.value, Place):
-                value = bound(step.value, values)
-                values |= {} if is_open(value) else {repr(step.symbol): value}
+            if isinstance(step, Binding):
+                if isinstance(step.value, Place):
+                    break
+                values[repr(step.symbol)] = bound(step.value, values)
         starts = (values.get(repr(each)) for each in self._arena.fences)
         return [slice(start, start + _FENCE_BYTES) for start in starts if start is not None]
 

@@ -6,6 +6,7 @@ import tempfile
 from dataclasses import dataclass, replace
 from unittest import mock
 
+import numpy as np
 from hypothesis import strategies
 
 import stepwell
@@ -106,7 +107,13 @@ def judge(outputs, graph, way):
 
 def require_same_bits(outputs, others, cause):
     for name, other in others.items():
-        assert other.tobytes() == outputs[name].tobytes(), f"{name} depends on {cause}"
+        assert _bits(other) == _bits(outputs[name]), f"{name} depends on {cause}"
+
+
+def _bits(array):
+    """All NaNs are one. Where two meet, LLVM may order the operands so that either comes out."""
+    is_float = array.dtype.kind == "f"
+    return (np.where(np.isnan(array), np.nan, array) if is_float else array).tobytes()
 
 
 def _fault(got, value, way):
