@@ -69,6 +69,11 @@ class SizeRules:
         examples = (each for each in self._small_examples() if each != typical)
         return next((each for each in examples if excused.issuperset(self.unmet(each))), None)
 
+    def with_computed_ones(self, sizes: Sizes) -> Sizes:
+        """Of those inputs, where each size from data is 1."""
+        inputs = {each.name: sizes[each.name] for each in self.inputs}
+        return self.derived(inputs | dict.fromkeys(self.computed, 1))
+
     def _small_examples(self) -> Iterator[Sizes]:
         """Equal sizes stay equal. One that is small already grows, or else stays."""
         for limit in _SMALL_SIZES:

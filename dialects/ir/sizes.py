@@ -38,7 +38,7 @@ OPEN = "stepwell.open"  # on a module that has open extents
 FORMULA = "stepwell.extent"  # on the op that gives an open extent's value
 DYNAMIC = -(1 << 63)  # MLIR's `?`, as a size, a stride or an offset
 _DEFINES, _ASSUMED = "stepwell.defines", "stepwell.assumed"
-_EXTENT_OP, _ASSERT = "builtin.unrealized_conversion_cast", "cf.assert"
+EXTENT_OP, _ASSERT = "builtin.unrealized_conversion_cast", "cf.assert"
 
 
 def has_open_extents(module: ir.Module) -> bool:
@@ -79,7 +79,7 @@ def shape_of(tensor_type: ir.Type) -> Shape:
 def index_value(extent: Extent) -> ir.Value:
     index = ir.IndexType.get()
     if isinstance(extent, Symbolic):
-        return create(_EXTENT_OP, [], [index], **{FORMULA: to_attribute(extent)}).result
+        return create(EXTENT_OP, [], [index], **{FORMULA: to_attribute(extent)}).result
     return create("arith.constant", [], [index], value=ir.IntegerAttr.get(index, extent)).result
 
 
@@ -89,7 +89,7 @@ def dynamic_parts(*listed: Sequence[Extent]) -> list[ir.Value]:
 
 
 def is_extent(op: ir.Operation | None) -> bool:
-    return op is not None and op.name == _EXTENT_OP and FORMULA in op.attributes
+    return op is not None and op.name == EXTENT_OP and FORMULA in op.attributes
 
 
 def read_extent(value: ir.Value) -> Extent | None:
@@ -151,8 +151,8 @@ class Definition:
             return None
         value = op.operands[0].owner.operands[1]
         is_computed = read_extent(value) is None
-        source = value.owner.operands[0].owner.operands[0] if is_computed else value
-        return Definition(parse(get_attribute(op, _DEFINES)), source)
+        source = _scalar_behind(value) if is_computed else value
+        return Definition(parse(str(get_attribute(op, _DEFINES))), source)
 
     @property
     def name(self) -> str:
@@ -186,6 +186,14 @@ def computed_symbols(ops: Sequence[ir.Operation]) -> set[str]:
         if each.formula is None or any(used.name in names for used in symbols_of(each.formula)):
             names.add(each.name)
     return names
+
+
+def _scalar_behind(value: ir.Value) -> ir.Value:
+    for _ in "cast", "load":
+        if (op := producer(value)) is None or not op.operands:
+            raise ModelError("a definition must give a formula or a computed scalar. Restore it.")
+        value = op.operands[0]
+    return value
 
 
 def _required_extent(value: ir.Value) -> Extent:

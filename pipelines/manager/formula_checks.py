@@ -1,10 +1,12 @@
 """Checks the formulas of saved IR. MLIR's verifier sees only a `?` where each stands."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from mlir import ir
 
-from stepwell.dialects.builtin import Shape, get_attribute, nested_operations, node_names
+from stepwell.dialects.builtin import Shape, get_attribute, is_used, nested_operations, node_names
 from stepwell.dialects.extents import (
     Extent,
     Symbol,
@@ -45,9 +47,13 @@ def require_sound_formulas(module: ir.Module) -> None:
         return
     if not sizes.has_open_extents(module):
         raise ModelError(f"a module with open extents needs the attribute {sizes.OPEN}. Add it.")
-    examples, certain = _examples(rules), _unconditional(module)
+    examples, certain = _Examples.of(rules), _unconditional(module)
     for op in ops:  # a branch or a loop may count on sizes for which it runs
-        _require_fitting_shapes(op, examples if op in certain else [{}])
+        if (examples if op in certain else _Examples()).refute(op):
+            raise ModelError(
+                f"the formulas of {_label(op)} do not fit one another or its shapes, "
+                f"{_shapes_text(op)}. Change each formula that depends on an edited one."
+            )
 
 
 def _unconditional(module: ir.Module) -> set[ir.Operation]:
@@ -60,14 +66,24 @@ def _unconditional(module: ir.Module) -> set[ir.Operation]:
 
 def _formulas(op: ir.Operation) -> Iterator[Extent]:
     blocks = (block for region in op.regions for block in region)
-    for value in *op.results, *(each for block in blocks for each in block.arguments):
-        if isinstance(value.type, ir.RankedTensorType):
-            yield from shape_of(value.type)
-    if sizes.is_extent(op):
-        yield parse(str(get_attribute(op, sizes.FORMULA)))
+    for shape in _shapes([*op.results, *(each for block in blocks for each in block.arguments)]):
+        yield from shape
+    if op.name == sizes.EXTENT_OP and not op.operands:
+        yield _formula_of(op)
     for role in Function(op).argument_roles if func.is_function(op) else ():
         yield from func.shape_in(role) if func.SHAPE in role else ()
-        yield from [parse(str(role[sizes.FORMULA]))] if sizes.FORMULA in role else ()
+        spelled = [role[key] for key in (sizes.FORMULA, func.IN_ARENA) if key in role]
+        yield from (parse(str(each)) for each in (*spelled, *role.get(func.ARENA, ())))
+
+
+def _formula_of(op: ir.Operation) -> Extent:
+    text = get_attribute(op, sizes.FORMULA)
+    if not isinstance(text, str) or not (is_open(parse(text)) or not is_used(op.result)):
+        raise ModelError(
+            f'{_label(op)} must have a formula, as in {sizes.FORMULA} = "batch~1". '
+            "A number is an arith.constant."
+        )
+    return parse(text)
 
 
 def _require_open_inputs(main: Function) -> None:
@@ -108,26 +124,31 @@ def _require_known(used: frozenset[Symbol], known: Mapping[str, Symbol], op: ir.
         )
 
 
-def _examples(rules: SizeRules) -> list[Values]:
-    """Sizes that the model takes. Those from data stay open: no rule says all that they obey."""
-    found = [each for each in (rules.typical(), rules.small()) if each and not rules.unmet(each)]
-    return [rules.derived({s.name: each[s.name] for s in rules.inputs}) for each in found] or [{}]
+@dataclass(frozen=True)
+class _Examples:
+    """Sizes that the model takes."""
 
+    of_inputs: Sequence[Values] = ({},)
+    guesses: Sequence[Values] = ()
+    """With sizes from data too. No rule says all that those obey, so any one may be impossible."""
 
-def _require_fitting_shapes(op: ir.Operation, examples: list[Values]) -> None:
-    generic = Generic.of(op)
-    for values in examples:
-        margins = _margins_of_loads(generic, values) if generic else _margins(op)
-        if any(not_negative(bound(each, values)) is False for each in margins):
-            types = ", ".join(
-                f"[{', '.join(map(spell, shape_of(value.type)))}]"
-                for value in (*op.operands, *op.results)
-                if isinstance(value.type, ir.RankedTensorType)
-            )
-            raise ModelError(
-                f"the formulas of {_label(op)} do not fit one another or its shapes, {types}. "
-                "Change each formula that depends on an edited one."
-            )
+    @staticmethod
+    def of(rules: SizeRules) -> "_Examples":
+        found = [n for n in (rules.typical(), rules.small()) if n and not rules.unmet(n)]
+        inputs = [rules.derived({s.name: each[s.name] for s in rules.inputs}) for each in found]
+        ones = (n for n in map(rules.with_computed_ones, found) if not rules.unmet(n))
+        return _Examples(inputs or [{}], [*found, *ones] if rules.computed else ())
+
+    def refute(self, op: ir.Operation) -> bool:
+        generic = Generic.of(op)
+
+        def fails(values: Values) -> bool:
+            margins = _margins_of_loads(generic, values) if generic else _margins(op)
+            return any(not_negative(bound(each, values)) is False for each in margins)
+
+        size = math.prod(extent for shape in _shapes(op.results) for extent in shape)
+        telling = [each for each in self.guesses if bound(size, each) != 0]
+        return any(map(fails, self.of_inputs)) or (bool(telling) and all(map(fails, telling)))
 
 
 def _margins(op: ir.Operation) -> Iterator[Extent]:
@@ -139,7 +160,8 @@ def _margins(op: ir.Operation) -> Iterator[Extent]:
         for start, size, step, extent in zip(
             part.starts, part.shape, part.steps, part.source.shape, strict=True
         ):
-            yield size * (extent - 1 - start - (size - 1) * step)  # an empty one may lie anywhere
+            beyond = extent - 1 - start - (size - 1) * step
+            yield from (size * start, size * beyond)  # an empty one may lie anywhere
 
 
 def _equal_shapes(op: ir.Operation) -> Iterator[tuple[Shape, Shape]]:
@@ -169,6 +191,15 @@ def _margins_of_loads(generic: Generic, values: Values) -> Iterator[Extent]:
                 linear: Affine = index.affine.map_extents(lambda each: bound(each, values))
                 low, high = linear.bounds(extents)
                 yield from (low, extent - 1 - high)
+
+
+def _shapes(values: Iterable[ir.Value]) -> list[Shape]:
+    return [shape_of(each.type) for each in values if isinstance(each.type, ir.RankedTensorType)]
+
+
+def _shapes_text(op: ir.Operation) -> str:
+    shapes = _shapes([*op.operands, *op.results])
+    return ", ".join(f"[{', '.join(map(spell, shape))}]" for shape in shapes)
 
 
 def _label(op: ir.Operation) -> str:

@@ -47,6 +47,8 @@ def test_each_stage_resumes_with_the_same_bits(command, stage):
         ('"2*batch~1*length~128"', '"3*batch~1*length~128"', "collapse_shape (node 'Reshape#3')"),
         ('"4*batch~1*length~128"', '"4*batch~1*length~128 + 1"', "concat (node 'Concat#4')"),
         ('x2xf32, ["batch~1", "length~128"]', 'x2xf32, ["length~128", "batch~1"]', "do not fit"),
+        ('extent = "length~128"', "extent = 3", "must have a formula"),
+        ('extent = "min(1, 4*batch~1*length~128)"', 'extent = "length~128 * 900"', "extract_slice"),
         (", stepwell.open", "", "needs the attribute stepwell.open"),
     ],
 )
