@@ -10,7 +10,7 @@ from typing import Any, Self
 from stepwell.runtime.bundles.bundle import Bundle
 from stepwell.runtime.cpu.bundle import read_cpu_program, read_cpu_weights, write_cpu_bundle
 from stepwell.runtime.cpu.executable import Executable, PreparedWeights
-from stepwell.runtime.cpu.open_call import OpenCall
+from stepwell.runtime.cpu.open_call import OpenCaller, Plan
 from stepwell.runtime.cpu.program import Program
 from stepwell.runtime.cpu.snapshot import cpu_snapshot, read_cpu_snapshot
 from stepwell.runtime.errors import InputError
@@ -73,7 +73,7 @@ class CpuModel(Model):
     ) -> dict[str, Array]:
         executable = self._linked()
         if self._manifest.sizes:
-            return self._run_open(executable, feeds, out)
+            return self._run_open(feeds, out)
         inputs = input_arrays(self._manifest.inputs, self._with_key(feeds))
         if out is None:
             outputs = [allocate_array(o.shape, o.dtype, f"output {o.name!r}") for o in self.outputs]
@@ -99,24 +99,31 @@ class CpuModel(Model):
             Path(folder), self.program, self._weights, weights, origin, self._saved_seed
         )
 
+    @functools.cached_property
+    def _open_caller(self) -> OpenCaller:
+        run = functools.partial(self._linked().run, self._weights_address)
+        return OpenCaller(self._manifest, run, self._threads)
+
     def _run_open(
-        self, executable: Executable, feeds: Mapping[str, Any], out: Mapping[str, Array] | None
+        self, feeds: Mapping[str, Any], out: Mapping[str, Array] | None
     ) -> dict[str, Array]:
-        manifest, run = self._manifest, functools.partial(executable.run, self._weights_address)
-        inputs = input_arrays(manifest.fed_inputs, feeds)
-        call = OpenCall(manifest, run, self._threads, inputs)
-        keys = [self._keys.take()] if manifest.is_random else []
+        inputs = input_arrays(self._manifest.fed_inputs, feeds)
+        plan = self._open_caller.plan(inputs)
+        if self._manifest.is_random:
+            inputs.append(self._keys.take())
+        if plan.size > self._quick_up_to and out is None:
+            return interruptibly(functools.partial(self._execute_open, plan, inputs, out))
+        return self._execute_open(plan, inputs, out)
 
-        def execute() -> dict[str, Array]:
-            started = time.monotonic()
-            outputs, scratch = call.run([*inputs, *keys], out, self._idle_scratch_or_none())
-            is_quick = time.monotonic() - started < _SLOW_SECONDS
-            self._quick_up_to = max(self._quick_up_to, 2 * size) if is_quick else -1
-            self._idle_scratch.append(scratch)
-            return outputs
-
-        size = call.scratch_size + sum(each.nbytes for each in inputs)
-        return interruptibly(execute) if size > self._quick_up_to and out is None else execute()
+    def _execute_open(
+        self, plan: Plan, inputs: list[Array], out: Mapping[str, Array] | None
+    ) -> dict[str, Array]:
+        started = time.monotonic()
+        outputs, scratch = self._open_caller.run(plan, inputs, out, self._idle_scratch_or_none())
+        is_quick = time.monotonic() - started < _SLOW_SECONDS
+        self._quick_up_to = max(self._quick_up_to, 2 * plan.size) if is_quick else -1
+        self._idle_scratch.append(scratch)
+        return outputs
 
     def _execute(self, executable: Executable, inputs: list[Array], outputs: list[Array]) -> int:
         scratch, started = self._take_scratch(), time.monotonic()

@@ -14,7 +14,7 @@ import numpy as np
 
 from stepwell.pipelines.cache.models import ModelEntry
 from stepwell.runtime.cpu.executable import Executable
-from stepwell.runtime.cpu.open_call import OpenCall
+from stepwell.runtime.cpu.open_call import OpenCaller
 from stepwell.runtime.memory import ALIGNMENT, address_of, allocate, round_up
 
 GUARDS = ("trailing", "leading")
@@ -37,7 +37,7 @@ def checked_mode(guard="trailing", fences=None):
     assert guard in GUARDS
     with (
         mock.patch.object(Executable, "_call", lambda *call: _checked_call(guard, fences, *call)),
-        mock.patch.object(OpenCall, "_new_scratch", lambda call: allocate(call.scratch_size, "")),
+        mock.patch.object(OpenCaller, "_new_scratch", lambda _, needed: allocate(needed, "")),
         mock.patch.object(ModelEntry, "of", lambda *_: None),  # its weights are prepared already
     ):
         yield
