@@ -351,7 +351,9 @@ class Concat:
 
     @property
     def shape(self) -> Shape:
-        first, joined = self.sources[0].shape, sum(s.shape[self.axis] for s in self.sources)
+        """Parts may spell equal extents differently, and the op keeps no empty part."""
+        first = min(self.sources, key=lambda each: each.is_empty).shape
+        joined = sum(each.shape[self.axis] for each in self.sources)
         return (*first[: self.axis], joined, *first[self.axis + 1 :])
 
     def build(self) -> Tensor:

@@ -115,3 +115,8 @@ def test_a_signed_size_from_data_may_leave_an_extent_of_one_that_broadcasts():
     nodes = "pads = Concat <axis = 0> (k, k)  p = Pad (x, pads)  y = Add (p, z)"
     case = graph("float[n] x, int64[1] k, float[m] z", nodes)
     check_sizes(case, [{"n": 1, "k": 0, "m": 3}, {"n": 1, "k": 1, "m": 1}])
+
+
+def test_an_empty_first_part_of_a_join_may_name_its_extents_otherwise():
+    case = graph("float[m,0] e, float[n,1] x", "y = Concat <axis = 1> (e, x, x)")
+    check_sizes(case, [{"m": 3, "n": 3}])
