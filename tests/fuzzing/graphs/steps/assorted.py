@@ -43,7 +43,7 @@ def _local_norm(g):
 def _interpolate(g):
     """To any size. Unlike the nearest pixel, the result does not jump with a coordinate."""
     x = g.operand((4,), FLOAT, new=lambda: g.opened([1, g.pick(windows.CHANNELS), 5, 6], "bcll"))
-    require(x.array.size and g.opset >= 13)
+    require(x.array.size and g.opset >= 13 and max(x.shape[2:]) <= windows.LONGEST_INTERPOLATED)
     sizes = [*x.shape[:2], g.integer(2, 17), g.integer(2, 17)]
     how = g.pick(["half_pixel", "asymmetric", "align_corners"])
     settings = {"mode": g.pick(["linear", "cubic"]), "coordinate_transformation_mode": how}

@@ -12,6 +12,7 @@ from fuzzing.graphs.values import require
 from support import windows
 
 CHANNELS = [1, 2, 3, 4, 5, 8, 8, 12, 16, 16, 17, 24, 32, 33, 70]
+LONGEST_INTERPOLATED = 130  # past it, the reference's float32 coordinates are too coarse
 _AUTO_PADS = ["NOTSET"] * 6 + ["SAME_UPPER", "SAME_LOWER", "VALID"]
 
 
@@ -255,7 +256,8 @@ def resize(g):
         return g.node("Resize" if g.opset == 10 else "Upsample", x, scales=scales, **settings)
     transforms = ["half_pixel", "asymmetric", "pytorch_half_pixel"]
     transforms += ["align_corners"] * (mode == "linear")
-    settings["coordinate_transformation_mode"] = g.pick(transforms)
+    settings["coordinate_transformation_mode"] = how = g.pick(transforms)
+    require(how != "align_corners" or max(x.shape[2:]) <= LONGEST_INTERPOLATED)
     settings["nearest_mode"] = g.pick([None, "floor", "ceil", "round_prefer_ceil"])
     if g.opset < 13:
         return g.node("Resize", x, roi=np.float32([]), scales=scales, **settings)
