@@ -17,6 +17,7 @@ from stepwell.dialects.scalar import Const
 from stepwell.dialects.targets.machine import CACHE_LINE, Machine, odd_lines
 from stepwell.passes.cpu.emit.guard import GuardEmitter
 from stepwell.passes.cpu.emit.row_tiles import RowTiles
+from stepwell.passes.cpu.emit.tile_grid import TileGrid
 from stepwell.passes.cpu.schedules import WinogradSchedule
 from stepwell.passes.nests.accumulate import Accumulator, Prefetch
 from stepwell.passes.nests.evaluator import Evaluator, Lanes
@@ -46,6 +47,7 @@ class WinogradEmitter:
         self._products = self._planes(layer.chunk)
         self._block, self._blocks = self._fitted_blocks(machine.threads)
         self._guard = GuardEmitter(evaluator, kernel, self._block, machine)
+        self._grid = TileGrid(self._builder, layer.grid, 2 * schedule.block + self._across.span)
 
     def emit(self) -> None:
         schedule, tiles = self._schedule, math.prod(self._layer.grid)
@@ -55,6 +57,7 @@ class WinogradEmitter:
         def item(number: Affine) -> None:
             block, part = delinearize(number, counts)
             first = self._builder.at_most(block * self._block, tiles - self._block)
+            self._grid.begin(first)
             safe = self._transform_inputs(first)
             self._builder.for_(chunks, lambda n: self._chunk(first, part * chunks + n, safe))
 
@@ -82,11 +85,11 @@ class WinogradEmitter:
         return Buffer(self._builder.allocate(layout.span, FLOAT32), layout, FLOAT32)
 
     def _input_corner(self, tile: Affine) -> tuple[Affine, Affine, Affine]:
-        image, down, across = delinearize(tile, self._layer.grid)
+        image, down, across = self._grid.place(tile)
         return image, down * self._down.step, across * self._across.step
 
     def _output_corner(self, tile: Affine) -> tuple[Affine, Affine, Affine]:
-        image, down, across = delinearize(tile, self._layer.grid)
+        image, down, across = self._grid.place(tile)
         return image, down * self._down.tile, across * self._across.tile
 
     def _in_two_passes(
