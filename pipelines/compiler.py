@@ -72,7 +72,12 @@ def compile_variant(
         return _specialized(model, settings, "a call's sizes are not as its program assumes")
     ranks = {name: (None,) * rank for name, rank in variant.ranks}
     shapes = {**(settings.shapes or {}), **ranks}
-    settings = replace(settings, shapes=shapes, trusts_names=variant.trusts_names)
+    settings = replace(
+        settings,
+        shapes=shapes,
+        trusts_names=variant.trusts_names,
+        takes_shortcuts=variant.takes_shortcuts,
+    )
     try:
         return _usual(without_initializers(model, variant.fed_defaults), settings)
     except ModelError as error:

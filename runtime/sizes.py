@@ -31,6 +31,10 @@ class UnequalNamesakesError(UnmetAssumptionError):
     """Two dimensions have one name, but not one size."""
 
 
+class UnusualCallError(UnmetAssumptionError):
+    """The program takes a shortcut that the call's data rule out."""
+
+
 @dataclass(frozen=True)
 class OpenSizes:
     """An open dimension of an input is the name of its symbol, and of an output its formula."""
@@ -44,6 +48,13 @@ class OpenSizes:
     """Those whose sizes depend on data. The program leaves them in the scratch, and says where."""
     assumptions: tuple[int, ...]
     """The statuses after which the model may still be valid."""
+    shortcuts: tuple[int, ...] = ()
+    """Those of them that the model's general program never gives."""
+
+    def error_for(self, status: int) -> type[InputError]:
+        if status in self.shortcuts:
+            return UnusualCallError
+        return UnmetAssumptionError if status in self.assumptions else InputError
 
     @staticmethod
     def from_fields(fields: dict[str, Any]) -> "OpenSizes":

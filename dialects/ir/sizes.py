@@ -37,7 +37,7 @@ from stepwell.runtime.errors import ModelError
 OPEN = "stepwell.open"  # on a module that has open extents
 FORMULA = "stepwell.extent"  # on the op that gives an open extent's value
 DYNAMIC = -(1 << 63)  # MLIR's `?`, as a size, a stride or an offset
-_DEFINES, _ASSUMED = "stepwell.defines", "stepwell.assumed"
+_DEFINES, _ASSUMED, _SHORTCUT = "stepwell.defines", "stepwell.assumed", "stepwell.shortcut"
 EXTENT_OP, _ASSERT = "builtin.unrealized_conversion_cast", "cf.assert"
 
 
@@ -124,16 +124,20 @@ class Requirement:
     fault: str
     is_assumed: bool = False
     """The model may be valid without it, but then needs another program."""
+    is_shortcut: bool = False
+    """An assumption that the model's general program, also for all sizes, does without."""
 
     @staticmethod
     def of(op: ir.Operation) -> Requirement | None:
         if op.name != _ASSERT or _DEFINES in op.attributes:
             return None
         margin = _required_extent(op.operands[0].owner.operands[0])
-        return Requirement(Condition(margin), op.attributes["msg"].value, _ASSUMED in op.attributes)
+        marks = (mark in op.attributes for mark in (_ASSUMED, _SHORTCUT))
+        return Requirement(Condition(margin), op.attributes["msg"].value, *marks)
 
     def build(self) -> None:
-        marks = {_ASSUMED: ir.UnitAttr.get()} if self.is_assumed else {}
+        flags = {_ASSUMED: self.is_assumed, _SHORTCUT: self.is_shortcut}
+        marks = {name: ir.UnitAttr.get() for name, is_set in flags.items() if is_set}
         _assert("sge", index_value(self.condition.margin), index_value(0), self.fault, **marks)
 
 

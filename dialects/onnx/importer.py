@@ -1,13 +1,14 @@
 """Turns an ONNX graph into a module of linalg on tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import onnx
 from mlir import ir
 
 import stepwell.dialects.onnx.operators  # noqa: F401  (registers the converters)
 from stepwell.dialects.builtin import new_context
-from stepwell.dialects.extents import OpenExtentError, symbols_of
+from stepwell.dialects.extents import OpenExtentError, bound, symbols_of
 from stepwell.dialects.ir import sizes
 from stepwell.dialects.onnx.conversion import validation
 from stepwell.dialects.onnx.conversion.builder import MainBuilder
@@ -23,6 +24,10 @@ from stepwell.runtime.program import TensorSpec, Weights
 _MOST_ATTEMPTS = 16
 
 
+class _PinnedError(Exception):
+    """A symbol of the inputs has turned out to be a number."""
+
+
 def import_model(
     model: onnx.ModelProto,
     shapes: Shapes,
@@ -35,15 +40,20 @@ def import_model(
     """
     opset, declared = checked_opset(model), Signature(model.graph, shapes).inputs
     inputs = dimensions.inputs(declared) if dimensions else [spec.bound() for spec in declared]
-    symbols = [each.name for spec in inputs for each in symbols_of(*spec.shape)]
     initializers = [tensor.name for tensor in model.graph.initializer]
     reversed_guesses: list[int] = []
+    has_pinned = False
     for _ in range(_MOST_ATTEMPTS):
+        symbols = [each.name for spec in inputs for each in symbols_of(*spec.shape)]
         module = ir.Module.create()
         main = MainBuilder(module, initializers, as_in_0_1_0, symbols if dimensions else None)
         main.sizes.reversed_guesses = reversed_guesses
+        main.sizes.takes_shortcuts = bool(dimensions and dimensions.takes_shortcuts)
         try:
-            return module, _convert_graph(model, opset, inputs, module, main)
+            return module, _convert_graph(model, opset, inputs, module, main, not has_pinned)
+        except _PinnedError:
+            inputs, has_pinned = [_bound(spec, main.sizes.pinned) for spec in inputs], True
+            continue
         except (ModelError, UnsupportedError) as error:
             if not main.sizes.guesses:
                 raise
@@ -61,17 +71,26 @@ def _convert_graph(
     inputs: Sequence[TensorSpec],
     module: ir.Module,
     main: MainBuilder,
+    stops_early: bool,
 ) -> Weights:
-    graph = model.graph
+    """Layers mostly share their symbols, so the first attempt ends at the first that is pinned."""
+    graph, symbols = model.graph, set(main.sizes.names)
     scope = Scope(graph, main, Library.of(model))
     for spec in inputs:
         scope.define(spec.name, main.add_input(spec))
     for position, proto in enumerate(graph.node):
         convert_node(proto, validation.node_name(proto, position), opset, scope, main)
+        is_due = stops_early or position == len(graph.node) - 1
+        if is_due and not symbols.isdisjoint(main.sizes.pinned):
+            raise _PinnedError
     if main.sizes.names:
         module.operation.attributes[sizes.OPEN] = ir.UnitAttr.get()
     names = dict.fromkeys(value.name for value in graph.output)
     return main.finish([(name, scope.get(name, "the graph's output")) for name in names])
+
+
+def _bound(spec: TensorSpec, numbers: Mapping[str, int]) -> TensorSpec:
+    return replace(spec, shape=tuple(bound(extent, numbers) for extent in spec.shape))
 
 
 def require_valid(model: onnx.ModelProto, shapes: Shapes) -> None:

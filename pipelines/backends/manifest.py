@@ -15,6 +15,9 @@ from stepwell.runtime.sizes import OpenSizes
 
 _TOO_LARGE = "a size is negative, or a tensor would be too large for any memory."
 _ASSUMED = " If the model allows that, it needs a program for just this call's shapes."
+_SHORTCUT = (
+    " Such a call needs the general program, which stepwell.compile makes, and no bundle has."
+)
 
 
 class Launch(Protocol):
@@ -49,7 +52,10 @@ def _with_sizes(manifest: Manifest, main: Function) -> Manifest:
     required = list(enumerate(func.requirements(main), len(manifest.faults) + 1))
     computed = (role[func.OUTPUT] for role in main.argument_roles if func.IN_ARENA in role)
     assumed = (status for status, each in required if each.is_assumed)
-    faults = (f"{each.fault}.{_ASSUMED * each.is_assumed}" for _, each in required)
+    faults = (
+        f"{each.fault}.{_SHORTCUT if each.is_shortcut else _ASSUMED * each.is_assumed}"
+        for _, each in required
+    )
     shapes = (func.shape_in(role) for role in main.argument_roles if func.INPUT in role)
     typical = {each.name: each.typical for shape in shapes for each in symbols_of(*shape)}
     return replace(
@@ -61,6 +67,7 @@ def _with_sizes(manifest: Manifest, main: Function) -> Manifest:
             computes_sizes=len(main.argument_roles[-1][func.ARENA]) > 1,
             computed_outputs=tuple(computed),
             assumptions=tuple(assumed),
+            shortcuts=tuple(status for status, each in required if each.is_shortcut),
         ),
     )
 

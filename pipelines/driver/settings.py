@@ -36,6 +36,7 @@ class Settings:
     seed: int | None = None
     typical: Typical | None = None
     trusts_names: bool = True
+    takes_shortcuts: bool = True
 
     def __post_init__(self) -> None:
         require_seed(self.seed)
@@ -51,7 +52,8 @@ class Settings:
 
     def dimensions(self, backend: AnyBackend) -> OpenDimensions | None:
         """None for a backend whose programs have fixed shapes."""
-        dimensions = OpenDimensions({} if self.typical is None else self.typical, self.trusts_names)
+        typical = {} if self.typical is None else self.typical
+        dimensions = OpenDimensions(typical, self.trusts_names, self.takes_shortcuts)
         return dimensions if backend.takes_open_extents else None
 
     def typical_sizes(self, backend: AnyBackend, model: onnx.ModelProto) -> dict[str, int]:

@@ -10,7 +10,7 @@ import numpy as np
 from stepwell.runtime.bundles.bundle import Fields, declared_fields, declared_from
 from stepwell.runtime.feeds import is_on_a_device
 from stepwell.runtime.model import Model
-from stepwell.runtime.sizes import UnequalNamesakesError, UnmetAssumptionError
+from stepwell.runtime.sizes import UnequalNamesakesError, UnmetAssumptionError, UnusualCallError
 from stepwell.runtime.snapshot import Snapshot
 
 INTERFACE = "interface"  # among the fields of a snapshot
@@ -26,6 +26,7 @@ class Variant:
     ranks: tuple[tuple[str, int], ...] = ()
     """Of the inputs that declare none."""
     trusts_names: bool = True
+    takes_shortcuts: bool = True
     is_specialized: bool = False
     """Whether it is compiled again for each shape, which takes any call."""
 
@@ -89,6 +90,8 @@ class OpenModel(Model):
                 return self._model(variant).run(feeds, out, **options)
             except UnequalNamesakesError:
                 variant = replace(variant, trusts_names=False)
+            except UnusualCallError:
+                variant = replace(variant, takes_shortcuts=False)
             except UnmetAssumptionError:
                 variant = Variant(is_specialized=True)
 

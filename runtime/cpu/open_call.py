@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from stepwell.runtime.errors import InputError
 from stepwell.runtime.feeds import apart_from, output_arrays
 from stepwell.runtime.memory import Array, allocate, allocate_array
 from stepwell.runtime.program import Manifest, TensorSpec
@@ -14,7 +13,6 @@ from stepwell.runtime.sizes import (
     NEEDS_SCRATCH,
     SCRATCH_GIVEN,
     SCRATCH_NEEDED,
-    UnmetAssumptionError,
     described,
 )
 
@@ -121,7 +119,7 @@ class OpenCaller:
     def _require_sound(self, status: int, inputs: Sequence[Array]) -> None:
         if status > 0:
             specs = self._manifest.fed_inputs
-            error = UnmetAssumptionError if status in self._sizes.assumptions else InputError
+            error = self._sizes.error_for(status)
             shapes = described(specs, inputs[: len(specs)])
             raise error(f"{self._manifest.faults[status - 1]} {shapes}".rstrip())
 

@@ -44,9 +44,12 @@ class Nodes:
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
             for name, x in self.feeds.items()
         ]
-        outputs = [onnx.ValueInfoProto(name=name) for node in self.nodes for name in node.output]
+        outputs = [
+            onnx.ValueInfoProto(name=name) for node in self.nodes for name in node.output if name
+        ]
         graph = helper.make_graph(self.nodes, "g", inputs, outputs, self.constants)
         opsets = [helper.make_opsetid("", self.opset)]
+        opsets += [helper.make_opsetid(name, 1) for name in {n.domain for n in self.nodes} - {""}]
         return Case(helper.make_model(graph, opset_imports=opsets, ir_version=10), self.feeds, {})
 
     def check(self, levels=(0, 3), gpu=True):

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any
 
 from mlir import ir
 
@@ -48,8 +49,8 @@ class MainBuilder:
         self._checks: list[Tensor] = []
         self._faults: list[str] = []
         self.nodes = 0
-        self.selections: dict[Tensor, Tensor] = {}
-        """The positions of a mask's set elements. Exports repeat a NonZero for each of its uses."""
+        self.shared: dict[Hashable, Any] = {}
+        """What nodes derive from the same operands, as do the layers of a decoder."""
         self._random_key: Tensor | None = None
         self.iterations: list[Tensor] = []
         """For each loop around the node at hand, a scalar with the number of its iteration."""
@@ -109,13 +110,13 @@ class MainBuilder:
     @contextlib.contextmanager
     def checks_into(self, checks: list[Tensor]) -> Iterator[None]:
         """Set aside the statuses of a branch or a loop's body, which count only where it runs."""
-        outer, selections = self._checks, dict(self.selections)
+        outer, shared = self._checks, dict(self.shared)
         self._checks = checks
         try:
             with self.sizes.scoped():
                 yield
         finally:
-            self._checks, self.selections = outer, selections
+            self._checks, self.shared = outer, shared
 
     @contextlib.contextmanager
     def in_iteration(self, number: Tensor) -> Iterator[None]:

@@ -2,9 +2,9 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 import onnx
@@ -36,6 +36,7 @@ from stepwell.dialects.scalar import Const, Expr, maximum, select
 from stepwell.runtime.errors import ModelError, UnsupportedError, UsageError
 from stepwell.runtime.memory import Array
 
+T = TypeVar("T")
 Converter: TypeAlias = Callable[["Node"], Tensor | Sequence[Tensor]]
 
 CONVERTERS: dict[str, Converter] = {}
@@ -117,6 +118,16 @@ class Node:
     def assume(self, condition: Truth, problem: str) -> None:
         """The converter needs it, though the model does not. A call without it is specialised."""
         self.main.sizes.assume(condition, f"{self.label}: {problem}")
+
+    def takes_shortcut(self, condition: Truth, problem: str) -> bool:
+        """Whether the converter may count on it. A call without it gets the general program.
+
+        That one takes no shortcuts, and is for all sizes too. Ask `main.sizes.may_take_shortcut`
+        first. A condition on data is one on a `measure` of them.
+        """
+        if isinstance(condition, Condition):
+            self.main.sizes.take_shortcut(condition, f"{self.label}: {problem}")
+        return condition is not False
 
     def extents(self, name: str, position: int, least: int | None = 0) -> list[Extent] | None:
         """Like `integers`, for values that may be open. One computed below `least` is a fault."""
@@ -255,6 +266,13 @@ class Node:
         return axes
 
     # Building
+
+    def once(self, key: Hashable, build: Callable[[], T]) -> T:
+        """What `build` gave an earlier node for the same key, or else gives now."""
+        if key not in self.main.shared:
+            self.main.shared[key] = build()
+        built: T = self.main.shared[key]
+        return built
 
     def table(self, array: Array) -> Tensor:
         """A constant that this node derives from shapes and attributes."""

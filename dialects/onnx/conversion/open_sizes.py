@@ -19,6 +19,7 @@ from stepwell.dialects.extents import (
 )
 from stepwell.dialects.ir import func
 from stepwell.dialects.ir.casts import cast
+from stepwell.dialects.ir.size_rules import is_symbol
 from stepwell.dialects.ir.sizes import Definition, Requirement, index_value
 from stepwell.dialects.ir.tensor import Tensor
 from stepwell.dialects.linalg import compute
@@ -42,6 +43,9 @@ class OpenSizes:
         self.reversed_guesses: Collection[int] = ()
         self.guesses = 0
         self.may_measure = True
+        self.takes_shortcuts = False
+        self.pinned: dict[str, int] = {}
+        """Symbols that must be these numbers. The graph is imported again, with the numbers."""
         self._folder = OpenFolder(folder, self.constraints)
         self._measured: dict[Unknown, Extent] = {}
 
@@ -74,6 +78,18 @@ class OpenSizes:
             self.require(condition, fault, is_assumed=True)
         elif not condition:
             raise OpenExtentError(fault)
+
+    @property
+    def may_take_shortcut(self) -> bool:
+        return self.takes_shortcuts and _is_top_level()
+
+    def take_shortcut(self, condition: Condition, fault: str) -> None:
+        Requirement(condition, fault, is_assumed=True, is_shortcut=True).build()
+
+    def pin(self, extent: Extent, number: Extent) -> None:
+        """For an extent that is required to equal `number`."""
+        if is_symbol(extent) and not extents.is_open(number) and _is_top_level():
+            self.pinned.setdefault(repr(extent), number)
 
     def guess(self, condition: Condition, fault: str) -> bool:
         """For one that decides a rank. It is assumed to be as it is at the typical sizes."""

@@ -114,6 +114,8 @@ def check_node(node: Node) -> None:
 
 def fault_of_form(proto: onnx.NodeProto, version: int) -> str | None:
     """What ONNX's checker finds in the node, which needs no types or shapes."""
+    if operator_name(proto) in CONVERTERS and not onnx.defs.has(proto.op_type, domain_of(proto)):
+        return None  # ONNX Runtime has operators of its own in the default domain too
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {domain_of(proto): version}
     try:

@@ -16,6 +16,7 @@ from stepwell.dialects.ir.tensor import Tensor
 from stepwell.dialects.linalg import Generic, compute
 from stepwell.dialects.onnx.conversion.node import Converter, Node
 from stepwell.dialects.onnx.conversion.validation import formal_at, schema_of
+from stepwell.dialects.onnx.loading.library import operator_name
 
 # These move elements as they are stored, unless they come unrounded.
 _MOVEMENTS = {
@@ -29,7 +30,12 @@ _AS_STORED = {
     *("SequenceConstruct", "SequenceInsert", "SplitToSequence", "SequenceMap"),
     "OptionalGetElement",
 }
-_CASTS = {"Cast", "CastLike"}
+# These get their operands as they come, and widen and round where they see fit.
+_UNTOUCHED = {
+    *("Cast", "CastLike"),
+    *("com.microsoft.MatMulNBits", "com.microsoft.GatherBlockQuantized"),
+    *("com.microsoft.GroupQueryAttention", "com.microsoft.MultiHeadAttention"),
+}
 
 
 @dataclass(frozen=True)
@@ -65,11 +71,16 @@ def widened(tensor: Tensor) -> Tensor:
     return as_type(tensor, working_dtype(tensor.dtype))
 
 
+def narrowed(tensor: Tensor, dtype: DType) -> Tensor:
+    """A node's float32 result, as one of its own type."""
+    return tensor if tensor.dtype == dtype else Rounded.from_float32(tensor, dtype)
+
+
 def in_working_types(converter: Converter, node: Node) -> Sequence[Tensor]:
     """What `converter` makes of the node, with each result in its own type."""
     narrow = [tensor.dtype for tensor in node.inputs if is_narrow(tensor.dtype)]
     operator = "" if node.proto.domain else node.op_type
-    if not narrow or operator in _CASTS:
+    if not narrow or operator_name(node.proto) in _UNTOUCHED:
         return _results(converter, node)
     schema = schema_of(node)
     bound = _bound_types(node, schema) if schema else {}

@@ -30,6 +30,8 @@ class OpenDimensions:
     typical: Typical = field(default_factory=dict)
     trusts_names: bool = True
     """Whether dimensions of one name, in different inputs, are taken to be equal."""
+    takes_shortcuts: bool = True
+    """Whether converters may count on what holds of the data in usual calls."""
 
     def inputs(self, declared: Sequence[OpenSpec]) -> list[TensorSpec]:
         """An input whose rank is open is refused, as for a static program."""

@@ -20,9 +20,14 @@ from stepwell.dialects.scalar import Const, Expr, Index, arithmetic_op, select
 
 @converts("Gather")
 def gather(node: Node) -> Tensor:
-    source, indices = node.input(0, least_rank=1), node.input(1)
-    axis = node.axis(node.attribute("axis", 0), source.rank)
-    safe, end = checked_indices(node, indices, source.shape[axis]), axis + indices.rank
+    return gathered(node, node.input(0, least_rank=1), node.input(1), node.attribute("axis", 0))
+
+
+def gathered(
+    node: Node, source: Tensor, indices: Tensor, axis: int, from_end: bool = True
+) -> Tensor:
+    axis = node.axis(axis, source.rank)
+    safe, end = checked_indices(node, indices, source.shape[axis], from_end), axis + indices.rank
     shape = (*source.shape[:axis], *indices.shape, *source.shape[axis + 1 :])
     return compute(shape, lambda at: source[*at[:axis], safe[at[axis:end]], *at[end:]])
 

@@ -24,10 +24,11 @@ from stepwell.dialects.scalar import Const, Expr, Index, at_most, compare
 @converts("NonZero")
 def non_zero(node: Node) -> Tensor:
     source = node.input()
-    if (positions := node.main.selections.get(source)) is None:
+    key = "NonZero", source  # exports repeat one for each of its uses
+    if (positions := node.main.shared.get(key)) is None:
         positions = compact(node, node.map(lambda x: cast(x, BOOL), source))[0].positions()
     if is_open(positions.size):
-        node.main.selections[source] = positions
+        node.main.shared[key] = positions
     return coordinates(positions, source.shape)
 
 

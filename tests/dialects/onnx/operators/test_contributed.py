@@ -1,0 +1,157 @@
+"""ONNX Runtime's own operators, against ONNX Runtime."""
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+
+import stepwell
+from support.checked_mode import checked_mode
+from support.nodes import Nodes
+from support.open_nodes import check_sizes, opened
+from support.reference import assert_agree, expected_outputs
+
+MS = {"domain": "com.microsoft"}
+
+
+def codes(nodes, *shape):
+    return nodes.integers(0, 256, *shape, dtype=np.uint8)
+
+
+def add_low_bit_product(nodes, rows, bits, depth, zeros=None, dtype=np.float32, **more):
+    blocks, columns = -(-depth // 16), 5
+    zeros = {
+        None: None,
+        "packed": codes(nodes, columns, -(-blocks * bits // 8)),
+        "real": nodes.normal(columns, blocks, dtype=dtype),
+    }[zeros]
+    weights = codes(nodes, columns, blocks, 2 * bits), nodes.normal(columns, blocks, dtype=dtype)
+    source = nodes.normal(*rows, depth, dtype=dtype)
+    operands = source, *weights, zeros, more.get("groups"), more.get("bias")
+    nodes.add("MatMulNBits", *operands, K=depth, N=columns, bits=bits, block_size=16, **MS)
+
+
+def test_low_bit_products():
+    def add(nodes, rows):
+        add_low_bit_product(nodes, [2, rows], 4, 48)
+        add_low_bit_product(nodes, [rows], 4, 41, "packed", bias=nodes.normal(5))
+        add_low_bit_product(nodes, [rows], 4, 32, "real")
+        add_low_bit_product(nodes, [rows], 2, 80, "packed")
+        add_low_bit_product(nodes, [], 8, 20, "packed")
+        groups = nodes.integers(0, 3, 48, dtype=np.int32)
+        add_low_bit_product(nodes, [rows], 4, 48, "real", groups=groups)
+
+    check_sizes(add, [(1,), (7,)])
+
+
+def test_low_bit_gathers():
+    nodes = Nodes()
+    rows = nodes.integers(-6, 6, 2, 3)
+    for bits, zeros in (4, None), (4, codes(nodes, 6, 2)), (8, codes(nodes, 6, 3)), (2, None):
+        operands = codes(nodes, 6, 6 * bits), rows, nodes.normal(6, 3), zeros
+        nodes.add("GatherBlockQuantized", *operands, bits=bits, block_size=16, **MS)
+    nodes.check(levels=[3], gpu=False)
+
+
+def test_a_gather_of_signed_codes_along_another_axis():
+    nodes = Nodes()
+    table, zeros = nodes.integers(-8, 8, 20, 4), nodes.integers(-8, 8, 2, 4)
+    scales, columns = nodes.normal(2, 4), np.array([3, 0])
+    exact = (table - zeros.repeat(16, 0)[:20]).astype(np.float32) * scales.repeat(16, 0)[:20]
+    operands = table.astype(ml_dtypes.int4), columns, scales, zeros.astype(ml_dtypes.int4)
+    axes = {"gather_axis": 1, "quantize_axis": 0, "block_size": 16}
+    nodes.add("GatherBlockQuantized", *operands, expect=[exact[:, columns]], **axes, **MS)
+    nodes.check(levels=[3], gpu=False)
+
+
+def test_normalisations_and_activations():
+    def add(nodes, tokens):
+        x, skip, row = nodes.normal(2, tokens, 8), nodes.normal(1, tokens, 8), nodes.normal(8)
+        nodes.add("SimplifiedLayerNormalization", x, row, epsilon=0.1, outputs=2)
+        nodes.add("SkipSimplifiedLayerNormalization", x, skip, row, -row, outputs=4, **MS)
+        nodes.add("SkipLayerNormalization", x, skip, row, row * 2, -row, outputs=4, **MS)
+        for node in nodes.nodes[-2:]:
+            node.output[1:3] = "", ""
+        nodes.add("FastGelu", x, row, **MS).add("BiasGelu", x, row, **MS)
+        nodes.add("Gelu", x, **MS).add("QuickGelu", x, **MS)
+
+    check_sizes(add, [(1,), (3,)])
+
+
+def angles(nodes, pairs, dtype=np.float32):
+    turns = nodes.normal(16, pairs)
+    return np.cos(turns).astype(dtype), np.sin(turns).astype(dtype)
+
+
+def test_rotary_embeddings():
+    def add(nodes, batch, tokens):
+        flat, ids = nodes.normal(batch, tokens, 24), nodes.integers(0, 16, batch, tokens)
+        nodes.add("RotaryEmbedding", flat, ids, *angles(nodes, 4), **MS)
+        partly = {"num_heads": 2, "rotary_embedding_dim": 8}
+        nodes.add("RotaryEmbedding", flat, np.array([5]), *angles(nodes, 4), **partly, **MS)
+        split = nodes.normal(batch, 3, tokens, 8)
+        nodes.add("RotaryEmbedding", split, ids, *angles(nodes, 4), interleaved=1, **MS)
+
+    check_sizes(add, [(1, 1), (2, 5)])
+
+
+def test_multi_head_attention():
+    def add(nodes, batch, new, past):
+        def attention(*operands, **attributes):
+            nodes.add("MultiHeadAttention", *operands, num_heads=2, **attributes, **MS)
+
+        q, k, v = (nodes.normal(batch, new, 8) for _ in range(3))
+        pasts = [nodes.normal(batch, 2, past, 4) for _ in range(2)]
+        mask = nodes.integers(0, 2, batch, past + new, dtype=np.int32)
+        mask[:, 0], bias = 1, nodes.normal(1, 2, new, past + new)
+        attention(q, k, v, nodes.normal(24), mask, bias, *pasts, unidirectional=1, outputs=3)
+        ends = nodes.integers(1, past + 1, batch, dtype=np.int32)
+        attention(q, nodes.normal(batch, past, 8), nodes.normal(batch, past, 6), None, ends)
+        attention(q, *pasts, scale=0.3)
+
+    check_sizes(add, [(1, 1, 5), (2, 3, 2)])
+
+
+def add_grouped(nodes, new, past, lengths, pairs=8, extras=(), dtype=np.float32, **attributes):
+    """4 heads of 16 share 2. `lengths` are the rows' totals."""
+    batch, total = len(lengths), max(*lengths, new)
+    nodes.add("Size", np.ones(total)).add("Cast", None, to=onnx.TensorProto.INT32)
+    widths = [128, None, None] if "packed" in extras else [64, 32, 32]
+    nodes.add(
+        "GroupQueryAttention",
+        *(width and nodes.normal(batch, new, width, dtype=dtype) for width in widths),
+        *(nodes.normal(batch, 2, past, 16, dtype=dtype) for _ in range(2)),
+        np.int32(lengths) - 1,
+        None,
+        *(angles(nodes, pairs, dtype) if pairs else (None, None)),
+        nodes.integers(0, 8, batch, new) if "positions" in extras else None,
+        nodes.normal(batch, 1, new, total) if "bias" in extras else None,
+        nodes.normal(4) if "sink" in extras else None,
+        outputs=3,
+        **{"num_heads": 4, "kv_num_heads": 2, "do_rotary": int(pairs > 0), **attributes, **MS},
+    )
+    size, narrow, attention = nodes.nodes[-3:]
+    narrow.input[0], attention.input[6] = size.output[0], narrow.output[0]
+    return nodes
+
+
+USUAL = [(5, 0, [5, 5]), (1, 5, [6, 6, 6]), (3, 4, [7])]
+# A padded prompt, a ragged step, and a prompt, a step and a chunk in a longer buffer.
+UNUSUAL = [(5, 0, [3, 5]), (1, 5, [6, 2]), (4, 9, [4, 4]), (1, 9, [3, 7]), (2, 9, [6])]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"extras": ["packed"], "local_window_size": 3, "softcap": 1.5},
+        {"extras": ["positions", "bias", "sink"], "rotary_interleaved": 1, "scale": 0.4},
+    ],
+)
+def test_grouped_attention_has_a_usual_and_a_general_program(options):
+    cases = [add_grouped(Nodes(), *each, **options).case() for each in USUAL + UNUSUAL]
+    model = stepwell.compile(opened(cases))
+    for number, case in enumerate(cases):
+        with checked_mode("trailing" if number % 2 else "leading"):
+            assert_agree(model.run(case.feeds), expected_outputs(case))
+        assert len(model._variants) == 1 + (number >= len(USUAL))
+    assert not any(variant.is_specialized for variant in model._variants)
