@@ -151,10 +151,12 @@ def emit(
     pipeline: PipelineChoice = None,
     instruments: Sequence[Instrument] = (),
     typical: Typical | None = None,
+    refittable: bool = False,
 ) -> str:
     """The IR at a stage (imported, optimized, kernels, scheduled, llvm), or `asm` or `ptx`."""
     settings = Settings(target, opt_level, shapes, threads, precision, pipeline, instruments)
-    with opened(source, replace(settings, records=records, typical=typical)) as compilation:
+    settings = replace(settings, records=records, typical=typical, refittable=refittable)
+    with opened(source, settings) as compilation:
         return print_stage(compilation.module, compilation.pipeline, stage)
 
 

@@ -45,6 +45,7 @@ def compile(
     weights: str | os.PathLike[str] | None = None,
     seed: int | None = None,
     typical: Typical | None = None,
+    refittable: bool = False,
 ) -> Model:
     """Compile a model, ready to run.
 
@@ -54,6 +55,7 @@ def compile(
     `threads` defaults to one for each usable core. `precision` (fp32, tf32 or fp16) and `device`
     are for CUDA targets. `records` is a tuning log. `weights` names the .npz file of saved IR, if
     it is not beside it. With a `seed`, random operators draw the same sequence in every process.
+    Code that is `refittable` takes any new weights, and so stores none as bfloat16 or as one.
     """
     options = {
         "target": target,
@@ -67,6 +69,7 @@ def compile(
         "device": device,
         "weights": weights,
         "typical": typical,
+        "refittable": refittable,
         "seed": require_seed(seed),
     }
     name = name_for(source)

@@ -23,7 +23,8 @@ class Origin:
     graph: tuple[str, ...] = ()
     """The ONNX graph without its weights' values, a line for each part. Saved IR has none."""
     imported: str = ""
-    """A hash of the `imported` stage. Two models with the same one can share their code."""
+    """A hash of the `imported` stage, before its weights are compacted. Two models with the same
+    one can share their code."""
     folded: dict[str, Any] | None = None
     """What else the code depends on, in ONNX's terms, which outlast changes to the importer."""
     declared: dict[str, Any] | None = None

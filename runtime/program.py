@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from stepwell.runtime.compaction import Compaction
 from stepwell.runtime.memory import Array
 from stepwell.runtime.sizes import OpenSizes
 
@@ -68,6 +69,7 @@ class Weights(dict[str, Array]):
         replaceable: Iterable[str],
         fixed: Mapping[str, str],
         folded: Iterable[str] = (),
+        compaction: Compaction | None = None,
     ) -> None:
         super().__init__(arrays)
         self.replaceable = frozenset(replaceable)
@@ -76,6 +78,8 @@ class Weights(dict[str, Array]):
         """The `fingerprint` of each of the others, on which the code may depend."""
         self.folded = frozenset(folded)
         """The `type_text` of each other constant whose value the compiler has looked at."""
+        self.compaction = compaction or Compaction()
+        """How they differ from the ONNX model's."""
 
 
 def type_text(dtype: np.dtype[Any], shape: Iterable[int]) -> str:

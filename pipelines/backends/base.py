@@ -53,6 +53,8 @@ class Backend(TargetInfo[T], ABC):
     targets: ClassVar[tuple[str, ...]]
     takes_open_extents: ClassVar[bool] = False
     """Otherwise a model with open shapes is compiled again for each."""
+    takes_compact_weights: ClassVar[bool] = False
+    """Whether it gains from float32 weights that are stored as bfloat16, or tied."""
     scheduler: ClassVar[str | None] = None
     """The pass that writes default schedules, which the tuner's take the place of."""
     algorithm_passes: ClassVar[tuple[str, ...]] = ()

@@ -50,10 +50,10 @@ def _weights_for(bundle: Bundle, source: Source) -> Weights:
     for name, value in table.fixed.items():
         if fingerprint(to_array(initializers[name], f"initializer {name!r}")) != value:
             raise _refusal(bundle, f"{name!r} was compiled into the code with another value")
-    arrays = _imported_weights(bundle, model)
-    for name in {spec.name for spec in table.specs} - arrays.keys():
+    arrays = dict(_imported_weights(bundle, model))
+    for name in table.declared_specs.keys() - arrays.keys():
         arrays[name] = to_array(initializers[name], f"initializer {name!r}")
-    return Weights({s.name: arrays[s.name] for s in table.specs}, table.replaceable, table.fixed)
+    return table.filled(arrays)
 
 
 def _imported_weights(bundle: Bundle, model: onnx.ModelProto) -> Weights:
@@ -82,7 +82,7 @@ def _tables_fit(bundle: Bundle, model: onnx.ModelProto, weights: Weights) -> boo
     """Whether the importer derives just those weights that the bundle takes beside initializers."""
     initializers = {tensor.name for tensor in model.graph.initializer}
     old, new = (
-        {spec for spec in table.specs if spec.name not in initializers}
+        {spec for spec in table.declared_specs.values() if spec.name not in initializers}
         for table in (WeightTable.from_fields(bundle.fields), WeightTable.of(weights))
     )
     return old == new

@@ -10,6 +10,7 @@ from mlir import ir
 
 from stepwell.dialects.builtin import new_context
 from stepwell.dialects.ir import func
+from stepwell.dialects.onnx.compacting import compact, compaction_of
 from stepwell.dialects.onnx.importer import import_model
 from stepwell.dialects.onnx.loading.dimensions import OpenDimensions
 from stepwell.dialects.onnx.loading.models import Source, load_model
@@ -122,6 +123,7 @@ def import_for(
     source: Source,
     shapes: Shapes | None = None,
     dimensions: OpenDimensions | None = None,
+    compacts: bool = True,
 ) -> tuple[ir.Module, Weights]:
     """The `imported` stage, in the current context, and its weights."""
     shapes = {} if shapes is None else shapes
@@ -131,7 +133,7 @@ def import_for(
         module.operation.verify()
     except ir.MLIRError as error:
         raise CompilerError(f"the importer made invalid IR: {error}") from error
-    return module, weights
+    return module, compact(module, weights) if compacts else weights
 
 
 def remaining(pipeline: Pipeline, module: ir.Module) -> Pipeline:
@@ -144,7 +146,7 @@ def _imported(source: Source, settings: Settings) -> Compilation:
         raise UsageError("a file of weights goes only with saved IR. An ONNX model has its own.")
     pipeline = settings.pipeline_for(backend := settings.backend(), model := load_model(source))
     module, weights = import_for(
-        backend.target, model, settings.shapes, settings.dimensions(backend)
+        backend.target, model, settings.shapes, settings.dimensions(backend), compacts=False
     )
     origin = Origin(
         name_for(source),
@@ -155,6 +157,8 @@ def _imported(source: Source, settings: Settings) -> Compilation:
         declared=declared_sides(module, model, settings.shapes or {}),
         sources=model_files(source, model),
     )
+    if settings.compacts(backend):
+        weights = compact(module, weights)
     return Compilation(module, pipeline, lambda: weights, settings.device, origin, settings.seed)
 
 
@@ -165,6 +169,8 @@ def _resumed(source: Source, settings: Settings) -> Compilation:
             "saved IR has its shapes already, typical ones too. Give new ones with the ONNX model."
         )
     module = saved_ir.read_program(path := Path(str(source)))
+    if settings.refittable and compaction_of(module):
+        raise UsageError(f"{path} is for compact weights. Make the ONNX model refittable instead.")
     is_imported = saved_ir.stage_of(module) == "imported"
     own = None if is_imported else saved_backend(module, settings.threads, settings.device)
     is_asked = (settings.target, settings.precision) != (Settings.target, Settings.precision)

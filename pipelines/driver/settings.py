@@ -35,6 +35,7 @@ class Settings:
     records: str | os.PathLike[str] | None = None
     seed: int | None = None
     typical: Typical | None = None
+    refittable: bool = False
     trusts_names: bool = True
     takes_shortcuts: bool = True
 
@@ -55,6 +56,10 @@ class Settings:
         typical = {} if self.typical is None else self.typical
         dimensions = OpenDimensions(typical, self.trusts_names, self.takes_shortcuts)
         return dimensions if backend.takes_open_extents else None
+
+    def compacts(self, backend: AnyBackend) -> bool:
+        """Whether the code may be for just those weights that are as compact as the model's."""
+        return backend.takes_compact_weights and not self.refittable
 
     def typical_sizes(self, backend: AnyBackend, model: onnx.ModelProto) -> dict[str, int]:
         """Of each dimension that stays open in the model's one program."""

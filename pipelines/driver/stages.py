@@ -4,6 +4,7 @@ from mlir import ir
 
 from stepwell.dialects.builtin import set_attribute
 from stepwell.dialects.ir import func
+from stepwell.dialects.onnx.compacting import attach_compaction, compaction_of
 from stepwell.pipelines.backends.registry import BACKENDS, backend_of
 from stepwell.pipelines.backends.units import scheduled_module
 from stepwell.pipelines.manager import saved_ir
@@ -17,7 +18,8 @@ def print_stage(module: ir.Module, pipeline: Pipeline, stage: str) -> str:
     _require_reachable(module, stage)
     if stage not in STAGES:
         return backend_of(module).assembly(_at_stage(module, pipeline, "llvm"))
-    module = _at_stage(module, pipeline, stage)
+    compaction = compaction_of(module)
+    attach_compaction(module := _at_stage(module, pipeline, stage), compaction)
     set_attribute(module.operation, saved_ir.STAGE, stage)
     return print_module(module, located=stage in STAGES[:3])
 

@@ -15,6 +15,7 @@ from stepwell.dialects.ir import func
 from stepwell.dialects.ir.func import Roles
 from stepwell.dialects.ir.size_rules import input_shapes
 from stepwell.dialects.ir.tensor import Tensor
+from stepwell.dialects.onnx.compacting import compaction_of
 from stepwell.dialects.onnx.loading.types import SUPPORTED_DTYPES
 from stepwell.pipelines.manager.formula_checks import require_sound_formulas
 from stepwell.runtime.bundles.bundle import Bundle, Fields, digest_of_fields, manifest_from
@@ -158,7 +159,8 @@ def read_weights(module: ir.Module, path: Path) -> Weights:
     arrays = read_arrays(path) if sizes else {}
     if not isinstance(arrays, dict):
         raise ModelError(f"{path} holds one array, not named weights. Give a .npz file.")
-    tensors = _weight_tensors(module)
+    tensors, compaction = _weight_tensors(module), compaction_of(module)
+    arrays = compaction.applied(arrays)
     for name, size in sizes.items():
         if (
             name not in arrays
@@ -169,7 +171,7 @@ def read_weights(module: ir.Module, path: Path) -> Weights:
                 f"weight {name!r} is missing from {path}, or is not of the type and shape that the "
                 "IR expects. Give the file that was saved with this IR."
             )
-    return Weights({name: arrays[name] for name in sizes}, sizes, {})
+    return Weights({name: arrays[name] for name in sizes}, sizes, {}, compaction=compaction)
 
 
 def weight_sizes(module: ir.Module) -> dict[str, int]:

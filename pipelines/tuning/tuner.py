@@ -91,6 +91,7 @@ def tune(
     pipeline: PipelineChoice = None,
     device: int = 0,
     typical: Typical | None = None,
+    refittable: bool = False,
 ) -> TuningReport:
     """Search for faster kernels for `budget` seconds, and append what is found to `records`.
 
@@ -101,11 +102,10 @@ def tune(
     measured at their `typical` sizes, which `compile` must then be given too.
     """
     names = [only] if isinstance(only, str) else only
+    settings = Settings(target, opt_level, shapes, threads, precision, pipeline, device=device)
     return tune_with(
         source,
-        Settings(
-            target, opt_level, shapes, threads, precision, pipeline, device=device, typical=typical
-        ),
+        replace(settings, typical=typical, refittable=refittable),
         Options(
             budget,
             records,
@@ -154,9 +154,8 @@ class _Run:
         resumes = os.path.lexists(options.records)
         self._records = read_records(options.records, self._scope) if resumes else []
         self._pipeline = replace(settings.pipeline_for(backend), instruments=())
-        imported, _ = import_for(
-            backend.target, source, settings.shapes, settings.dimensions(backend)
-        )
+        dimensions, compacts = settings.dimensions(backend), settings.compacts(backend)
+        imported, _ = import_for(backend.target, source, settings.shapes, dimensions, compacts)
         self._imported, self._typical = (
             print_module(imported, located=True),
             _typical_sizes(imported),

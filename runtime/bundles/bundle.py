@@ -23,7 +23,8 @@ from stepwell.runtime.sizes import OpenSizes
 
 FORMAT = "stepwell-bundle"
 # A bundle has the first version that can describe it, so that older releases read what they can.
-_FIXED_SHAPES, _OPEN_SHAPES = VERSIONS = 1, 2
+_PLAIN, _OPEN_OR_COMPACT = VERSIONS = 1, 2
+COMPACTION = "compaction"  # among a manifest's fields
 MANIFEST, EXAMPLE = "manifest.json", "main.c"
 _PLANNED = "planned.mlir"
 _SHA256, _XXH3 = "sha256", "xxh3_128"
@@ -182,8 +183,8 @@ def _manifest_text(
         kind = _XXH3 if name == quick else _SHA256
         listed[name] = {"size": sum(map(len, parts)), kind: _digest(parts, kind)}
     own = {name: getattr(origin, name) for name in ("name", "opt_level", "graph", "imported")}
-    version = _OPEN_SHAPES if "sizes" in fields else _FIXED_SHAPES
-    own |= {"declared": origin.declared} if version == _OPEN_SHAPES else {}
+    version = _OPEN_OR_COMPACT if "sizes" in fields or COMPACTION in fields else _PLAIN
+    own |= {"declared": origin.declared} if "sizes" in fields else {}
     content = {"format": FORMAT, "format_version": version, **fields}
     content |= {"origin": own, "folded": origin.folded, "files": listed}
     return json.dumps({**content, _SHA256: digest_of_fields(content)}, indent=1) + "\n"

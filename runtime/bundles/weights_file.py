@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from stepwell.runtime.bundles.bundle import Bundle, Fields, spec_fields, spec_from
+from stepwell.runtime.bundles.bundle import COMPACTION, Bundle, Fields, spec_fields, spec_from
+from stepwell.runtime.compaction import Compaction
 from stepwell.runtime.errors import InputError
 from stepwell.runtime.feeds import input_array
 from stepwell.runtime.memory import ALIGNMENT, Array, round_up
@@ -26,17 +27,37 @@ class WeightTable:
     specs: tuple[TensorSpec, ...]
     replaceable: frozenset[str]
     fixed: dict[str, str]
+    compaction: Compaction
 
     @staticmethod
     def of(weights: Weights) -> WeightTable:
         specs = (TensorSpec(name, each.dtype, each.shape) for name, each in weights.items())
-        return WeightTable(tuple(specs), weights.replaceable, weights.fixed)
+        return WeightTable(tuple(specs), weights.replaceable, weights.fixed, weights.compaction)
 
     @staticmethod
     def from_fields(fields: Fields) -> WeightTable:
         listed = fields["weights"]
         replaceable = frozenset(each["name"] for each in listed if each["replaceable"])
-        return WeightTable(tuple(map(spec_from, listed)), replaceable, fields["fixed_initializers"])
+        specs, compaction = map(spec_from, listed), Compaction.from_fields(fields.get(COMPACTION))
+        return WeightTable(tuple(specs), replaceable, fields["fixed_initializers"], compaction)
+
+    @property
+    def declared_specs(self) -> dict[str, TensorSpec]:
+        """As the ONNX model has them."""
+        specs = {spec.name: spec for spec in self.specs}
+        for name in specs.keys() & self.compaction.narrowed:
+            specs[name] = replace(specs[name], dtype=np.dtype(np.float32))
+        for name, (source, is_transposed) in self.compaction.ties.items():
+            if spec := specs.get(source):
+                shape = spec.shape[::-1] if is_transposed else spec.shape
+                specs[name] = TensorSpec(name, spec.dtype, shape)
+        return specs
+
+    def filled(self, arrays: Mapping[str, Array]) -> Weights:
+        """`arrays` may be as the ONNX model has them."""
+        stored = self.compaction.applied(arrays)
+        ordered = {spec.name: stored[spec.name] for spec in self.specs}
+        return Weights(ordered, self.replaceable, self.fixed, compaction=self.compaction)
 
     def offsets(self, stored: Container[str]) -> dict[str, int]:
         """In a file that holds just those."""
@@ -51,7 +72,8 @@ class WeightTable:
             | {"replaceable": spec.name in self.replaceable, "offset": offsets.get(spec.name)}
             for spec in self.specs
         ]
-        return {"weights": listed, "fixed_initializers": self.fixed}
+        compaction = {COMPACTION: self.compaction.fields()} if self.compaction else {}
+        return {"weights": listed, "fixed_initializers": self.fixed, **compaction}
 
 
 def sealed(arrays: Sequence[Array], seed: int) -> list[Array]:
@@ -106,12 +128,20 @@ def require_suitable(bundle: Bundle, given: Mapping[str, Any]) -> None:
 def read_raw_weights(bundle: Bundle, given: Mapping[str, Any]) -> Weights:
     require_suitable(bundle, given)
     table = WeightTable.from_fields(bundle.fields)
-    arrays = {each["name"]: _weight(each, bundle, given) for each in bundle.fields["weights"]}
-    return Weights(arrays, table.replaceable, table.fixed)
+    declared, arrays = table.declared_specs, {}
+    for entry, spec in zip(bundle.fields["weights"], table.specs, strict=True):
+        if entry["offset"] is not None:
+            arrays[spec.name] = np.ndarray(spec.shape, spec.dtype, bundle.weights, entry["offset"])
+        else:
+            arrays[spec.name] = _given_weight(given[spec.name], spec, declared[spec.name])
+    for name, tie in table.compaction.ties.items():
+        if name in given and tie.source in table.replaceable:
+            arrays[name] = input_array(declared[name], given[name], "weight")
+    return table.filled(arrays)
 
 
-def _weight(entry: Fields, bundle: Bundle, given: Mapping[str, Any]) -> Array:
-    spec = spec_from(entry)
-    if entry["offset"] is None:  # a copy, since the first run may come much later
-        return input_array(spec, given[spec.name], "weight").copy()
-    return np.ndarray(spec.shape, spec.dtype, bundle.weights, entry["offset"])
+def _given_weight(given: Any, stored: TensorSpec, declared: TensorSpec) -> Array:
+    """It may be as saved IR keeps it. It is never the caller's array, which may change later."""
+    spec = stored if isinstance(given, np.ndarray) and given.dtype == stored.dtype else declared
+    array = input_array(spec, given, "weight")
+    return array.copy() if spec == stored else array

@@ -44,6 +44,11 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--records", type=Path, metavar="FILE.jsonl", help="a tuning log, from `stepwell tune`"
     )
+    parser.add_argument(
+        "--refittable",
+        action="store_true",
+        help="make code for any new weights: store no float32 as bfloat16, and tie none",
+    )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     add_target_arguments(parser)
     add_pipeline_arguments(parser)

@@ -24,6 +24,7 @@ def settings_from(options: argparse.Namespace) -> Settings:
         records=options.records,
         seed=getattr(options, "seed", None),  # a command that runs nothing may have none
         typical=given_typical(options),
+        refittable=options.refittable,
     )
 
 
@@ -49,6 +50,7 @@ def require_no_compiler_flags(
         "-O": options.opt_level != usual.opt_level,
         "--precision": options.precision != usual.precision,
         "--shape": options.shape,
+        "--refittable": options.refittable,
         "--records": options.records,
         "--pipeline": options.pipeline,
         "--disable-pass": options.disable_pass,
