@@ -85,7 +85,7 @@ def input_array(spec: TensorSpec, feed: Any, role: str = "input") -> Array:
             f"{role} {spec.name!r} has type {array.dtype}, but the model takes {spec.dtype}. "
             f"Convert it with .astype('{spec.dtype}')."
         )
-    if spec.is_open and not _fits(array.shape, spec.shape):
+    if spec.is_open and not fits(array.shape, spec.shape):
         raise InputError(
             f"{role} {spec.name!r} has shape {list(array.shape)}, but the model takes {spec}. "
             "Reshape it, or compile for its shape with shapes=."
@@ -100,7 +100,7 @@ def input_array(spec: TensorSpec, feed: Any, role: str = "input") -> Array:
     return np.array(array, spec.dtype, order="C")
 
 
-def _fits(shape: tuple[int, ...], declared: tuple[Any, ...]) -> bool:
+def fits(shape: tuple[int, ...], declared: tuple[Any, ...]) -> bool:
     pairs = zip(shape, declared, strict=False)
     return len(shape) == len(declared) and all(a == b or isinstance(b, str) for a, b in pairs)
 

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import math
 import mmap
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,13 +17,24 @@ ALIGNMENT = 64  # a cache line, and the widest vector
 _HUGE_PAGE = 2 << 20
 
 
+class Region(NamedTuple):
+    """Bytes that something else keeps alive. Asking NumPy for an array's address takes longer."""
+
+    address: int
+    size: int
+
+
+Memory: TypeAlias = Array | Region
+NOWHERE = Region(0, 0)
+
+
 def round_up(size: int, multiple: int = ALIGNMENT) -> int:
     return (size + multiple - 1) // multiple * multiple
 
 
 def address_of(array: Array) -> int:
     # Quicker, which a small model would notice. The narrow types of ml_dtypes have no buffer.
-    if array.size and array.flags.writeable and array.dtype.isbuiltin != 2:
+    if array.size and array.flags.carray and array.dtype.isbuiltin != 2:
         return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
     # Not `.ctypes`, which imports, and so fails in a finalizer while Python shuts down.
     return int(array.__array_interface__["data"][0])

@@ -40,6 +40,7 @@ COPIED = (
 
 ARENA = "stepwell.arena"  # on an open scratch: the symbol of its size in each stage
 IN_ARENA = "stepwell.in_arena"  # on an output whose size is computed: its offset in the scratch
+APPENDS = "stepwell.appends"  # on an output: the input that it extends, the axis, and the new rows
 NODES = "stepwell.nodes"  # on a call: the ONNX nodes that it computes
 ALLOCATION = "stepwell.allocation"  # on a view: a number that parts of one tensor share
 SCHEDULE = "stepwell.schedule"  # on a kernel: every choice that its emitter needs

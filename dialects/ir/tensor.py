@@ -39,7 +39,8 @@ from stepwell.dialects.scalar import Const, Expr, Index
 from stepwell.runtime.memory import Array
 
 Subscript: TypeAlias = Affine | int | Expr
-_RESHAPES = ("tensor.collapse_shape", "tensor.expand_shape", "tensor.cast")
+CAST = "tensor.cast"
+_RESHAPES = ("tensor.collapse_shape", "tensor.expand_shape", CAST)
 
 
 @dataclass(frozen=True)
@@ -399,7 +400,7 @@ class Reshape:
             )
         wanted = tuple(math.prod(self.shape[axis] for axis in new) for _, new in groups)
         if wanted != merged:
-            source = result_tensor("tensor.cast", [source.value], wanted, dtype)
+            source = respell(source, wanted)
         if wanted == self.shape:
             return source
         return result_tensor(
@@ -443,6 +444,11 @@ def _open_count(extents: Sequence[Extent]) -> int:
 
 def reshape(source: Tensor, shape: Sequence[int]) -> Tensor:
     return Reshape(source, tuple(map(as_extent, shape))).build()
+
+
+def respell(source: Tensor, shape: Shape) -> Tensor:
+    """With other formulas for its extents, which must be equal to its own wherever this runs."""
+    return result_tensor(CAST, [source.value], shape, source.dtype)
 
 
 def read_movement(op: ir.Operation | None) -> Pad | Slice | Concat | Reshape | None:

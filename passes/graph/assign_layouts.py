@@ -19,11 +19,12 @@ from stepwell.dialects.builtin import (
     nested_operations,
     operations,
 )
-from stepwell.dialects.extents import hint
+from stepwell.dialects.extents import hint, is_open
 from stepwell.dialects.ir import affine, control
 from stepwell.dialects.ir.func import Function
 from stepwell.dialects.ir.layout import Order, inverse, moved_last, permuted
 from stepwell.dialects.ir.tensor import (
+    CAST,
     Concat,
     Load,
     Pad,
@@ -34,6 +35,7 @@ from stepwell.dialects.ir.tensor import (
     read_movement,
     reshape,
     reshape_groups,
+    respell,
 )
 from stepwell.dialects.linalg import Generic, transpose
 from stepwell.dialects.scalar import Expr, loops_of, rewrite
@@ -108,6 +110,9 @@ class _Assignment:
     def _visit(self, op: ir.Operation) -> None:
         if generic := Generic.of(op):
             stored = self._transposed(generic) or self._rebuilt(op, generic)
+        elif op.name == CAST:
+            source, shape = self._as_stored(Tensor.of(op.operands[0])), Tensor.of(op.result).shape
+            stored = replace(source, tensor=respell(source.tensor, permuted(shape, source.order)))
         elif movement := read_movement(op) or Spread.of(op):
             stored = self._moved(movement)
         else:
@@ -240,7 +245,9 @@ class _Assignment:
     def _moved(self, movement: Pad | Slice | Spread | Concat | Reshape) -> _Stored:
         if isinstance(movement, Reshape):
             return self._reshaped(movement)
-        if isinstance(movement, Concat):
+        if isinstance(movement, Concat) and _may_extend_a_cache(movement):
+            source = movement.sources[0]
+        elif isinstance(movement, Concat):
             varying = [s for s in movement.sources if s.value not in self._constants]
             source = max(varying or movement.sources, key=lambda tensor: hint(tensor.size))
         else:
@@ -269,6 +276,12 @@ class _Assignment:
         old = tuple(axis for axes, _ in groups for axis in axes) or tuple(range(source.rank))
         new = tuple(axis for _, axes in groups for axis in axes) or tuple(range(len(view.shape)))
         return _Stored(reshape(self._in_order(source, old), permuted(view.shape, new)), new)
+
+
+def _may_extend_a_cache(concat: Concat) -> bool:
+    """Whatever its typical size, an input that grows is worth leaving as it lies."""
+    past = concat.sources[0]
+    return past.producer is None and is_open(past.shape[concat.axis])
 
 
 def _real_axes(tensor: Tensor, order: Order) -> Order:

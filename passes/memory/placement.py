@@ -5,13 +5,13 @@ it straight to its final place, so those ops usually move nothing either. The sa
 a branch or an iteration yields.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from mlir import ir
 
 from stepwell.dialects.builtin import Shape, operations
-from stepwell.dialects.extents import symbols_of
+from stepwell.dialects.extents import hint, symbols_of
 from stepwell.dialects.ir import control
 from stepwell.dialects.ir.control import Row
 from stepwell.dialects.ir.func import Function
@@ -19,6 +19,7 @@ from stepwell.dialects.ir.layout import Strided
 from stepwell.dialects.ir.sizes import Definition, Requirement
 from stepwell.dialects.ir.tensor import Concat, Pad, Reshape, Slice, Tensor, read_movement
 from stepwell.passes.graph.outlining import is_repeatable
+from stepwell.passes.memory.appending import COPIES, NO_ROOM, SPARE, Append
 from stepwell.passes.memory.plan import (
     Binding,
     Check,
@@ -32,21 +33,47 @@ from stepwell.runtime.memory import ALIGNMENT, round_up
 
 
 def place_function(
-    function: Function, arguments: Sequence[Place], results: Sequence[Place]
+    function: Function,
+    arguments: Sequence[Place],
+    results: Sequence[Place],
+    appends: Mapping[int, Append],
 ) -> Instructions:
-    places = dict(zip(function.arguments, arguments, strict=True))
-    return _Placement(function.block, places, results).instructions
+    """`appends` is by the number of the result."""
+    places, results = dict(zip(function.arguments, arguments, strict=True)), list(results)
+    for number, append in appends.items():
+        places |= {v: replace(results[number], layout=append.layout(v)) for v in append.values}
+        results[number] = places[append.values[0]]
+    appending = _Appending(
+        {value for each in appends.values() for value in each.values},
+        {block for each in appends.values() for block in each.other_branches},
+    )
+    usual = [
+        Binding(ir.Location.unknown(), each, hint(each)) for each in (SPARE, COPIES) if appends
+    ]
+    return [*usual, *_Placement(function.block, places, results, appending).instructions]
+
+
+@dataclass(frozen=True)
+class _Appending:
+    values: set[ir.Value]
+    other_branches: set[ir.Block]
 
 
 class _Placement:
     """Of one block, which leaves what it returns or yields in `results`."""
 
     def __init__(
-        self, block: ir.Block, places: dict[ir.Value, Place], results: Sequence[Place]
+        self,
+        block: ir.Block,
+        places: dict[ir.Value, Place],
+        results: Sequence[Place],
+        appending: _Appending,
     ) -> None:
         self.instructions: list[Step] = []
-        self._block, self._places = block, places
+        self._block, self._places, self._appending = block, places, appending
         *ops, terminator = operations(block)
+        if block in appending.other_branches:
+            self.instructions.append(Check(terminator.location, NO_ROOM))
         self._order = {op: number for number, op in enumerate(ops)}
         definitions = ((Definition.of(op), self._order[op]) for op in ops)
         self._defined_at = {each.name: number for each, number in definitions if each}
@@ -60,6 +87,9 @@ class _Placement:
             self._visit(op)
         for tensor, place in returned:
             self._deliver(terminator, tensor, place)
+
+    def _body(self, block: ir.Block, results: Sequence[Place]) -> list[Step]:
+        return _Placement(block, self._places, results, self._appending).instructions
 
     def _place(self, value: ir.Value) -> Place:
         if value not in self._places:
@@ -98,6 +128,10 @@ class _Placement:
 
     def _visit(self, op: ir.Operation) -> None:
         match read_movement(op):
+            case Concat(_, axis) if op.result in self._appending.values:
+                self._append(op, axis)
+            case Reshape() if op.result in self._appending.values:
+                pass  # it is the memory of its source, under other formulas
             case Slice(source, starts, shape, steps):
                 self._places[op.result] = self._place(source.value).part(starts, shape, steps)
             case Reshape(source, shape):
@@ -116,6 +150,15 @@ class _Placement:
                 self._visit_control_flow(op)
             case None if not is_repeatable(op):
                 raise ValueError(f"{op.name} is outside every kernel: outline it first")
+
+    def _append(self, op: ir.Operation, axis: int) -> None:
+        (past, place), *new = self._parts(op)
+        shape, first = list(past.shape), [0] * past.rank
+        shape[axis] *= COPIES
+        source, target = (p.part(first, tuple(shape)) for p in (self._place(past.value), place))
+        self.instructions.append(Instruction(op, (source,), (target,)))
+        for rows, own in new:
+            self._deliver(op, rows, own)
 
     def _reshape(self, op: ir.Operation, source: Tensor, shape: Shape) -> Place:
         if view := self._place(source.value).reshaped(shape):
@@ -145,9 +188,7 @@ class _Placement:
             self._deliver(op, *next(self._parts(op)))
         elif op.name == control.IF:
             results = list(map(self._place, op.results))
-            branches = (
-                _Placement(b, self._places, results).instructions for b in control.bodies(op)
-            )
+            branches = (self._body(block, results) for block in control.bodies(op))
             self.instructions.append(Control(op, self._place(control.flag_of(op)), tuple(branches)))
         elif op.name == control.FOR:
             self._visit_for(op)
@@ -170,9 +211,7 @@ class _Placement:
             self._places[state] = first.shifted(turn % 2 * slot)
             self._places[result] = replace(first, start=control.trip_count(op) % 2 * slot)
             yielded.append(first.shifted((turn + 1) % 2 * slot))
-        self.instructions.append(
-            Control(op, None, (_Placement(body, self._places, yielded).instructions,))
-        )
+        self.instructions.append(Control(op, None, (self._body(body, yielded),)))
 
     def _visit_while(self, op: ir.Operation) -> None:
         """Any iteration may be the last, so each ends by copying its results to the states."""
@@ -184,7 +223,7 @@ class _Placement:
             self._places.update(zip(values, list(map(self._place, passed_on)), strict=True))
         for initial, state in zip(op.operands, states, strict=True):
             self._deliver(op, Tensor.of(initial), state)
-        instructions = _Placement(body, self._places, yielded).instructions
+        instructions = self._body(body, yielded)
         pairs = zip(yielded, states, strict=True)
         instructions += [
             Instruction(op, (new,), (state,)) for new, state in pairs if state.layout.span != 0

@@ -14,6 +14,7 @@ from stepwell.dialects.ir.tensor import Tensor
 from stepwell.passes.base import Pass
 from stepwell.passes.fusion.fuse_kernels import FuseKernels
 from stepwell.passes.graph.outlining import KernelTable
+from stepwell.passes.memory.appending import Append, find_appends
 from stepwell.passes.memory.arena import Allocation, assign_offsets
 from stepwell.passes.memory.buffer_kernels import BufferKernels
 from stepwell.passes.memory.open_arena import OpenArena
@@ -97,10 +98,14 @@ class _EntryPoint:
         self._status: tuple[Place, Roles] | None = None
         self._computed = computed_symbols(function.operations)
         self._late_outputs: list[Place] = []
-        arguments = list(map(self._argument, function.arguments, function.argument_roles))
+        self._roles = dict(zip(function.arguments, function.argument_roles, strict=True))
+        arguments = [self._argument(value, role) for value, role in self._roles.items()]
         returned = zip(function.results, function.result_roles, strict=True)
         results = [self._result(n, value, role) for n, (value, role) in enumerate(returned)]
-        instructions = place_function(function, arguments, results)
+        appends = find_appends(function) if function.name == func.MAIN else {}
+        for number, append in appends.items():
+            self._note_append(results[number].allocation, append)
+        instructions = place_function(function, arguments, results, appends)
         self._instructions = with_halos_folded(instructions) if fold_halos else instructions
 
     def _argument(self, value: ir.Value, role: Roles) -> Place:
@@ -121,6 +126,11 @@ class _EntryPoint:
             self._late_outputs.append(place)  # no caller can know its size
         return place
 
+    def _note_append(self, output: Allocation, append: Append) -> None:
+        past = self._roles[append.past.value][func.INPUT]
+        note = {"input": past, "axis": append.axis, "rows": append.added}
+        self._callers[output] = {**self._callers[output], func.APPENDS: note}
+
     def build(self, module: ir.Module, kernels: BufferKernels) -> Function:
         in_blob = [place.allocation for place in self._blob.of_argument.values()]
         late = [place.allocation for place in self._late_outputs]
@@ -136,7 +146,9 @@ class _EntryPoint:
         writer = _Writer(kernels, blocks)
         writer.write(self._instructions, planned.block)
         callers = [
-            {**role, func.IN_ARENA: each.offset} if each in late else role
+            {**role, func.IN_ARENA: each.offset, func.ALLOCATION: each.number}
+            if each in late
+            else role
             for each, role in self._callers.items()
         ]
         self._finish(planned, [{func.COPIED: self._blob.copied}, *callers, scratch_role], writer)

@@ -1,6 +1,6 @@
 """Reads what a caller must know about a program off its planned entry points."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Protocol
 
@@ -68,8 +68,16 @@ def _with_sizes(manifest: Manifest, main: Function) -> Manifest:
             computed_outputs=tuple(computed),
             assumptions=tuple(assumed),
             shortcuts=tuple(status for status, each in required if each.is_shortcut),
+            appends=tuple(_appends(manifest, main)),
         ),
     )
+
+
+def _appends(manifest: Manifest, main: Function) -> Iterator[tuple[int, int, int]]:
+    inputs = {spec.name: number for number, spec in enumerate(manifest.fed_inputs)}
+    for number, role in enumerate(role for role in main.argument_roles if func.OUTPUT in role):
+        if append := role.get(func.APPENDS):
+            yield inputs[append["input"]], number, append["axis"]
 
 
 def _specs(main: Function, kind: str) -> tuple[TensorSpec, ...]:

@@ -40,6 +40,8 @@ def plan_code(manifest: Manifest) -> dict[str, object]:
         "threads_word": sizes.THREADS,
         "given_word": sizes.SCRATCH_GIVEN,
         "needed_word": sizes.SCRATCH_NEEDED,
+        "spare_word": sizes.SPARE_ROWS,
+        "copies_word": sizes.COPIES_PASTS,
         "symbols_word": len(sizes.HEADER),
         "is_short": sizes.NEEDS_SCRATCH,
         "symbol_count": len(symbols),

@@ -13,7 +13,7 @@ from stepwell.runtime.bundles.weights_file import WeightTable
 from stepwell.runtime.cpu.linker import LinkedCode
 from stepwell.runtime.cpu.pool import shared_pool
 from stepwell.runtime.cpu.program import PREPARE_SYMBOL, RUN_SYMBOL, Program
-from stepwell.runtime.memory import Array, address_of, allocate
+from stepwell.runtime.memory import Array, Memory, Region, address_of, allocate
 from stepwell.runtime.process.stacks import with_ample_stack
 from stepwell.runtime.program import Weights
 
@@ -37,7 +37,7 @@ class Executable:
         self._pool = shared_pool(threads, program.pool_object, program.prefix, program.pool_layout)
 
     def run(
-        self, weights: int, inputs: Sequence[Array], outputs: Sequence[Array], scratch: Array
+        self, weights: int, inputs: Sequence[Memory], outputs: Sequence[Memory], scratch: Memory
     ) -> int:
         return self._call(self._run, weights, inputs, outputs, scratch)
 
@@ -62,13 +62,16 @@ class Executable:
         self,
         entry: Any,
         weights: int,
-        inputs: Sequence[Array],
-        outputs: Sequence[Array],
-        scratch: Array,
+        inputs: Sequence[Memory],
+        outputs: Sequence[Memory],
+        scratch: Memory,
     ) -> int:
         pool = self._pool and self._pool.address()
-        # Quicker to make than a ctypes array.
-        table = array.array("Q", map(address_of, (*inputs, *outputs)))
+        listed = (*inputs, *outputs, scratch)
+        addresses = [
+            each.address if isinstance(each, Region) else address_of(each) for each in listed
+        ]
+        table = array.array("Q", addresses)  # quicker to make than a ctypes array
         first = table.buffer_info()[0]
         tables = first, first + table.itemsize * len(inputs)
-        return int(entry(weights, *tables, address_of(scratch), pool))
+        return int(entry(weights, *tables, addresses[-1], pool))

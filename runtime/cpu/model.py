@@ -10,7 +10,7 @@ from typing import Any, Self
 from stepwell.runtime.bundles.bundle import Bundle
 from stepwell.runtime.cpu.bundle import read_cpu_program, read_cpu_weights, write_cpu_bundle
 from stepwell.runtime.cpu.executable import Executable, PreparedWeights
-from stepwell.runtime.cpu.open_call import OpenCaller, Plan
+from stepwell.runtime.cpu.open_call import Call, OpenCaller
 from stepwell.runtime.cpu.program import Program
 from stepwell.runtime.cpu.snapshot import cpu_snapshot, read_cpu_snapshot
 from stepwell.runtime.errors import InputError
@@ -107,22 +107,20 @@ class CpuModel(Model):
     def _run_open(
         self, feeds: Mapping[str, Any], out: Mapping[str, Array] | None
     ) -> dict[str, Array]:
-        inputs = input_arrays(self._manifest.fed_inputs, feeds)
-        plan = self._open_caller.plan(inputs)
+        call = self._open_caller.prepare(feeds, may_extend=out is None)
         if self._manifest.is_random:
-            inputs.append(self._keys.take())
-        if plan.size > self._quick_up_to and out is None:
-            return interruptibly(functools.partial(self._execute_open, plan, inputs, out))
-        return self._execute_open(plan, inputs, out)
+            call.inputs.append(self._keys.take())
+        if call.plan.size > self._quick_up_to and out is None:
+            return interruptibly(functools.partial(self._execute_open, call, out))
+        return self._execute_open(call, out)
 
-    def _execute_open(
-        self, plan: Plan, inputs: list[Array], out: Mapping[str, Array] | None
-    ) -> dict[str, Array]:
-        started = time.monotonic()
-        outputs, scratch = self._open_caller.run(plan, inputs, out, self._idle_scratch_or_none())
+    def _execute_open(self, call: Call, out: Mapping[str, Array] | None) -> dict[str, Array]:
+        started, call.scratch = time.monotonic(), self._idle_scratch_or_none()
+        outputs = self._open_caller.run(call, out)
         is_quick = time.monotonic() - started < _SLOW_SECONDS
-        self._quick_up_to = max(self._quick_up_to, 2 * plan.size) if is_quick else -1
-        self._idle_scratch.append(scratch)
+        self._quick_up_to = max(self._quick_up_to, 2 * call.plan.size) if is_quick else -1
+        assert call.scratch is not None
+        self._idle_scratch.append(call.scratch)
         return outputs
 
     def _execute(self, executable: Executable, inputs: list[Array], outputs: list[Array]) -> int:

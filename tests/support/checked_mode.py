@@ -15,7 +15,8 @@ import numpy as np
 from stepwell.pipelines.cache.models import ModelEntry
 from stepwell.runtime.cpu.executable import Executable
 from stepwell.runtime.cpu.open_call import OpenCaller
-from stepwell.runtime.memory import ALIGNMENT, address_of, allocate, round_up
+from stepwell.runtime.memory import ALIGNMENT, Region, address_of, allocate, round_up
+from stepwell.runtime.sizes import COPIES_PASTS
 
 GUARDS = ("trailing", "leading")
 _GUARD_BYTES = 1 << 20  # a stray access is often a whole row or channel away
@@ -82,6 +83,7 @@ class _Guarded:
 
 
 def _checked_call(guard, fences, executable, entry, weights, inputs, outputs, scratch):
+    inputs, outputs, (scratch,) = ([*map(_as_array, each)] for each in (inputs, outputs, [scratch]))
     size, prepares = executable._program.manifest.weights_size, entry is not executable._run
     blob = np.frombuffer((ctypes.c_char * size).from_address(weights), np.uint8)
     own_blob = _Guarded("the weights", size, guard, ALIGNMENT).fill(blob)
@@ -92,6 +94,10 @@ def _checked_call(guard, fences, executable, entry, weights, inputs, outputs, sc
     if has_sizes:  # the last input, which the program fills in
         own_inputs[-1] = _Guarded("the sizes", inputs[-1].nbytes, guard).fill(inputs[-1])
     own_outputs = [_Guarded(f"output {n}", a.nbytes, guard) for n, a in enumerate(outputs)]
+    if has_sizes and not inputs[-1][COPIES_PASTS]:  # the caches hold their pasts already
+        for past, present, _ in executable._program.manifest.sizes.appends:
+            own_outputs[present].fill(outputs[present])
+            own_inputs[past] = _Guarded("a past", 0, guard)
     is_fenced = fences and has_sizes and scratch.size
     alignment = mmap.PAGESIZE if is_fenced else ALIGNMENT
     own_scratch = _Guarded("the scratch", scratch.nbytes, guard, alignment)
@@ -110,6 +116,12 @@ def _checked_call(guard, fences, executable, entry, weights, inputs, outputs, sc
     if prepares:
         blob[:] = own_blob.bytes
     return status
+
+
+def _as_array(memory):
+    if isinstance(memory, Region):
+        return np.frombuffer((ctypes.c_char * memory.size).from_address(memory.address), np.uint8)
+    return memory
 
 
 def _bytes_of(array):

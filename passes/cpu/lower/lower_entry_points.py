@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from stepwell.dialects.builtin import operations
+from stepwell.dialects.builtin import get_attribute, operations
 from stepwell.dialects.extents import Extent, is_open, parse
 from stepwell.dialects.ir import control, func
 from stepwell.dialects.ir.affine import Affine, Atom
@@ -18,6 +18,7 @@ from stepwell.passes.base import Pass
 from stepwell.passes.cpu.lower.add_launchers import WORKSPACE
 from stepwell.passes.cpu.lower.llvm_builder import LlvmBuilder, declare, integer_type, pointer_type
 from stepwell.passes.cpu.lower.sizing import Sizing
+from stepwell.passes.memory.appending import SPARE
 from stepwell.runtime.cpu.program import PREPARE_SYMBOL, RUN_SYMBOL
 
 _WORD_BYTES = 8
@@ -64,7 +65,7 @@ class _EntryPoint:
     def build(self, timed: bool) -> None:
         function, llvm = self._function, self._llvm
         _, inputs, outputs, self._scratch, self._pool = llvm.arguments
-        self._blocks = self._load_arguments()
+        self._blocks, self._late_caches = self._load_arguments(), _late_caches(function)
         most = max([1, *(len(call.operands) for call in function.calls)])
         self._buffers = llvm.allocate(most, llvm.pointer)
         self._stages = list(map(parse, function.argument_roles[-1].get(func.ARENA, ())))
@@ -183,7 +184,12 @@ class _EntryPoint:
 
     def _address(self, view: ir.Value) -> ir.Value:
         block, offset = control.read_view(view)
-        return self._offset(self._blocks[block], offset)
+        address = self._offset(self._blocks[block], offset)
+        if (output := self._late_caches.get(get_attribute(view.owner, func.ALLOCATION))) is None:
+            return address
+        llvm, (argument, start) = self._llvm, output
+        has_room = llvm.compare("sgt", self._extent(SPARE), llvm.integer(0))
+        return llvm.select(has_room, self._offset(self._blocks[argument], offset - start), address)
 
     def _offset(self, pointer: ir.Value, size: Affine | int) -> ir.Value:
         return self._llvm.offset(pointer, self._formula(Affine.of(size)))
@@ -202,6 +208,18 @@ class _EntryPoint:
             return self._indices[atom]
         operands = self._formula(atom.numerator), self._extent(atom.divisor)
         return self._llvm.arithmetic("urem" if atom.kind == "mod" else "udiv", *operands)
+
+
+def _late_caches(function: Function) -> dict[int, tuple[ir.Value, Extent]]:
+    """Outputs that lie in the scratch unless the caller has room for them, by their allocations.
+
+    Each has its argument, and its offset in the scratch.
+    """
+    return {
+        role[func.ALLOCATION]: (argument, parse(str(role[func.IN_ARENA])))
+        for argument, role in zip(function.arguments, function.argument_roles, strict=True)
+        if func.APPENDS in role and func.IN_ARENA in role
+    }
 
 
 def clocked_operations(main: Function) -> list[ir.Operation]:

@@ -12,7 +12,10 @@ from stepwell.dialects.ir.sizes import Definition, Requirement
 from stepwell.passes.cpu.lower.add_launchers import WORKSPACE
 from stepwell.passes.cpu.lower.formulas import Formulas
 from stepwell.passes.cpu.lower.llvm_builder import LlvmBuilder
+from stepwell.passes.memory.appending import COPIES, SPARE
 from stepwell.runtime import sizes as table
+
+_CALLERS_WORDS = {SPARE: table.SPARE_ROWS, COPIES: table.COPIES_PASTS}
 
 
 class Sizing:
@@ -33,6 +36,9 @@ class Sizing:
         late = (role[func.IN_ARENA] for role in main.argument_roles if func.IN_ARENA in role)
         extents += [parse(str(offset)) for offset in late]
         self._unwritten = dict(enumerate(extents, len(table.HEADER) + len(names)))
+        for role in main.argument_roles:
+            if func.APPENDS in role:
+                self._unwritten[table.ADDED_ROWS] = parse(str(role[func.APPENDS]["rows"]))
         for value in self._symbols.values():
             self._require_at_most(value, table.LARGEST_SIZE)
 
@@ -54,7 +60,10 @@ class Sizing:
 
     def define(self, definition: Definition, load: Callable[[ir.Value], ir.Value]) -> None:
         formula = definition.formula
-        value = load(definition.source) if formula is None else self._checked(formula)
+        if definition.symbol in _CALLERS_WORDS:
+            value = self._load(_CALLERS_WORDS[definition.symbol])
+        else:
+            value = load(definition.source) if formula is None else self._checked(formula)
         self._symbols[definition.name] = value
 
     def reserve(self, arena: Extent, calls: Sequence[ir.Operation]) -> None:

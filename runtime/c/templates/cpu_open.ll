@@ -145,6 +145,10 @@ ask:
   call void @llvm.memset.p0.i64(ptr %words, i8 -1, i64 %word_bytes, i1 false)
   %threads_at = getelementptr i64, ptr %words, i64 $threads_word
   store i64 %threads, ptr %threads_at
+  %spare_at = getelementptr i64, ptr %words, i64 $spare_word
+  store i64 0, ptr %spare_at
+  %copies_at = getelementptr i64, ptr %words, i64 $copies_word
+  store i64 1, ptr %copies_at
   %sizes = getelementptr %plan, ptr %plan, i64 0, i32 3
   %symbols = getelementptr i64, ptr %words, i64 $symbols_word
   %symbol_bytes = mul i64 $symbol_count, 8

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from stepwell.dialects.builtin import Shape
-from stepwell.dialects.extents import Condition, Extent, Truth, as_extent, equal, negated
-from stepwell.dialects.ir.tensor import Tensor, empty
+from stepwell.dialects.extents import Condition, Extent, Truth, as_extent, equal, is_open, negated
+from stepwell.dialects.ir.tensor import Concat, Tensor, empty, respell
 from stepwell.dialects.onnx.conversion.node import Node
 from stepwell.dialects.onnx.conversion.open_folding import Unknown
 from stepwell.dialects.onnx.conversion.sequence import Stack, TensorSequence, has_sequence
@@ -32,11 +32,22 @@ def either(node: Node, flag: Tensor, branches: Sequence[Branch]) -> list[Tensor]
     shapes = [_chosen_shape(node, flag, *pair) for pair in zip(*choice.yielded, strict=True)]
     for draft, tensors in zip(choice.drafts, choice.yielded, strict=True):
         with draft.entered():
-            tensors[:] = map(with_shape, tensors, shapes)
+            tensors[:] = map(_yielded_as if holds is None else with_shape, tensors, shapes)
     return [
         TensorSequence.holding([Stack(each)], each.dtype) if was_list else each
         for each, was_list in zip(choice.finish(), is_list, strict=True)
     ]
+
+
+def _yielded_as(tensor: Tensor, shape: Shape) -> Tensor:
+    """A cast leaves a concat in sight of the memory planner, which may extend a cache in place.
+
+    It is for a flag from data alone. With `bind-extents`, any other may leave two unequal numbers.
+    """
+    concat = Concat.of(tensor.producer)
+    if concat and tensor.shape != shape and is_open(tensor.shape[concat.axis]):
+        return respell(tensor, shape)
+    return with_shape(tensor, shape)
 
 
 def _stack_sequences(node: Node, choice: Choice) -> bool:
