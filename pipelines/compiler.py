@@ -51,6 +51,7 @@ def compile_with(source: Source, settings: Settings, name: str | None = None) ->
     is_open = isinstance(usual, SpecializedModel) or usual._manifest.sizes
     if not (is_open or signature.defaults):
         return usual
+    signature = signature.as_compiled({spec.name: spec.shape or () for spec in usual.inputs})
     declared = (
         tuple(DeclaredSpec(**vars(spec)) for spec in side)
         for side in (signature.inputs, signature.outputs)

@@ -7,9 +7,10 @@ import onnx
 from mlir import ir
 
 import stepwell.dialects.onnx.operators  # noqa: F401  (registers the converters)
-from stepwell.dialects.builtin import new_context
+from stepwell.dialects.builtin import Shape, new_context
 from stepwell.dialects.extents import OpenExtentError, bound, symbols_of
-from stepwell.dialects.ir import sizes
+from stepwell.dialects.ir import func, sizes
+from stepwell.dialects.ir.size_rules import input_shapes
 from stepwell.dialects.onnx.conversion import validation
 from stepwell.dialects.onnx.conversion.builder import MainBuilder
 from stepwell.dialects.onnx.conversion.cuts import RunTimeValueError
@@ -18,7 +19,7 @@ from stepwell.dialects.onnx.conversion.scope import Scope
 from stepwell.dialects.onnx.loading.dimensions import OpenDimensions
 from stepwell.dialects.onnx.loading.library import Library, domain_of
 from stepwell.dialects.onnx.loading.signature import OpenShapeError, Shapes, Signature
-from stepwell.runtime.errors import ModelError, UnsupportedError
+from stepwell.runtime.errors import ModelError, StepwellError, UnsupportedError
 from stepwell.runtime.program import TensorSpec, Weights
 
 _MOST_ATTEMPTS = 16
@@ -91,6 +92,18 @@ def _convert_graph(
 
 def _bound(spec: TensorSpec, numbers: Mapping[str, int]) -> TensorSpec:
     return replace(spec, shape=tuple(bound(extent, numbers) for extent in spec.shape))
+
+
+def imported_inputs(
+    model: onnx.ModelProto, shapes: Shapes, dimensions: OpenDimensions
+) -> dict[str, Shape]:
+    """The shapes that the open program takes. None, for a model that has no such program."""
+    try:
+        with new_context():
+            module, _ = import_model(model, shapes, dimensions=dimensions)
+            return input_shapes(func.functions(module)[func.MAIN])
+    except StepwellError:  # which compiling it reports, or gets past
+        return {}
 
 
 def require_valid(model: onnx.ModelProto, shapes: Shapes) -> None:

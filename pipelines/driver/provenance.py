@@ -15,7 +15,8 @@ import onnx
 from mlir import ir
 
 from stepwell.dialects.builtin import operations
-from stepwell.dialects.ir import sizes
+from stepwell.dialects.ir import func, sizes
+from stepwell.dialects.ir.size_rules import input_shapes
 from stepwell.dialects.onnx.loading.library import domain_of
 from stepwell.dialects.onnx.loading.signature import Shapes, Signature
 from stepwell.dialects.onnx.loading.types import to_array, to_dtype
@@ -50,7 +51,9 @@ def declared_sides(module: ir.Module, model: onnx.ModelProto, shapes: Shapes) ->
     """None for a module with fixed shapes, whose own inputs and outputs say more."""
     if sizes.OPEN not in module.operation.attributes:
         return None
-    signature = Signature(model.graph, shapes)
+    signature = Signature(model.graph, shapes).as_compiled(
+        input_shapes(func.functions(module)[func.MAIN])
+    )
     sides = {"inputs": signature.inputs, "outputs": signature.outputs}
     return {side: list(map(declared_fields, specs)) for side, specs in sides.items()}
 

@@ -19,6 +19,7 @@ from stepwell.pipelines.manager.pipeline import GRAPH_PHASES, Instrument, Step
 from stepwell.runtime.errors import InputError
 from stepwell.runtime.memory import Array
 from stepwell.runtime.sizes import UnmetAssumptionError
+from stepwell.tools.common.reference import permitted_precision
 from stepwell.tools.common.rounding import has_roundings, review_roundings
 
 IMPORTING, RUNNING = "importing", "running"
@@ -72,7 +73,7 @@ class Laboratory:
                 raise
             except InputError as error:  # which the reference did not meet
                 return Breakdown(str(error), RUNNING)
-            difference = self._difference(outputs, case.expected)
+            difference = self._difference(case, outputs, case.expected)
             if difference is None or not has_roundings(case.model):
                 return difference
             review = review_roundings(
@@ -85,7 +86,7 @@ class Laboratory:
             )
             if not review.roundings.agrees:
                 return Breakdown(review.roundings.detail, RUNNING)
-            return self._difference(outputs, review.expected)
+            return self._difference(case, outputs, review.expected)
 
         return isolated(experiment, self.timeout)
 
@@ -103,10 +104,11 @@ class Laboratory:
         return [] if isinstance(found, Breakdown) else found
 
     def _difference(
-        self, outputs: dict[str, Array], expected: dict[str, Array]
+        self, case: Case, outputs: dict[str, Array], expected: dict[str, Array]
     ) -> Breakdown | None:
+        precision = permitted_precision(case.model, self.settings.precision)
         for name, array in expected.items():
-            found = compare(outputs[name], array, self.settings.opt_level, self.settings.precision)
+            found = compare(outputs[name], array, self.settings.opt_level, precision)
             if not found.agrees:
                 return Breakdown(f"output {name!r} differs: {found.detail}", RUNNING)
         return None

@@ -74,12 +74,12 @@ def _check(
     """The reference, and its verdict on each output and, if it came to that, on the roundings."""
     from stepwell.pipelines.common.comparison import compare
     from stepwell.pipelines.compiler import compile_with
-    from stepwell.tools.common.reference import expected_outputs
+    from stepwell.tools.common.reference import expected_outputs, permitted_precision
     from stepwell.tools.common.rounding import has_roundings, review_roundings
 
     source, feeds = subject.source, trial.feeds
     settings = dataclasses.replace(subject.settings, instruments=())
-    level, precision = settings.opt_level, trial.model.precision
+    level, precision = settings.opt_level, permitted_precision(source, trial.model.precision)
 
     def verdicts(expected: dict[str, Array]) -> "dict[str, Comparison]":
         return {n: compare(a, expected[n], level, precision) for n, a in trial.outputs.items()}

@@ -8,6 +8,7 @@ import onnx
 
 from stepwell.dialects.extents import bound, hint, is_open, symbol
 from stepwell.dialects.ir.size_rules import Sizes, sizes_given
+from stepwell.dialects.onnx.importer import imported_inputs
 from stepwell.dialects.onnx.loading.dimensions import OpenDimensions, Typical
 from stepwell.dialects.onnx.loading.signature import (
     OpenSpec,
@@ -15,6 +16,7 @@ from stepwell.dialects.onnx.loading.signature import (
     Signature,
     shapes_from_arrays,
 )
+from stepwell.dialects.onnx.operators.common.contributed import DOMAIN
 from stepwell.pipelines.backends.registry import backend_type
 from stepwell.pipelines.driver.settings import Settings
 from stepwell.pipelines.records.log import pinned_log, was_tuned_at
@@ -118,7 +120,13 @@ def _open_program(
         if spec.name in feeds
         for extent, size in zip(spec.shape, feeds[spec.name].shape, strict=False)
     )
-    specs = OpenDimensions(settings.typical or {}, trusts_names).inputs(declared)
+    specs = (dimensions := OpenDimensions(settings.typical or {}, trusts_names)).inputs(declared)
+    # Random inputs need the head size that a contributed operator fixes.
+    if any(s.name not in feeds for s in specs) and any(
+        n.domain == DOMAIN for n in model.graph.node
+    ):
+        imported = imported_inputs(model, shapes, dimensions)
+        specs = [replace(spec, shape=imported.get(spec.name, spec.shape)) for spec in specs]
     return replace(settings, shapes=shapes, trusts_names=trusts_names), specs
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -54,7 +53,9 @@ def expected_outputs(
         return compile_with(source, Settings(opt_level=0, shapes=shapes, seed=seed))
 
     try:
-        name, run = _ask_onnxruntime(_with_unsigned_weights(_for_any_shape(source)), feeds)
+        name, run = _ask_onnxruntime(
+            _unrounded(_with_unsigned_weights(_for_any_shape(source))), feeds
+        )
         outputs = run()
     except ImportError:
         why = "ONNX Runtime is not installed"
@@ -70,19 +71,44 @@ def expected_outputs(
     return f"Stepwell at -O0 ({why})", plain().run(feeds)
 
 
+def permitted_precision(source: object, precision: str) -> str:
+    """That of the options, unless the model itself lets an engine round its activations."""
+    may_round = isinstance(source, onnx.ModelProto) and any(
+        each.i == 4 for each in _accuracy_levels(source)
+    )
+    return "int8" if may_round else precision
+
+
+def _nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    pending = [model.graph.node, *(function.node for function in model.functions)]
+    while pending:
+        for node in pending.pop():
+            yield node
+            pending += [graph.node for graph in subgraphs(node)]
+
+
+def _accuracy_levels(model: onnx.ModelProto) -> Iterator[onnx.AttributeProto]:
+    products = (node for node in _nodes(model) if node.op_type == "MatMulNBits")
+    return (each for node in products for each in node.attribute if each.name == "accuracy_level")
+
+
+def _unrounded(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The exactly dequantised model. ONNX Runtime's 8-bit activations put it a few percent off."""
+    for each in _accuracy_levels(model):
+        each.i = 0
+    return model
+
+
 def _random_operators(nodes: Iterable[onnx.NodeProto]) -> Iterator[str]:
     for node in nodes:
         may_train = node.op_type == "Dropout" and any(node.input[2:])
         if may_train or node.op_type.startswith(_RANDOM):
             yield node.op_type
-        for graph in subgraphs(node):
-            yield from _random_operators(graph.node)
 
 
 def _draws_show(source: onnx.ModelProto, *runs: _Run) -> bool:
     """Whether random numbers reach the outputs. Noise with a scale of 0 does not."""
-    bodies = source.graph.node, *(function.node for function in source.functions)
-    operators = set(_random_operators(itertools.chain(*bodies)))
+    operators = set(_random_operators(_nodes(source)))
     # ONNX Runtime's Bernoulli gives 0 for a chance of 1, so even its certain draws differ.
     return "Bernoulli" in operators or (bool(operators) and not all(map(_is_steady, runs)))
 

@@ -21,7 +21,7 @@ from stepwell.runtime.files.array_files import read_arrays
 from stepwell.runtime.files.writing import real_path
 from stepwell.runtime.memory import Array
 from stepwell.runtime.program import TensorSpec
-from stepwell.runtime.sizes import UnmetAssumptionError
+from stepwell.runtime.sizes import UnmetAssumptionError, UnusualCallError
 from stepwell.tools.common.call_sizes import CallSizes, listed, program_for, with_typical
 from stepwell.tools.common.feeds import parse_source, random_feeds, read_feeds
 from stepwell.tools.common.files import require_writable
@@ -70,7 +70,11 @@ class Subject:
             model, settings = self.source, self.settings
             if not isinstance(model, onnx.ModelProto) or not self.sizes.values:
                 raise
+            is_unusual = isinstance(error, UnusualCallError)
             sizes = replace(self.sizes, why_fixed=str(error))
+        if is_unusual:
+            general = replace(settings, takes_shortcuts=False)
+            return replace(self, settings=general).on_its_program(use)
         fed = {v.name: self.given[v.name] for v in fed_inputs(model.graph) if v.name in self.given}
         shapes = {name: array.shape for name, array in fed.items()}
         shapes |= {spec.name: spec.shape for spec in self.missing}

@@ -1,5 +1,6 @@
 """A graph's inputs and outputs: what it declares, and the shapes that are bound to them."""
 
+import copy
 import itertools
 import operator
 from collections.abc import Mapping, Sequence
@@ -104,6 +105,19 @@ class Signature:
         """The inputs that have an initializer, and so need no feed."""
         outputs = {value.name: OpenSpec.of(value) for value in graph.output}
         self.outputs = tuple(map(self._with_symbols, outputs.values()))
+
+    def as_compiled(self, shapes: Mapping[str, Sequence[Any]]) -> "Signature":
+        """With numbers for the dimensions that a program's inputs, of those shapes, have fixed."""
+        pairs = (zip(s.shape or (), shapes.get(s.name, ()), strict=False) for s in self.inputs)
+        own = copy.copy(self)
+        own._symbols = {
+            name: extent
+            for name, extent in itertools.chain(*pairs)
+            if isinstance(name, str) and isinstance(extent, int)
+        }
+        own.inputs = tuple(map(own._with_symbols, self.inputs))
+        own.outputs = tuple(map(own._with_symbols, self.outputs))
+        return own
 
     def read(self, feeds: Mapping[str, Any]) -> tuple[list[TensorSpec], dict[str, Any]]:
         """The type and shape of each feed, and the feeds, as arrays that a program can take."""

@@ -32,11 +32,12 @@ from stepwell.dialects.onnx.operators.heads import (
     Heads,
     attend,
     cached,
+    capped,
     merged,
     score_bias,
 )
 from stepwell.dialects.onnx.operators.rotation import Rotation, angle_tables
-from stepwell.dialects.scalar import Const, Expr, Index, apply, compare, minimum, number, select
+from stepwell.dialects.scalar import Const, Expr, Index, compare, minimum, number, select
 
 _INPUTS = {
     **dict.fromkeys(["query", "key", "value", "past_key", "past_value"], FLOATS),
@@ -202,14 +203,14 @@ def _with_a_token(heads: Tensor) -> Tensor:
 
 
 def _adjustment(node: Node, lengths: _Lengths, shape: tuple[Extent, ...]) -> Adjustment:
-    cap, window = node.attribute("softcap", 0.0), node.attribute("local_window_size", -1)
+    window = node.attribute("local_window_size", -1)
     is_causal, given = bool(node.attribute("causal", 1)), node.optional(10)
     problem = f"local_window_size cannot be {window} here"
     node.require(window == -1 or (window > 0 and is_causal), problem)
     bias = score_bias(node, given, shape) if given else None
 
     def adjust(score: Expr, at: Point) -> Expr:
-        score = apply("math.tanh", score / cap) * cap if cap > 0 else score
+        score = capped(node, score)
         key, last = Index(at[3]), lengths.last_seen(at[0], at[2], is_causal)
         is_seen = (key <= last) & (key > last - window) if window > 0 else key <= last
         return select(is_seen, score + bias(at) if bias else score, -math.inf)

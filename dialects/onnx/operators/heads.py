@@ -14,7 +14,7 @@ from stepwell.dialects.onnx.conversion.graph import call
 from stepwell.dialects.onnx.conversion.node import Node
 from stepwell.dialects.onnx.conversion.widening import as_stored, widened
 from stepwell.dialects.onnx.operators.rotation import Rotation
-from stepwell.dialects.scalar import Expr
+from stepwell.dialects.scalar import Expr, apply
 
 Adjustment: TypeAlias = Callable[[Expr, Point], Expr]
 """From a scaled score, and its batch, head, query and key, to what the softmax takes."""
@@ -86,6 +86,11 @@ def score_bias(node: Node, bias: Tensor, shape: tuple[Extent, ...]) -> Callable[
     node.require_broadcasts(bias, (*shape[:2], *bias.shape[2:]))
     wide = widened(bias)
     return lambda at: wide[*node.broadcast_to(shape, wide, at[:2]), *at[2:]]
+
+
+def capped(node: Node, score: Expr) -> Expr:
+    cap = node.attribute("softcap", 0.0)
+    return apply("math.tanh", score / cap) * cap if cap > 0 else score
 
 
 def attend(

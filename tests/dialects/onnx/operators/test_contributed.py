@@ -6,9 +6,10 @@ import onnx
 import pytest
 
 import stepwell
+from stepwell.tools.main import main
 from support.checked_mode import checked_mode
 from support.nodes import Nodes
-from support.open_nodes import check_sizes, opened
+from support.open_nodes import check_sizes, fixed_outputs, opened
 from support.reference import assert_agree, expected_outputs
 
 MS = {"domain": "com.microsoft"}
@@ -155,3 +156,103 @@ def test_grouped_attention_has_a_usual_and_a_general_program(options):
             assert_agree(model.run(case.feeds), expected_outputs(case))
         assert len(model._variants) == 1 + (number >= len(USUAL))
     assert not any(variant.is_specialized for variant in model._variants)
+
+
+def test_grouped_attention_of_fixed_shapes():
+    nodes = Nodes()
+    add_grouped(nodes, 1, 9, [3, 7], pairs=0, smooth_softmax=1)
+    add_grouped(nodes, 3, 0, [2, 3], causal=0)
+    nodes.check(levels=[0])
+
+
+def test_a_partial_rotation_leaves_the_other_features():
+    """ONNX Runtime wants a multiple of 8 pairs in attention, but not in its RotaryEmbedding."""
+    nodes = add_grouped(Nodes(), 2, 3, [5], pairs=3)
+    flat, tables = nodes.feeds["GroupQueryAttention2.in1"], list(nodes.feeds.values())[-2:]
+    alone = Nodes().add(
+        "RotaryEmbedding", flat, np.array([3]), *tables, num_heads=2, rotary_embedding_dim=6, **MS
+    )
+    (wanted,) = expected_outputs(alone.case()).values()
+    keys = nodes.run()[-2][:, :, 3:].transpose(0, 2, 1, 3).reshape(flat.shape)
+    np.testing.assert_allclose(keys, wanted, atol=1e-6)
+
+
+def test_halves_are_summed_in_float32_and_cached_as_they_are():
+    nodes = add_grouped(Nodes(), 2, 3, [5], dtype=np.float16)
+    add_low_bit_product(nodes, [3], 4, 32, "packed", np.float16)
+    case = nodes.case()
+    assert_agree(stepwell.compile(case.model).run(case.feeds), expected_outputs(case), share=4e-3)
+
+
+@pytest.fixture(scope="module")
+def step():
+    """A model that leaves the size of its cache's heads open, and the feeds of a usual call."""
+    cases = [add_grouped(Nodes(), *each).case() for each in USUAL]
+    model = opened(cases)
+    for value in model.graph.input[4:6]:
+        value.type.tensor_type.shape.dim[3].dim_param = "head size"
+    return model, cases[1].feeds
+
+
+def test_the_usual_program_appends_to_heads_of_a_known_size(step):
+    imported = stepwell.emit(step[0], "imported")
+    assert imported.count("tensor.concat") == 2 and "head_size" not in imported
+    assert [spec.shape[3] for spec in stepwell.compile(step[0]).inputs[4:6]] == [16, 16]
+
+
+@pytest.mark.parametrize("lasts", [[5, -1, 5], [6, 5, 5], [5, 5, 2**31 - 1], [-(2**31), 0, 0]])
+def test_a_bad_length_is_an_input_error(step, lasts):
+    feeds = step[1] | {"GroupQueryAttention2.in5": np.int32(lasts)}
+    with checked_mode("trailing"), pytest.raises(stepwell.InputError, match=r"seqlens_k|index"):
+        stepwell.compile(step[0]).run(feeds)
+
+
+def test_a_bundle_refuses_a_padded_batch(step, tmp_path):
+    stepwell.compile(step[0]).save(tmp_path / "bundle")
+    bundle = stepwell.load(tmp_path / "bundle")
+    bundle.run(step[1])
+    with pytest.raises(stepwell.InputError, match=r"a row is padded.*general program"):
+        bundle.run(step[1] | {"GroupQueryAttention2.in5": np.int32([5, 2, 5])})
+
+
+@pytest.mark.parametrize(
+    ("attributes", "error", "message"),
+    [
+        ({"k_quant_type": "PER_TENSOR"}, stepwell.UnsupportedError, "k_quant_type='PER_TENSOR'"),
+        ({"newer": 1}, stepwell.UnsupportedError, "the attribute newer"),
+        ({"kv_num_heads": 3}, stepwell.ModelError, "4 heads cannot share 3"),
+        ({"scale": 2}, stepwell.ModelError, "scale must be one float"),
+    ],
+)
+def test_refusals_name_their_cause(attributes, error, message):
+    with pytest.raises(error, match=message):
+        add_grouped(Nodes(), *USUAL[0], **attributes).run()
+
+
+def test_a_check_is_against_the_exactly_dequantised_model(tmp_path, capsys):
+    nodes = Nodes()
+    source, weights = nodes.normal(2, 64), (codes(nodes, 16, 2, 16), nodes.normal(16, 2))
+    source[:, ::32] *= 100  # so that 8 bits hold little of the others
+    weights[0][..., 0] = 0x88
+    nodes.add("MatMulNBits", source, *weights, K=64, N=16, block_size=32, accuracy_level=4, **MS)
+    for name in list(nodes.feeds)[1:]:
+        nodes.constants.append(onnx.numpy_helper.from_array(nodes.feeds.pop(name), name))
+    onnx.save(nodes.case().model, model := tmp_path / "model.onnx")
+    np.savez(feeds := tmp_path / "feeds.npz", **nodes.feeds)
+    assert "stepwell.integer_data" in stepwell.emit(model, "imported")
+    assert main(["run", str(model), "--input", str(feeds), "--check"]) == 0
+    assert "passed against ONNX Runtime" in capsys.readouterr().out
+
+
+def test_standard_attention_shares_the_builder():
+    def add(nodes, batch, new, past):
+        q, k, v = nodes.normal(batch, new, 16), *(nodes.normal(batch, new, 8) for _ in range(2))
+        pasts = [nodes.normal(batch, 2, past, 4) for _ in range(2)]
+        mask = nodes.normal(batch, 1, new, past + new) > 0
+        mask[0, 0, 0] = False
+        heads = {"q_num_heads": 4, "kv_num_heads": 2}
+        nodes.add("Attention", q, k, v, mask, *pasts, is_causal=1, softcap=2.0, outputs=3, **heads)
+        windows = {"left_window_size": 1, "right_window_size": 2}
+        nodes.add("Attention", nodes.normal(batch, 2, new, 4), *pasts, scale=0.3, **windows)
+
+    check_sizes(add, [(1, 1, 4), (2, 5, 2)], opset=25, oracle=fixed_outputs)
