@@ -3,6 +3,7 @@
 Each row of a batch says how many tokens it has, and its new keys go behind those of its past,
 which may lie in a longer buffer. In the usual call they go behind the whole past in every row.
 The usual program takes that shortcut, so its cache is a concat, and its mask a formula of sizes.
+A sliding cache keeps its length instead, and drops its oldest tokens.
 """
 
 import math
@@ -14,7 +15,7 @@ from stepwell.dialects.extents import Extent, equal, is_open, most
 from stepwell.dialects.ir.affine import Affine
 from stepwell.dialects.ir.casts import cast
 from stepwell.dialects.ir.subscripts import clamped
-from stepwell.dialects.ir.tensor import Concat, Pad, Slice, Tensor, reshape
+from stepwell.dialects.ir.tensor import Concat, Pad, Slice, Tensor, filled, reshape
 from stepwell.dialects.linalg import Point, compute, reduce
 from stepwell.dialects.onnx.conversion.node import Node, converts
 from stepwell.dialects.onnx.conversion.widening import narrowed, widened
@@ -37,7 +38,7 @@ from stepwell.dialects.onnx.operators.heads import (
     score_bias,
 )
 from stepwell.dialects.onnx.operators.rotation import Rotation, angle_tables
-from stepwell.dialects.scalar import Const, Expr, Index, compare, minimum, number, select
+from stepwell.dialects.scalar import Const, Expr, Index, at_least, compare, minimum, number, select
 
 _INPUTS = {
     **dict.fromkeys(["query", "key", "value", "past_key", "past_value"], FLOATS),
@@ -68,6 +69,8 @@ class _Lengths:
     """Where each row's new tokens go."""
     ends: Tensor | None = None
     """How many tokens each row has. A first prompt may be padded beyond that."""
+    dropped: tuple[Tensor, Tensor] | None = None
+    """From a sliding cache, before the call and in it. The other counts leave out the former."""
 
     def position(self, row: Affine, token: Affine) -> Expr:
         return self.starts[row] + Index(token) if self.starts else Index(token + self.past)
@@ -82,7 +85,7 @@ class _Lengths:
 @converts(f"{DOMAIN}.GroupQueryAttention")
 def group_query_attention(node: Node) -> list[Tensor]:
     refuse_unless(node, k_quant_type="NONE", v_quant_type="NONE", kv_cache_bit_width=0)
-    refuse_unless(node, sliding_window_cache=0, qk_output=0)
+    refuse_unless(node, qk_output=0)
     check_form(node, _INPUTS, **_ATTRIBUTES)
     queries, keys, values = _projections(node)
     (batch, new, _), dtype = queries.source.shape, node.input().dtype
@@ -94,8 +97,9 @@ def group_query_attention(node: Node) -> list[Tensor]:
         node.require(past_keys.dtype == past_values.dtype == dtype, problem)
         past_values = node.shaped(past_values, past_keys.shape, problem)
     past = past_keys.shape[2] if past_keys else 0
-    key = "lengths", node.input(5), node.input(6), batch, past, new
-    lengths = node.once(key, lambda: _lengths(node, batch, past, new))
+    window = count(node, "local_window_size") if node.attribute("sliding_window_cache") else None
+    key = "lengths", node.input(5), node.input(6), batch, past, new, window
+    lengths = node.once(key, lambda: _lengths(node, batch, past, new, window))
     rotation = _rotation(node, lengths, batch, keys.size) if node.attribute("do_rotary") else None
     presents = (
         _present(past_keys, keys.split(rotation, dtype), lengths),
@@ -106,7 +110,7 @@ def group_query_attention(node: Node) -> list[Tensor]:
     adjust = _adjustment(node, lengths, (batch, queries.count, new, lengths.total))
     sink = _sink(node, queries.count)
     result = attend(node, queries.split(rotation), all_keys, all_values, adjust, sink)
-    return [narrowed(merged(result), dtype), *presents]
+    return [narrowed(merged(result), dtype), *(_slid(each, lengths) for each in presents)]
 
 
 def _projections(node: Node) -> tuple[Heads, Heads, Heads]:
@@ -128,9 +132,11 @@ def _projections(node: Node) -> tuple[Heads, Heads, Heads]:
     return queries, Heads(keys, shared, queries.size), Heads(values, shared, queries.size)
 
 
-def _lengths(node: Node, batch: Extent, past: Extent, new: Extent) -> _Lengths:
+def _lengths(node: Node, batch: Extent, past: Extent, new: Extent, window: int | None) -> _Lengths:
     node.require(equal(node.input(5).size, batch), f"seqlens_k must have shape [{batch}]")
     lasts = reshape(node.input(5), [batch])
+    if window:
+        return _sliding_lengths(node, lasts, past, new, window)
     if is_open(past) and node.main.sizes.may_take_shortcut and _is_usual(node, lasts, past + new):
         return _Lengths(past, new, past + new)
     return _stated_lengths(node, lasts, past, new)
@@ -160,6 +166,23 @@ def _stated_lengths(node: Node, lasts: Tensor, past: Extent, new: Extent) -> _Le
     return _Lengths(past, new, total, starts, ends)
 
 
+def _sliding_lengths(node: Node, lasts: Tensor, room: Extent, new: Extent, window: int) -> _Lengths:
+    """Those of the cache with the new tokens behind it. Once full, it drops `stride` at a time."""
+    node.require(room >= window, f"a sliding cache must have room for {window} tokens")
+    ends, stride = node.map(lambda last: cast(last, INT64) + 1, lasts), most(1, room - window + 1)
+    node.check(ends, lambda n: (n > 0) & (n >= new), "seqlens_k + 1 is too small for the query")
+
+    def dropped(tokens: Expr) -> Expr:
+        return (at_least(tokens - room, 0) + (stride - 1)) / stride * stride
+
+    before = node.map(lambda n: dropped(n - new), ends)
+    during = node.map(lambda n, gone: dropped(n) - gone, ends, before)
+    held = node.map(Expr.__sub__, ends, before)
+    return _Lengths(
+        room, new, room + new, node.map(lambda n: n - new, held), held, (before, during)
+    )
+
+
 def _rotation(node: Node, lengths: _Lengths, batch: Extent, size: int) -> Rotation:
     tables, given = angle_tables(node, 7, size), node.optional(9)
     interleaved, shape = bool(node.attribute("rotary_interleaved")), (batch, lengths.new)
@@ -168,9 +191,11 @@ def _rotation(node: Node, lengths: _Lengths, batch: Extent, size: int) -> Rotati
 
     def positions() -> Tensor:
         if given is None:
-            return compute(shape, lambda at: lengths.position(*at))
+            gone = lengths.dropped[0] if lengths.dropped else filled([batch], Const(0, INT64))
+            return compute(shape, lambda at: lengths.position(*at) + gone[at[0]])
         ids = node.shaped(given, shape, f"position_ids must have shape {list(shape)}")
-        is_first_prompt = compare("eq", number(lengths.total, INT64), lengths.new)
+        total = node.element(node.single(node.input(6), "total_sequence_length"))
+        is_first_prompt = compare("eq", cast(total, INT64), lengths.new)
         return compute(shape, lambda at: select(is_first_prompt, ids[0, 0] + Index(at[1]), ids[at]))
 
     return Rotation.at(
@@ -196,6 +221,17 @@ def _present(past: Tensor | None, new: Tensor, lengths: _Lengths) -> Tensor:
     return compute((*new.shape[:2], most(lengths.past, lengths.total), new.shape[3]), element)
 
 
+def _slid(heads: Tensor, lengths: _Lengths) -> Tensor:
+    if lengths.dropped is None:
+        return heads
+    shift, shape = lengths.dropped[1], (*heads.shape[:2], lengths.past, heads.shape[3])
+
+    def element(at: Point) -> Expr:
+        return heads[*at[:2], clamped(shift[at[0]] + Index(at[2]), heads.shape[2]), at[3]]
+
+    return compute(shape, element)
+
+
 def _with_a_token(heads: Tensor) -> Tensor:
     """So that there is an element to read and to discard."""
     spare = 0, 0, most(0, 1 - heads.shape[2]), 0
@@ -207,6 +243,8 @@ def _adjustment(node: Node, lengths: _Lengths, shape: tuple[Extent, ...]) -> Adj
     is_causal, given = bool(node.attribute("causal", 1)), node.optional(10)
     problem = f"local_window_size cannot be {window} here"
     node.require(window == -1 or (window > 0 and is_causal), problem)
+    if given and lengths.dropped:
+        node.unsupported("attention_bias with a sliding cache", "Export it with a whole cache")
     bias = score_bias(node, given, shape) if given else None
 
     def adjust(score: Expr, at: Point) -> Expr:

@@ -9,7 +9,7 @@ import stepwell
 from stepwell.tools.main import main
 from support.checked_mode import checked_mode
 from support.nodes import Nodes
-from support.open_nodes import check_sizes, fixed_outputs, opened
+from support.open_nodes import check_sizes, fixed_outputs, one_program, opened
 from support.reference import assert_agree, expected_outputs
 
 MS = {"domain": "com.microsoft"}
@@ -156,6 +156,21 @@ def test_grouped_attention_has_a_usual_and_a_general_program(options):
             assert_agree(model.run(case.feeds), expected_outputs(case))
         assert len(model._variants) == 1 + (number >= len(USUAL))
     assert not any(variant.is_specialized for variant in model._variants)
+
+
+def test_a_sliding_cache_drops_its_oldest_tokens():
+    """The steps are (new tokens, room, each row's total, the tokens that each row then holds)."""
+    steps = [(9, 5, [9], [3]), (1, 5, [2, 6, 8], [2, 3, 5]), (4, 3, [11], [3]), (2, 6, [10], [6])]
+    options = {"local_window_size": 3, "sliding_window_cache": 1}
+    cases = [add_grouped(Nodes(), *each[:3], **options).case() for each in steps]
+    program = one_program(opened(cases))
+    for case, (*_, held) in zip(cases, steps, strict=True):
+        with checked_mode("trailing"):
+            both = program.run(case.feeds), expected_outputs(case)
+        for cache in (each for outputs in both for each in list(outputs.values())[-2:]):
+            for row, count in zip(cache, held, strict=True):
+                row[:, count:] = 0  # unspecified
+        assert_agree(*both)
 
 
 def test_grouped_attention_of_fixed_shapes():
