@@ -12,7 +12,6 @@ from unittest import mock
 
 import numpy as np
 
-from stepwell.pipelines.cache.models import ModelEntry
 from stepwell.runtime.cpu.executable import Executable
 from stepwell.runtime.cpu.open_call import OpenCaller
 from stepwell.runtime.memory import ALIGNMENT, Region, address_of, allocate, round_up
@@ -39,7 +38,8 @@ def checked_mode(guard="trailing", fences=None):
     with (
         mock.patch.object(Executable, "_call", lambda *call: _checked_call(guard, fences, *call)),
         mock.patch.object(OpenCaller, "_new_scratch", lambda _, needed: allocate(needed, "")),
-        mock.patch.object(ModelEntry, "of", lambda *_: None),  # its weights are prepared already
+        # A cached model's weights are prepared already. The kit for GPUs cannot import this module.
+        mock.patch("stepwell.pipelines.cache.models.ModelEntry.of", lambda *_: None),
     ):
         yield
 

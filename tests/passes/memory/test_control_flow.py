@@ -122,8 +122,8 @@ def test_the_profiler_counts_the_iterations_that_ran():
     with opened(case.model, Settings()) as compilation:
         profiler = build_profiler(compilation)
     for trips in 5, 0:
-        times = profiler.measure(case.feeds | {"m": np.array(trips)}, 0)
-        pairs = zip(profiler.calls, times, strict=True)
+        profile = profiler.measure(case.feeds | {"m": np.array(trips)}, 0)
+        pairs = zip(profile.calls, profile.seconds, strict=True)
         found = [(call.runs, seconds > 0) for call, seconds in pairs if "again/step" in call.nodes]
         assert found == [(trips, trips > 0)]
 

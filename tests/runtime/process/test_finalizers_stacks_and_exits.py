@@ -65,14 +65,14 @@ def test_a_finalizer_may_call_in_the_midst_of_a_run_on_a_gpu():
 
 @pytest.mark.parametrize("step", ["translate", "generate"])  # on the caller's thread, and on LLVM's
 def test_a_finalizer_may_call_in_the_midst_of_a_compilation(step, monkeypatch):
-    model, original, done = stepwell.compile(layer("n")), getattr(objects, step), []
+    original, done = getattr(objects, step), []
     monkeypatch.setenv("STEPWELL_CACHE_SIZE", "0")
     monkeypatch.setattr(objects, step, lambda *arguments: (gc.collect(0), original(*arguments))[1])
 
     def test():
         gc.disable()
-        Flusher(model, lambda model: done.append(check_layer(model, 2)))
-        check_layer(model, 3)
+        Flusher(layer(2), lambda source: done.append(check_layer(stepwell.compile(source), 2)))
+        check_layer(stepwell.compile(layer(3)), 3)
         assert done
 
     assert in_child(test) == 0

@@ -62,14 +62,18 @@ def interrupted_at(count, call):
 def test_a_compilation_may_be_interrupted_anywhere(monkeypatch):
     monkeypatch.setenv("STEPWELL_CACHE_SIZE", "0")
 
+    def compile_and_run(source):
+        check_layer(stepwell.compile(source), 3)
+
     def test():
         gc.disable()  # Python also drops what is raised in a finaliser
-        model, count = stepwell.compile(layer("n")), 1
-        while interrupted_at(count, lambda: check_layer(model, 3)):
+        compile_and_run(source := layer(3))  # the imports
+        count = 1
+        while interrupted_at(count, lambda: compile_and_run(source)):
             assert ir.Context.current is None
             count = count * 3 // 2 + 1
         assert count > 1000
-        assert in_child(lambda: check_layer(model, 3)) == 0
+        assert in_child(lambda: compile_and_run(source)) == 0
 
     assert passes_in_a_child(test)
 
