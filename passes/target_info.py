@@ -44,6 +44,11 @@ class TargetInfo(Generic[T]):
         return 0
 
     @property
+    def attention_lanes(self) -> int:
+        """What a head's size must be a multiple of, for attention to go by blocks. 0 for never."""
+        return 0
+
+    @property
     def integer_operands(self) -> IntegerOperands:
         return IntegerOperands()
 

@@ -224,6 +224,26 @@ class Affine:
             return self
         return Affine.sum([(simplified(atom), n) for atom, n in self.terms], self.constant)
 
+    def in_lowest_terms(self, extents: Sequence[int]) -> Affine:
+        """Simplified further: `(2 * i + 1) floordiv 8` is `i floordiv 4`."""
+
+        def lowest(atom: Atom) -> Affine:
+            if isinstance(atom, int):
+                return _atom(atom)
+            numerator, divisor = atom.numerator.in_lowest_terms(extents), atom.divisor
+            if is_open(divisor) or numerator.open_extents:
+                return atom.of(numerator)
+            for common in {math.gcd(divisor, factor) for _, factor in numerator.terms} - {1}:
+                whole, rest = numerator._divide_out(common)
+                low, high = rest.bounds(extents)
+                if provably(low >= 0) and provably(high < common):
+                    shorter = lowest(Division(atom.kind, whole, divisor // common))
+                    return shorter if atom.kind == "floordiv" else shorter * common + rest
+            return atom.of(numerator)
+
+        scaled = [(lowest(atom), factor) for atom, factor in self.terms]
+        return Affine.sum(scaled, self.constant).simplify(extents)
+
     def __str__(self) -> str:
         return _text(self, spell)
 

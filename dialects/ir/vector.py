@@ -332,6 +332,17 @@ class Builder:
         result = ir.VectorType.get([len(lanes)], first.type.element_type)
         return create("vector.shuffle", [first, second], [result], mask=integers(lanes)).result
 
+    def transposed(self, vectors: Values) -> Values:
+        """Interleaving the two halves of the list, log2(n) times, transposes n vectors of n."""
+        size, half = len(vectors), len(vectors) // 2
+        masks = [
+            [lane // 2 + start + lane % 2 * size for lane in range(size)] for start in (0, half)
+        ]
+        for _ in range(size.bit_length() - 1):
+            pairs = zip(vectors[:half], vectors[half:], strict=True)
+            vectors = [self.shuffle(a, b, mask) for a, b in pairs for mask in masks]
+        return vectors
+
     def leading_lanes(self, value: ir.Value, width: int) -> ir.Value:
         return value if width_of(value) == width else self.shuffle(value, value, range(width))
 

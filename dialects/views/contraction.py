@@ -12,6 +12,7 @@ from stepwell.dialects.ir.tensor import Load
 from stepwell.dialects.linalg import Generic
 from stepwell.dialects.scalar import Apply, Const, Expr, Index, select
 
+WIDENED = "widened"  # on a matrix product whose weights are a formula: the width of their panels
 _WIDENINGS = ("arith.extf", "arith.extsi", "arith.extui")
 
 
@@ -131,6 +132,10 @@ class Contraction:
         else:
             left, right = (cast(operand, self.generic.body.dtype) for operand in (data, weights))
         return replace(self.generic, body=Product(left, right, self.limits).term)
+
+
+def is_product(generic: Generic) -> bool:
+    return WIDENED in generic.attributes or Contraction.of(generic) is not None
 
 
 @dataclass(frozen=True)

@@ -16,4 +16,9 @@ def dot_instruction(machine: Machine) -> Dot | None:
         return Dot("llvm.aarch64.neon.sdot", lanes, INT8) if "+dotprod" in features else None
     if _VNNI_FEATURES.get(size) in features:
         return Dot(f"llvm.x86.avx512.vpdpbusd.{8 * size}", lanes, INT8, unsigned=True)
-    return Dot(f"llvm.x86.{_PAIRS[size]}", lanes, INT16)
+    return pair_instruction(machine)
+
+
+def pair_instruction(machine: Machine) -> Dot:
+    """x86's, for 16-bit integers. LLVM joins it with its addition where there is VNNI."""
+    return Dot(f"llvm.x86.{_PAIRS[machine.vector_bytes]}", machine.lanes(INT32), INT16)

@@ -1,21 +1,42 @@
 """Which kernels the CPU's emitters take."""
 
+from stepwell.dialects.builtin import FLOAT32
+from stepwell.dialects.extents import is_open
 from stepwell.dialects.ir.func import Function
+from stepwell.dialects.targets.machine import Machine
+from stepwell.passes.nests.attention_reader import AttentionKernel
 from stepwell.passes.nests.chain import Chain
+from stepwell.passes.nests.matrix_product import MatrixProduct
 from stepwell.passes.nests.nest import Nest
 from stepwell.passes.nests.reader import Declined, ScatterLoop, read_parts
 from stepwell.passes.nests.winograd_reader import WinogradKernel
 
-Kernel = tuple[Nest, ...] | WinogradKernel | Chain
+Kernel = tuple[Nest, ...] | WinogradKernel | Chain | MatrixProduct | AttentionKernel
 
 
-def read_kernel(function: Function) -> Kernel | Declined:
+def read_kernel(function: Function, machine: Machine) -> Kernel | Declined:
     match parts := read_parts(function):
         case Declined():
             return parts
         case (WinogradKernel() | Chain() as kernel,):
             return kernel
+        case (AttentionKernel() as heads,):
+            if any(is_open(n) or n % machine.lanes(FLOAT32) for n in (heads.depth, heads.features)):
+                return Declined("no emitter: attention's heads do not fill whole vectors")
+            return heads
         case (ScatterLoop(), *_):
             return Declined("no emitter: a scatter's updates must be made in order")
     nests = tuple(part.merged() for part in parts if isinstance(part, Nest))
-    return nests if len(nests) == len(parts) else Declined("no emitter: Winograd is not whole")
+    if len(nests) != len(parts):
+        return Declined("no emitter: Winograd is not whole")
+    product = MatrixProduct.of(nests[0]) if len(nests) == 1 else None
+    return product if product and _suits_panels(product, machine) else nests
+
+
+def _suits_panels(product: MatrixProduct, machine: Machine) -> bool:
+    """A fixed number of rows of plain weights has a register tile of its own."""
+    vectors, rest = divmod(product.width, machine.lanes(FLOAT32))
+    fits = not rest and 4 * vectors <= machine.vector_registers
+    if product.scaling:
+        return fits and machine.is_x86
+    return fits and (product.is_widened or is_open(product.rows))

@@ -79,7 +79,34 @@ class ChainSchedule:
     parallel: bool
 
 
-Schedule = tuple[TileSchedule, ...] | WinogradSchedule | ChainSchedule
+@dataclass(frozen=True)
+class PanelSchedule:
+    rows: int
+    """Of a register tile, which is as wide as a panel."""
+    row_block: int
+    """Tiles that use one panel before the next is begun."""
+    group: int
+    """Panels that a single row takes side by side."""
+    unroll: int
+    parallel: bool
+
+
+@dataclass(frozen=True)
+class AttentionSchedule:
+    rows: int
+    """Queries that go through the keys together. Fewer than that go one at a time."""
+    keys: int
+    """Of a block."""
+    few_keys: int
+    """Of a block, for queries that go one at a time."""
+    tile: int
+    """The keys, and then the features, of a register tile."""
+    parallel: bool
+
+
+Schedule = (
+    tuple[TileSchedule, ...] | WinogradSchedule | ChainSchedule | PanelSchedule | AttentionSchedule
+)
 """Tiled kernels have one schedule for each nest."""
 
 
@@ -96,7 +123,9 @@ def read_schedule(kernel: Function) -> Schedule | None:
         return None if fields is None else _tile_schedules(fields)
     if "stages" in fields:
         return ChainSchedule(**{**fields, "stages": _tile_schedules(fields["stages"])})
-    return WinogradSchedule(**fields)
+    if "keys" in fields:
+        return AttentionSchedule(**fields)
+    return PanelSchedule(**fields) if "group" in fields else WinogradSchedule(**fields)
 
 
 def _tile_schedules(listed: tuple[dict[str, Any], ...]) -> tuple[TileSchedule, ...]:

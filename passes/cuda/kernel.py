@@ -6,6 +6,7 @@ from stepwell.dialects.ir.affine import Affine
 from stepwell.dialects.ir.func import Function
 from stepwell.dialects.scalar import indices_of
 from stepwell.passes.cuda.gemm import Gemm
+from stepwell.passes.nests.attention_reader import AttentionKernel
 from stepwell.passes.nests.chain import Chain
 from stepwell.passes.nests.nest import Nest
 from stepwell.passes.nests.reader import Declined, ScatterLoop, read_parts
@@ -27,8 +28,8 @@ class Kernel:
 
 def read_kernel(function: Function) -> Kernel:
     parts = read_parts(function)
-    if isinstance(parts, Declined) or isinstance(parts[0], WinogradKernel):
-        why = parts.why if isinstance(parts, Declined) else "Winograd's stages are in one kernel"
+    if isinstance(parts, Declined) or isinstance(parts[0], WinogradKernel | AttentionKernel):
+        why = parts.why if isinstance(parts, Declined) else "its stages are joined as for a CPU"
         raise UnsupportedError(f"@{function.name} cannot run on a GPU ({why}). Use a CPU target.")
     main, fills = parts[0], tuple(part.merged() for part in parts[1:] if isinstance(part, Nest))
     reach = max(argument.type.shape[0] for argument in function.arguments)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from mlir import ir
 
-from stepwell.dialects.algorithms import winograd, winograd_guard
+from stepwell.dialects.algorithms import attention, winograd, winograd_guard
 from stepwell.dialects.builtin import (
     FLOAT16,
     INT8,
@@ -22,12 +22,12 @@ from stepwell.dialects.ir.func import Function
 from stepwell.dialects.ir.tensor import Load, Tensor, read_movement
 from stepwell.dialects.linalg import Generic
 from stepwell.dialects.scalar import Apply
-from stepwell.dialects.views.contraction import Contraction
+from stepwell.dialects.views.contraction import is_product
 from stepwell.dialects.views.quantized import Quantized
 from stepwell.passes.base import Pass
 from stepwell.passes.graph.outlining import KernelTable, is_repeatable, is_stored_constant
 from stepwell.passes.graph.rewriting import converts_bytes
-from stepwell.passes.nests.reader import is_anchor
+from stepwell.passes.nests.reader import is_anchor, is_stage
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,9 @@ class _Group:
             return "map" if self.ops[0].name.startswith("linalg.") else "loop"
         if winograd.ATTRIBUTE in self.anchor.attributes:
             return "winograd"
-        if Contraction.of(self.anchor):
+        if attention.ATTRIBUTE in self.anchor.attributes:
+            return "attention"
+        if is_product(self.anchor):
             return "contraction"
         return "reduce"
 
@@ -119,7 +121,8 @@ class _Grouping:
             for load in reader.generic.loads
             if load.tensor.value == op.result
         ]
-        if _continues_winograd(generic, readers[0].generic, self._options.whole_winograd):
+        reader, whole = readers[0].generic, self._options.whole_winograd
+        if _continues_winograd(generic, reader, whole) or _continues_attention(generic, reader):
             return _Member(group, generic, in_epilogue=False)
         if len(group.ops) >= self._options.most_ops or not reads:
             return None
@@ -178,14 +181,14 @@ def _continues_winograd(generic: Generic, reader: Generic, whole: bool) -> bool:
     return stage != winograd_guard.CHOICE
 
 
+def _continues_attention(generic: Generic, reader: Generic) -> bool:
+    stage = generic.attributes.get(attention.ATTRIBUTE, attention.RESULT)
+    return stage != attention.RESULT and attention.ATTRIBUTE in reader.attributes
+
+
 def _inlines_for_free(generic: Generic, reader: Generic, load: Load) -> bool:
     """Whether computing an elementwise op where it is read repeats no arithmetic."""
-    if (
-        is_anchor(generic)
-        or load.map is None
-        or winograd.ATTRIBUTE in reader.attributes
-        or Contraction.of(reader)
-    ):
+    if is_anchor(generic) or load.map is None or is_stage(reader) or is_product(reader):
         return False
     read = math.prod(reader.extents)
     return not isinstance(generic.body, Apply) or provably(read <= generic.size)

@@ -17,7 +17,7 @@ from stepwell.dialects.ir.func import Function
 from stepwell.dialects.ir.tensor import Load, Tensor
 from stepwell.dialects.linalg import Generic
 from stepwell.dialects.scalar import loops_of
-from stepwell.dialects.views.contraction import Contraction
+from stepwell.dialects.views.contraction import WIDENED, Contraction
 from stepwell.passes.base import Pass
 from stepwell.passes.graph.outlining import KernelTable, kind_of
 from stepwell.passes.graph.rewriting import constant_values, main_function
@@ -119,6 +119,8 @@ class _Finder:
         if len(call.results) != 1 or kind not in ("map", "reduce", "contraction"):
             return False
         anchor = self._read(func.callee(call)).anchor
+        if anchor and WIDENED in anchor.attributes:
+            return False
         if not (contraction := Contraction.of(anchor)):
             return anchor is None or len(anchor.window) == 1 or self._seed_axes(call) is not None
         factors = [load.tensor.value for load in contraction.operands]

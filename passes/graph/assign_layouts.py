@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 from mlir import ir
 
+from stepwell.dialects.algorithms import attention
 from stepwell.dialects.builtin import (
     before,
     erase_unused,
@@ -190,6 +191,8 @@ class _Assignment:
 
     def _orders_for(self, generic: Generic) -> tuple[Order, dict[Tensor, Order]]:
         """The order of the result, and those of the operands that must have a certain one."""
+        if attention.ATTRIBUTE in generic.attributes:
+            return tuple(range(generic.rank)), {}
         if convolution := Convolution.of(generic):
             return self._convolution_orders(convolution)
         if (product := Contraction.of(generic)) and product.feature_loop == generic.rank - 1:

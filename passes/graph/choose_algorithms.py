@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from mlir import ir
 
+from stepwell.dialects.algorithms import attention
 from stepwell.dialects.views.contraction import Contraction, Convolution
 from stepwell.passes.algorithm import Algorithm, layer_key
 from stepwell.passes.base import Pass
@@ -43,6 +44,8 @@ def layers(module: ir.Module, with_winograd: bool = True) -> Iterator[Layer]:
     constants = constant_values(main)
     for op, generic in reductions(main):
         if (contraction := Contraction.of(generic)) is None or op.result in constants:
+            continue
+        if attention.ATTRIBUTE in generic.attributes:
             continue
         convolution = Convolution.of(generic) if with_winograd else None
         shape = winograd_shape(convolution, constants, target) if convolution else None

@@ -103,7 +103,7 @@ def _shrink(powers: Tensor, count: Extent) -> None:
     op, generic = powers.producer, Generic.of(powers.producer)
     assert op is not None and generic is not None
     with before(op):
-        shrunk = generic.body * _share(count, generic.body.dtype)
+        shrunk = generic.body * share_of(count, generic.body.dtype)
         replace_result(op, replace(generic, body=shrunk).build())
 
 
@@ -118,7 +118,7 @@ def _keep_finite(factor: Tensor, count: Extent) -> None:
             replace_result(op, replace(generic, body=finite).build())
 
 
-def _share(count: Extent, dtype: DType) -> Expr:
+def share_of(count: Extent, dtype: DType) -> Expr:
     """1 over the first power of two above `count`."""
     if not is_open(count):
         return Const(0.5 ** count.bit_length(), dtype)

@@ -67,6 +67,10 @@ def converts_bytes(function: Function) -> bool:
     return byte in sides
 
 
+def has_scalar_op(function: Function, name: str) -> bool:
+    return any(op.name == name for op in nested_operations(function.op))
+
+
 def replace_result(op: ir.Operation, replacement: Tensor) -> None:
     """The op stays, unused, until `erase_unused` runs."""
     op.result.replace_all_uses_with(replacement.value)

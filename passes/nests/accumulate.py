@@ -9,7 +9,7 @@ from mlir import ir
 from stepwell.dialects.extents import Extent, hint, is_open, upper_bound
 from stepwell.dialects.ir import affine
 from stepwell.dialects.ir.affine import Affine, ceil_div
-from stepwell.dialects.ir.vector import Values, width_of
+from stepwell.dialects.ir.vector import Builder, Values, width_of
 from stepwell.dialects.linalg import Reduction
 from stepwell.dialects.targets.machine import CACHE_LINE
 from stepwell.dialects.views.contraction import Product
@@ -18,7 +18,7 @@ from stepwell.passes.nests.evaluator import Evaluator, Lanes
 from stepwell.passes.nests.nest import Access, Nest
 
 # A float32 sum of n terms can be off by n / 2**25. Past this many, terms are summed in runs.
-_LONGEST_PLAIN_SUM = 2048
+LONGEST_PLAIN_SUM = 2048
 _RUN = 512
 
 Step = Callable[[Affine, Values], Values]
@@ -62,7 +62,7 @@ class Accumulator:
         """A value for each slot: a vector, or a scalar where the lanes ran along the reduction."""
         steps = math.prod(map(self._steps, self._nest.reduced))
         is_short = not self._reduction.is_float_sum or self._builder.within(
-            Affine.of(steps), _LONGEST_PLAIN_SUM + 1
+            Affine.of(steps), LONGEST_PLAIN_SUM + 1
         )
         totals = self._builder.either(is_short, self._reduce, lambda: self._reduce(in_runs=True))
         if self._slots[0].loop in self._nest.reduced:
@@ -160,28 +160,10 @@ class Accumulator:
         return fold(end - whole, totals, lambda n, t: enter(n + whole, t, 1))
 
     def _repeat(self, count: int, steps: int, totals: Values, iteration: Step) -> Values:
-        """`count` iterations of `steps` terms each; in a long sum, as runs, and runs of runs."""
-        sizes, size = [], 1 if is_open(steps) else max(1, _RUN // steps)
-        while self._in_runs and size < (
-            min(upper_bound(count), _RUN**3) if is_open(count) else count
-        ):
-            sizes.append(size)
-            size *= _RUN
-
-        def part(first: Affine, length: Affine, sizes: list[int], totals: Values) -> Values:
-            if not sizes:
-                return self._builder.fold(length, totals, lambda n, t: iteration(first + n, t))
-            *smaller, size = sizes
-
-            def one_run(number: Affine, totals: Values) -> Values:
-                start = first + number * size
-                left = Affine.of(size) if count % size == 0 else count - start
-                sums = part(start, self._builder.at_most(left, size), smaller, self._identities())
-                return list(map(self._combine, totals, sums))
-
-            return self._builder.fold((length + size - 1) // size, totals, one_run)
-
-        return part(Affine(), Affine.of(count), sizes, totals)
+        if not self._in_runs:
+            return self._builder.fold(count, totals, iteration)
+        fresh = self._identities()
+        return fold_in_runs(self._builder, count, steps, totals, iteration, fresh, self._combine)
 
     def _add_terms(self, at: Mapping[int, Affine], totals: Values, width: int) -> Values:
         partial = self._slots[0].loop in self._nest.reduced and width < self._slots[0].width
@@ -251,3 +233,34 @@ class Accumulator:
         share = ceil_div(unroll * row, max(1, hint(turns)))
         for step in range(0, share, CACHE_LINE // weights.dtype.itemsize):
             self._builder.prefetch(weights.buffer.memory, ahead + step)
+
+
+def fold_in_runs(
+    builder: Builder,
+    count: int,
+    steps: int,
+    totals: Values,
+    iteration: Step,
+    identities: Values,
+    combine: Callable[[ir.Value, ir.Value], ir.Value],
+) -> Values:
+    """`count` iterations of `steps` terms each, as runs, and runs of runs."""
+    sizes, size = [], 1 if is_open(steps) else max(1, _RUN // steps)
+    while size < (min(upper_bound(count), _RUN**3) if is_open(count) else count):
+        sizes.append(size)
+        size *= _RUN
+
+    def part(first: Affine, length: Affine, sizes: list[int], totals: Values) -> Values:
+        if not sizes:
+            return builder.fold(length, totals, lambda n, t: iteration(first + n, t))
+        *smaller, size = sizes
+
+        def one_run(number: Affine, totals: Values) -> Values:
+            start = first + number * size
+            left = Affine.of(size) if count % size == 0 else count - start
+            sums = part(start, builder.at_most(left, size), smaller, identities)
+            return list(map(combine, totals, sums))
+
+        return builder.fold((length + size - 1) // size, totals, one_run)
+
+    return part(Affine(), Affine.of(count), sizes, totals)

@@ -48,8 +48,8 @@ class Lanes:
 
 
 @dataclass(frozen=True)
-class _Operand(Expr):
-    """A placeholder in the formula of a reduction's step."""
+class Operand(Expr):
+    """A placeholder in a formula, for a value that is given."""
 
     number: int
     dtype: DType
@@ -70,7 +70,7 @@ class Evaluator:
         return self.builder.broadcast(self._value(root, lanes, given or {}), lanes.width)
 
     def combine(self, reduction: Reduction, total: ir.Value, term: ir.Value) -> ir.Value:
-        operands: list[Expr] = [_Operand(number, reduction.identity.dtype) for number in range(2)]
+        operands: list[Expr] = [Operand(number, reduction.identity.dtype) for number in range(2)]
         step = self._steps.setdefault(
             reduction, Apply(reduction.op, tuple(operands), operands[0].dtype)
         )

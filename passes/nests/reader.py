@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from mlir import ir
 
-from stepwell.dialects.algorithms import winograd
+from stepwell.dialects.algorithms import attention, winograd
 from stepwell.dialects.algorithms.scatter import Scatter
 from stepwell.dialects.builtin import dtype_of, users
 from stepwell.dialects.extents import exceeds_one, provably
@@ -19,6 +19,7 @@ from stepwell.dialects.ir.sizes import is_extent
 from stepwell.dialects.ir.tensor import Load, Spread, Tensor, dense_value, fill_value, read_literal
 from stepwell.dialects.linalg import Generic, spread_as_generic
 from stepwell.dialects.scalar import Expr, indices_of, rewrite, walk
+from stepwell.passes.nests.attention_reader import AttentionKernel, read_attention
 from stepwell.passes.nests.chain import ATTRIBUTE as ROWS
 from stepwell.passes.nests.chain import Chain, Stage, inner_buffer
 from stepwell.passes.nests.loop_space import LoopSpace
@@ -45,12 +46,17 @@ class Declined:
     why: str
 
 
-Part = Nest | Chain | WinogradKernel | WinogradTransform | ScatterLoop
+Part = Nest | Chain | AttentionKernel | WinogradKernel | WinogradTransform | ScatterLoop
 
 
 def is_anchor(generic: Generic) -> bool:
     """Whether it decides its kernel's loops."""
-    return bool(generic.window) or winograd.ATTRIBUTE in generic.attributes
+    return bool(generic.window) or is_stage(generic)
+
+
+def is_stage(generic: Generic) -> bool:
+    """Whether it is part of an algorithm that has an emitter of its own."""
+    return winograd.ATTRIBUTE in generic.attributes or attention.ATTRIBUTE in generic.attributes
 
 
 def read_parts(function: Function) -> tuple[Part, ...] | Declined:
@@ -151,6 +157,10 @@ class _Reader:
             if part := read_winograd(anchor, epilogue, self._anchors, self._buffers):
                 return part
             raise _DeclineError("the generics differ from the Winograd layer that they name")
+        if anchor.attributes.get(attention.ATTRIBUTE) == attention.RESULT and (
+            kernel := read_attention(anchor, result, output, self._anchors, self._flat)
+        ):
+            return kernel
         return reduction_nest(anchor, output, result, self._flat(anchor.body), whole)
 
     def _flat(self, formula: Expr) -> Expr:

@@ -2,6 +2,7 @@
 
 from stepwell.passes.base import Pass, Upstream
 from stepwell.passes.fusion.sink_reshapes import SinkReshapes
+from stepwell.passes.fusion.stream_attention import StreamAttention
 from stepwell.passes.graph.absorb_transposes import AbsorbTransposes
 from stepwell.passes.graph.assign_layouts import AssignLayouts
 from stepwell.passes.graph.defer_softmax_scale import DeferSoftmaxScale
@@ -36,6 +37,7 @@ def graph_passes(level: int, *packing: Pass) -> tuple[Pass, ...]:
         (2, FoldRequantization()),
         (1, FoldScales()),
         (1, SplitPhases()),
+        (2, StreamAttention()),
         (2, AssignLayouts()),
         (3, UnfoldDepth()),
         (3, LiftConv1d()),

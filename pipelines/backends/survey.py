@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from mlir import ir
 
-from stepwell.dialects.algorithms import winograd
+from stepwell.dialects.algorithms import attention, winograd
 from stepwell.dialects.builtin import DType, dtype_of, get_attribute, node_names, operations, users
 from stepwell.dialects.extents import Extent, bound, hint, most
 from stepwell.dialects.ir import control, func, memref
@@ -20,7 +20,7 @@ from stepwell.dialects.ir.layout import Strided
 from stepwell.dialects.ir.sizes import read_extent, read_parts
 from stepwell.dialects.linalg import Generic
 from stepwell.dialects.scalar import Apply, walk
-from stepwell.dialects.views.contraction import Contraction
+from stepwell.dialects.views.contraction import WIDENED, Contraction
 from stepwell.pipelines.manager.pipeline import Instrument, Step
 from stepwell.runtime.memory import Array
 
@@ -189,7 +189,9 @@ def _flops(kernel: Function) -> int:
 def _generic_flops(generic: Generic) -> int:
     if winograd.ATTRIBUTE in generic.attributes and len(generic.window) != 1:
         return 0  # the transforms and the guard take far fewer steps than their generics spell
-    if (contraction := Contraction.of(generic)) and contraction.is_integer:
+    contraction = Contraction.of(generic)
+    is_weighing = generic.attributes.get(attention.ATTRIBUTE) == attention.RESULT
+    if is_weighing or WIDENED in generic.attributes or (contraction and contraction.is_integer):
         return 2 * math.prod(generic.extents)  # counted as the float layer would be
     steps = [n for n in walk(generic.body) if isinstance(n, Apply) and n.dtype.kind == "f"]
     counted = [n for n in steps if n.op not in ("arith.extf", "arith.truncf", "arith.bitcast")]

@@ -10,13 +10,24 @@ from stepwell.dialects.ir.vector import Builder
 from stepwell.dialects.targets.machine import Machine
 from stepwell.passes.base import Pass
 from stepwell.passes.cpu.dot_instructions import dot_instruction
+from stepwell.passes.cpu.emit.attention import emit_attention
 from stepwell.passes.cpu.emit.chain import emit_chain
+from stepwell.passes.cpu.emit.panels import PanelEmitter
 from stepwell.passes.cpu.emit.tiles import NestEmitter
 from stepwell.passes.cpu.emit.winograd import WinogradEmitter
 from stepwell.passes.cpu.kernel import read_kernel
-from stepwell.passes.cpu.schedules import ChainSchedule, Schedule, WinogradSchedule, read_schedule
+from stepwell.passes.cpu.schedules import (
+    AttentionSchedule,
+    ChainSchedule,
+    PanelSchedule,
+    Schedule,
+    WinogradSchedule,
+    read_schedule,
+)
+from stepwell.passes.nests.attention_reader import AttentionKernel
 from stepwell.passes.nests.chain import Chain
 from stepwell.passes.nests.evaluator import Evaluator
+from stepwell.passes.nests.matrix_product import MatrixProduct
 from stepwell.passes.nests.winograd_reader import WinogradKernel
 
 
@@ -33,7 +44,7 @@ class EmitKernels(Pass):
                 self._emit(function, schedule, Machine.of(module))
 
     def _emit(self, function: Function, schedule: Schedule, machine: Machine) -> None:
-        kernel, old = read_kernel(function), function.operations
+        kernel, old = read_kernel(function, machine), function.operations
         function.terminator.erase()
         evaluator = Evaluator(Builder(function), self.fast_math, dot_instruction(machine))
         with ir.InsertionPoint(function.block):
@@ -41,6 +52,10 @@ class EmitKernels(Pass):
                 WinogradEmitter(evaluator, kernel, schedule, machine).emit()
             elif isinstance(kernel, Chain) and isinstance(schedule, ChainSchedule):
                 emit_chain(evaluator, kernel, schedule)
+            elif isinstance(kernel, MatrixProduct) and isinstance(schedule, PanelSchedule):
+                PanelEmitter(evaluator, kernel, schedule, machine).emit()
+            elif isinstance(kernel, AttentionKernel) and isinstance(schedule, AttentionSchedule):
+                emit_attention(evaluator, kernel, schedule, machine)
             elif isinstance(kernel, tuple) and isinstance(schedule, tuple):
                 for nest, nest_schedule in zip(kernel, schedule, strict=True):
                     NestEmitter(evaluator, nest, nest_schedule).emit()

@@ -1,19 +1,20 @@
 """One register tile: its reduction, then the fused formula and the stores."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from mlir import ir
 
 from stepwell.dialects.ir.affine import Affine
 from stepwell.dialects.ir.vector import Values
 from stepwell.dialects.scalar import Expr
-from stepwell.passes.cpu.schedules import RegisterTile, TileSchedule
-from stepwell.passes.nests.accumulate import Accumulator, Prefetch
+from stepwell.passes.cpu.schedules import RegisterTile
 from stepwell.passes.nests.evaluator import Evaluator, Lanes
 from stepwell.passes.nests.loop_space import Guard
 from stepwell.passes.nests.nest import Access, Nest, Reduced
 
 Given = Mapping[Expr, ir.Value]
+Sums = Callable[[list[Lanes]], Values]
+"""Reduces the term for each slot."""
 
 
 def is_transposed(access: Access, tile: RegisterTile) -> bool:
@@ -28,19 +29,19 @@ class TileEmitter:
         self,
         evaluator: Evaluator,
         nest: Nest,
-        schedule: TileSchedule,
+        tile: RegisterTile,
         columns: int,
         guards: Sequence[Guard],
     ) -> None:
         self._evaluator, self._builder = evaluator, evaluator.builder
-        self._nest, self._schedule, self._tile = nest, schedule, schedule.tile
+        self._nest, self._tile = nest, tile
         self._columns, self._guards = columns, guards
         self._lanes_reduce = self._tile.vector_loop in nest.reduced
 
-    def emit(self, rows: Sequence[Lanes], prefetch: Prefetch | None) -> None:
+    def emit(self, rows: Sequence[Lanes], sums: Sums) -> None:
         grid = [self._slots(row) for row in rows]
         slots = [slot for row in grid for slot in row]
-        givens = iter(self._totals(slots, prefetch) if self._nest.term else self._transposed(slots))
+        givens = iter(self._totals(slots, sums) if self._nest.term else self._transposed(slots))
         for row in grid:
             self._finish_row([(slot, next(givens)) for slot in row])
 
@@ -52,12 +53,10 @@ class TileEmitter:
             for start in range(0, self._columns, step)
         ]
 
-    def _totals(self, slots: Sequence[Lanes], prefetch: Prefetch | None) -> list[Given]:
+    def _totals(self, slots: Sequence[Lanes], sums: Sums) -> list[Given]:
         assert self._nest.term is not None
         running = [Lanes(s.point, self._tile.vector_loop, self._running_width(s)) for s in slots]
-        totals = Accumulator(
-            self._evaluator, self._nest, running, self._schedule.unroll, prefetch
-        ).run()
+        totals = sums(running)
         leaf, trim = Reduced(self._nest.term.dtype), self._builder.leading_lanes
         return [{leaf: trim(total, slot.width)} for slot, total in zip(slots, totals, strict=True)]
 
@@ -84,20 +83,9 @@ class TileEmitter:
                     self._evaluator.evaluate(access, down.advanced(first.loop, n))
                     for n in range(width)
                 ]
-                for given, vector in zip(givens, self._transpose(vectors), strict=True):
+                for given, vector in zip(givens, self._builder.transposed(vectors), strict=True):
                     given[access] = vector
         return list(givens)
-
-    def _transpose(self, vectors: Values) -> Values:
-        """Interleaving the two halves of the list, log2(n) times, transposes n vectors of n."""
-        size, half = len(vectors), len(vectors) // 2
-        masks = [
-            [lane // 2 + start + lane % 2 * size for lane in range(size)] for start in (0, half)
-        ]
-        for _ in range(size.bit_length() - 1):
-            pairs = zip(vectors[:half], vectors[half:], strict=True)
-            vectors = [self._builder.shuffle(a, b, mask) for a, b in pairs for mask in masks]
-        return vectors
 
     def _finish_row(self, row: Sequence[tuple[Lanes, Given]]) -> None:
         def whole_row() -> None:

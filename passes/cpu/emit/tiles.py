@@ -13,7 +13,7 @@ from stepwell.passes.cpu.emit.prefetch_rows import prefetch_data, prefetch_resul
 from stepwell.passes.cpu.emit.register_tile import TileEmitter
 from stepwell.passes.cpu.emit.row_tiles import RowTiles
 from stepwell.passes.cpu.schedules import TileSchedule
-from stepwell.passes.nests.accumulate import Prefetch
+from stepwell.passes.nests.accumulate import Accumulator, Prefetch
 from stepwell.passes.nests.evaluator import Evaluator, Lanes
 from stepwell.passes.nests.loop_space import Guard
 from stepwell.passes.nests.nest import Nest
@@ -161,7 +161,11 @@ class NestEmitter:
             if self._schedule.prefetch_results and self._schedule.row_block > 1:
                 prefetch_results(self._builder, self._nest, self._tile, rows)
             schedule = self._schedule_for(len(rows), columns)
-            TileEmitter(self._evaluator, self._nest, schedule, columns, guards).emit(rows, prefetch)
+            evaluator, nest = self._evaluator, self._nest
+            TileEmitter(evaluator, nest, schedule.tile, columns, guards).emit(
+                rows,
+                lambda slots: Accumulator(evaluator, nest, slots, schedule.unroll, prefetch).run(),
+            )
 
         if self._open_rows is None:
             return emit(self._row_points(origin, counters))

@@ -9,6 +9,7 @@ from stepwell.dialects.builtin import FLOAT32
 from stepwell.dialects.targets.machine import Machine
 from stepwell.dialects.views.contraction import Contraction
 from stepwell.passes.algorithm import Algorithm
+from stepwell.passes.cpu.schedule.narrow_weights import narrow_matrix
 from stepwell.passes.cpu.schedule.pack_weights import constant_operand, default_panel
 from stepwell.passes.cpu.schedule.winograd_cost import choose_algorithm, layer_with_tile
 from stepwell.passes.space import Pick, Space
@@ -29,6 +30,8 @@ class CpuAlgorithms(Space[Algorithm]):
     ) -> None:
         """`shape` is None for a layer that Winograd cannot take."""
         self._generic, self._weights = contraction.generic, constant_operand(contraction, constants)
+        if self._weights and narrow_matrix(contraction, self._weights, machine):
+            self._weights = None  # its panels are as wide as the registers allow
         self._shape, self._machine = shape, machine
         self._estimated = choose_algorithm(shape, machine) if shape else None
 

@@ -26,8 +26,8 @@ class ChooseSchedules(Pass):
         for function in func.kernels(module):
             if func.SCHEDULE in function.op.attributes or function.is_emitted:
                 continue
-            kernel = read_kernel(function)
+            kernel = read_kernel(function, machine := Machine.of(module))
             if isinstance(kernel, Declined):
                 decline(function.op, kernel.why)
             else:
-                write_schedule(function, self.choose(kernel, Machine.of(module)))
+                write_schedule(function, self.choose(kernel, machine))

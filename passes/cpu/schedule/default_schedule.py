@@ -10,13 +10,17 @@ from stepwell.dialects.targets.machine import Machine
 from stepwell.passes.cpu.kernel import Kernel
 from stepwell.passes.cpu.schedule.choose_tile import choose_tile, is_small_window
 from stepwell.passes.cpu.schedules import (
+    AttentionSchedule,
     ChainSchedule,
+    PanelSchedule,
     RegisterTile,
     Schedule,
     TileSchedule,
     WinogradSchedule,
 )
+from stepwell.passes.nests.attention_reader import AttentionKernel
 from stepwell.passes.nests.chain import Chain
+from stepwell.passes.nests.matrix_product import MatrixProduct
 from stepwell.passes.nests.nest import Access, Nest
 from stepwell.passes.nests.winograd_reader import WinogradKernel
 from stepwell.passes.space import even_shares
@@ -28,6 +32,8 @@ _MOST_WINOGRAD_ROWS = 14
 _PRODUCT_BLOCK = 72  # rows; more would save nothing on reading the other operand again
 _LEAST_PRODUCT_BLOCK = 48  # even past the cache, or reading that operand again would dominate
 _ROW_BLOCK = 8  # enough sums side by side to hide the latency of an addition
+_SIDE_BY_SIDE = 8  # sums that keep two multipliers busy
+_KEY_BLOCK = 48
 _FAR_L2S = 4  # activations that would fill so many L2 caches are worth prefetching
 _UNROLLED_STEPS = 48  # vector steps in the body of an innermost loop
 _UNROLLED_INTEGER_STEPS = 2  # LLVM reassociates a longer run of integer sums, and then spills
@@ -38,6 +44,10 @@ def default_schedule(kernel: Kernel, machine: Machine) -> Schedule:
         return winograd_schedule(kernel.layer, machine)
     if isinstance(kernel, Chain):
         return _chain_schedule(kernel, machine)
+    if isinstance(kernel, MatrixProduct):
+        return panel_schedule(kernel, machine)
+    if isinstance(kernel, AttentionKernel):
+        return attention_schedule(kernel, machine)
     alone = len(kernel) == 1
     return tuple(schedule_around(n, choose_tile(n, machine), machine, alone) for n in kernel)
 
@@ -157,6 +167,34 @@ def _unroll(nest: Nest, tile: RegisterTile, machine: Machine) -> tuple[int, ...]
         most = steps if 2 * slots + steps < machine.vector_registers else 1
     factor = max(n for n in range(1, most + 1) if steps % n == 0 or (n > 1 and steps > 8 * n))
     return tuple(factor if loop == last else 1 for loop in nest.reduced)
+
+
+def panel_schedule(product: MatrixProduct, machine: Machine) -> PanelSchedule:
+    vectors, panels = product.width // machine.lanes(FLOAT32), product.panels
+    rows = min(machine.row_pointers, (machine.vector_registers - vectors - 1) // vectors)
+    tile_bytes = rows * product.depth * product.data.dtype.itemsize
+    groups = [n for n in range(1, panels + 1) if 6 <= n * vectors <= 12] or [min(2, panels)]
+
+    def waste(group: int) -> tuple[int, int]:
+        turns = ceil_div(ceil_div(panels, group), machine.threads)
+        return turns * group, abs(group * vectors - _SIDE_BY_SIDE)
+
+    return PanelSchedule(
+        rows=rows,
+        row_block=max(2, machine.l2_bytes // 2 // tile_bytes),
+        group=min(groups, key=waste),
+        unroll=max(1, _UNROLLED_STEPS // (rows * vectors)),
+        parallel=machine.threads > 1
+        and panels * product.width * product.depth >= _LEAST_SHARED_WORK,
+    )
+
+
+def attention_schedule(kernel: AttentionKernel, machine: Machine) -> AttentionSchedule:
+    """A block's keys and values stay in L1. Threads play no part, as blocks order the sums."""
+    lanes, tile = machine.lanes(FLOAT32), min(8, machine.vector_registers * 3 // 8)
+    in_l1 = machine.l1_bytes // 2 // ((kernel.depth + kernel.features) * FLOAT32.itemsize)
+    few_keys = max(2, min(8, in_l1 // lanes)) * lanes
+    return AttentionSchedule(2 * lanes, _KEY_BLOCK, few_keys, tile, machine.threads > 1)
 
 
 def _chain_schedule(chain: Chain, machine: Machine) -> ChainSchedule:

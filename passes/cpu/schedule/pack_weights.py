@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 from mlir import ir
 
-from stepwell.dialects.algorithms import winograd
 from stepwell.dialects.builtin import before, erase_unused
 from stepwell.dialects.extents import hint
 from stepwell.dialects.ir.tensor import Load
@@ -19,12 +18,19 @@ from stepwell.passes.base import Pass
 from stepwell.passes.cpu.dot_instructions import dot_instruction
 from stepwell.passes.cpu.schedule.choose_tile import choose_tile
 from stepwell.passes.cpu.schedule.depth_groups import with_depth_groups
+from stepwell.passes.cpu.schedule.narrow_weights import (
+    narrow_matrix,
+    other_operand,
+    widening_product,
+)
+from stepwell.passes.cpu.schedule.tables import Tables
 from stepwell.passes.graph.rewriting import (
     constant_values,
     main_function,
     reductions,
     replace_result,
 )
+from stepwell.passes.nests.reader import is_stage
 from stepwell.passes.nests.repacking import contiguous_buffer, loops_among, planned_nest, repacked
 
 _LEAST_ROWS = 48
@@ -35,20 +41,30 @@ class PackWeights(Pass):
     """Cut weights into panels as wide as a register tile: `w[k floordiv 64, ..., k mod 64]`.
 
     Only the operand's indexing map changes. The copy that packs it is left for hoisting. A
-    large computed matrix, such as attention's keys, is packed too.
+    large computed matrix, such as attention's keys, is packed too. A matrix that is stored in
+    fewer bits stays so, and a table that is gathered from shares its product's copy.
     """
 
     name = "pack-weights"
 
     def apply(self, module: ir.Module) -> None:
-        main, panels = main_function(module), _Panels(Machine.of(module))
+        main, panels = main_function(module), _Panels(machine := Machine.of(module))
         constants = constant_values(main)
+        tables = Tables(main, constants)
         for op, generic in reductions(main):
             contraction = Contraction.of(generic)
-            if contraction is None or winograd.ATTRIBUTE in generic.attributes:
+            if contraction is None or is_stage(generic):
                 continue
+            weights = constant_operand(contraction, constants)
             with before(op):
-                replace_result(op, _with_packed_weights(contraction, constants, panels).build())
+                if weights and (matrix := narrow_matrix(contraction, weights, machine)):
+                    data = other_operand(contraction, weights)
+                    packed = widening_product(generic, data, matrix, tables.store, machine)
+                else:
+                    packed = _with_packed_weights(contraction, constants, panels)
+                    tables.offer(contraction, weights, packed)
+                replace_result(op, packed.build())
+        tables.redirect()
         erase_unused(main.block)
 
 

@@ -15,20 +15,26 @@ from stepwell.dialects.targets.machine import Machine
 from stepwell.passes.cpu.kernel import read_kernel
 from stepwell.passes.cpu.schedule.choose_tile import TileModel
 from stepwell.passes.cpu.schedule.default_schedule import (
+    attention_schedule,
     can_prefetch_weights,
     chain_block,
     is_chain_shared,
+    panel_schedule,
     schedule_around,
     winograd_schedule,
 )
 from stepwell.passes.cpu.schedules import (
+    AttentionSchedule,
     ChainSchedule,
+    PanelSchedule,
     RegisterTile,
     Schedule,
     TileSchedule,
     WinogradSchedule,
 )
+from stepwell.passes.nests.attention_reader import AttentionKernel
 from stepwell.passes.nests.chain import Chain
+from stepwell.passes.nests.matrix_product import MatrixProduct
 from stepwell.passes.nests.nest import Nest
 from stepwell.passes.nests.reader import Declined
 from stepwell.passes.nests.winograd_reader import WinogradKernel
@@ -46,11 +52,15 @@ _TILE_KNOBS = ("vector_loop", "column_loop", "width", "columns", "row_loops", "r
 
 def schedule_space(function: Function, machine: Machine) -> Space[Schedule] | None:
     """None for a kernel that no emitter takes, or that only fills the borders of a pad."""
-    kernel = read_kernel(function)
+    kernel = read_kernel(function, machine)
     if isinstance(kernel, WinogradKernel):
         return WinogradSpace(kernel.layer, machine)
     if isinstance(kernel, Chain):
         return ChainSpace(kernel, machine)
+    if isinstance(kernel, MatrixProduct):
+        return PanelSpace(kernel, machine)
+    if isinstance(kernel, AttentionKernel):
+        return AttentionSpace(kernel, machine)
     return None if isinstance(kernel, Declined) or len(kernel) != 1 else TileSpace(*kernel, machine)
 
 
@@ -226,6 +236,52 @@ class WinogradSpace(Space[Schedule]):
             "blocks": ceil_div(tiles, choice.block),
             "uneven_unroll": layer.channels % choice.unroll,
         }
+
+
+class PanelSpace(Space[Schedule]):
+    def __init__(self, product: MatrixProduct, machine: Machine) -> None:
+        self._product, self._machine = product, machine
+        self._usual = panel_schedule(product, machine)
+
+    def draw(self, pick: Pick) -> Schedule:
+        usual = self._usual
+        return PanelSchedule(
+            rows=pick("rows", range(1, usual.rows + 1), usual.rows),
+            row_block=pick("row_block", sorted({*_OPEN_BLOCKS, usual.row_block}), usual.row_block),
+            group=pick("group", range(1, max(usual.rows, usual.group) + 1), usual.group),
+            unroll=pick("unroll", sorted({1, 2, 4, 8, usual.unroll}), usual.unroll),
+            parallel=pick("parallel", _EITHER[: self._machine.threads], usual.parallel),
+        )
+
+    def features(self, choice: Schedule) -> Features:
+        assert isinstance(choice, PanelSchedule)
+        product = self._product
+        return {
+            "slots": choice.rows * product.width // self._machine.lanes(FLOAT32),
+            "depth": product.depth,
+            "panels": product.panels,
+            "block_bytes": choice.row_block
+            * choice.rows
+            * product.depth
+            * product.data.dtype.itemsize,
+        }
+
+
+class AttentionSpace(Space[Schedule]):
+    def __init__(self, kernel: AttentionKernel, machine: Machine) -> None:
+        self._machine, self._usual = machine, attention_schedule(kernel, machine)
+
+    def draw(self, pick: Pick) -> Schedule:
+        usual, machine, lanes = self._usual, self._machine, self._machine.lanes(FLOAT32)
+        rows = pick("rows", [lanes * n for n in range(1, 5)], usual.rows)
+        most = (machine.vector_registers - 1) // (rows // lanes) - 1
+        return AttentionSchedule(
+            rows=rows,
+            keys=pick("keys", [24, 48, 96, 192], usual.keys),
+            few_keys=pick("few_keys", [lanes * n for n in range(2, 9)], usual.few_keys),
+            tile=pick("tile", range(1, min(8, most) + 1), usual.tile),
+            parallel=pick("parallel", _EITHER[: machine.threads], usual.parallel),
+        )
 
 
 def _blocks(count: Extent, usual: int) -> list[int]:

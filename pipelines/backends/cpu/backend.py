@@ -82,6 +82,10 @@ class CpuBackend(Backend[Machine]):
         return self.target.lanes(FLOAT32) // 2
 
     @property
+    def attention_lanes(self) -> int:
+        return self.target.lanes(FLOAT32)
+
+    @property
     def integer_operands(self) -> IntegerOperands:
         dot = dot_instruction(self.target)
         return IntegerOperands(dot.data == INT16, dot.unsigned) if dot else IntegerOperands()

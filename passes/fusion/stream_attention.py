@@ -1,0 +1,192 @@
+"""Finds attention, however it is spelled, and writes it in the form that goes by blocks of keys."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from mlir import ir
+
+from stepwell.dialects.algorithms import attention
+from stepwell.dialects.builtin import FLOAT32, Shape, before, erase_unused, users
+from stepwell.dialects.extents import exceeds_one, is_open
+from stepwell.dialects.ir import affine
+from stepwell.dialects.ir.affine import Affine
+from stepwell.dialects.ir.tensor import Concat, Load, Tensor
+from stepwell.dialects.linalg import Generic
+from stepwell.dialects.scalar import (
+    Apply,
+    Const,
+    Expr,
+    indices_of,
+    loops_of,
+    map_indices,
+    rewrite,
+    walk,
+)
+from stepwell.dialects.views.contraction import Contraction
+from stepwell.dialects.views.inlining import behind_views, inlined
+from stepwell.passes.base import Pass
+from stepwell.passes.graph.rewriting import has_scalar_op, main_function, reductions, replace_result
+from stepwell.passes.target_info import target_info
+
+
+@dataclass(frozen=True)
+class StreamAttention(Pass):
+    """Keys and values are read where they lie, and a mask is computed where it is needed.
+
+    So nothing is copied for grouped heads, and no tensor has an element for each query and key.
+    Plain attention of a fixed size is left to `fuse-rows`.
+    """
+
+    name = "stream-attention"
+
+    def apply(self, module: ir.Module) -> None:
+        main, lanes = main_function(module), target_info(module).attention_lanes
+        if not lanes or not has_scalar_op(main, "math.exp"):
+            return
+        for op, generic in reductions(main):
+            found = _Attention.of(generic)
+            if found and found.gains and not any(is_open(n) or n % lanes for n in found.widths):
+                with before(op):
+                    replace_result(op, found.build())
+        erase_unused(main.block)
+
+
+@dataclass(frozen=True)
+class _Attention:
+    shape: Shape
+    """Of the scores."""
+    widths: tuple[int, int]
+    """Of a key and of a value."""
+    query: Expr
+    key: Load
+    products: Expr
+    score: Expr
+    value: Load
+
+    @staticmethod
+    def of(generic: Generic) -> _Attention | None:
+        product, rank = Contraction.of(generic), generic.rank
+        if not _is_plain(product) or product is None or rank < 2:
+            return None
+        if rank - 1 in loops_of(product.data) or len(users(product.data.tensor.value)) > 1:
+            return None
+        shape = (*generic.shape[:-1], *generic.window)
+        point = [*affine.loops(rank - 1), Affine(), affine.loop(rank - 1)]
+        scores = _softmax_source(_at(product.data, point, shape), shape)
+        value = _where_it_lies(product.weights, generic.extents)
+        if scores is None or not isinstance(value, Load) or rank - 2 in loops_of(value):
+            return None
+        score = inlined(scores, shape, _is_cheap_and_square(shape))
+        found = [(node, each) for node in walk(score) if (each := _products(node, shape))]
+        if len(found) != 1:
+            return None
+        (products, (depth, query, key)) = found[0]
+        return _Attention(shape, (depth, generic.shape[-1]), query, key, products, score, value)
+
+    @property
+    def gains(self) -> bool:
+        is_grouped = any(index.divisions for index in indices_of(self.key))
+        return is_open(*self.shape) or is_grouped or Concat.of(self.key.tensor.producer) is not None
+
+    def build(self) -> Tensor:
+        def score(products: Expr) -> Expr:
+            return rewrite(self.score, lambda node: products if node == self.products else node)
+
+        depth, features = self.widths
+        return attention.build(
+            self.shape, depth, self.query * self.key, score, features, self.value
+        )
+
+
+def _is_plain(product: Contraction | None) -> bool:
+    if product is None or len(product.generic.window) != 1 or product.limits:
+        return False
+    return product.data.dtype == product.weights.dtype == FLOAT32 and not product.generic.attributes
+
+
+def _at(root: Expr, point: Sequence[Affine], extents: Shape) -> Expr:
+    """Loops of extent 1 are dropped, so that equal elements compare equal."""
+    real = [affine.loop(n) * exceeds_one(extent) for n, extent in enumerate(extents)]
+    return map_indices(root, lambda index: index.substitute(point).substitute(real))
+
+
+def _maker(node: Expr, shape: Shape) -> tuple[Generic, Sequence[Affine]] | None:
+    if not isinstance(node, Load) or node.map is None:
+        return None
+    tensor, at = behind_views(node.tensor, node.map)
+    generic = Generic.of(tensor.producer)
+    return (generic, [index.simplify(shape) for index in at]) if generic else None
+
+
+def _formula(node: Expr, shape: Shape) -> Expr | None:
+    """Of an elementwise result's element."""
+    found = _maker(node, shape)
+    return _at(found[0].body, found[1], shape) if found and not found[0].window else None
+
+
+def _softmax_source(weights: Expr, shape: Shape) -> Expr | None:
+    """The scores of which `weights` are the softmax along the last loop."""
+
+    def reduces(result: Expr, kind: str, term: Expr) -> bool:
+        if not (found := _maker(result, shape)) or len(shape) - 1 in loops_of(result):
+            return False
+        generic, at = found
+        if not generic.reduction or (generic.reduction.kind, generic.window) != (kind, shape[-1:]):
+            return False
+        return _at(generic.body, [*at, affine.loop(len(shape) - 1)], shape) == term
+
+    match _formula(weights, shape):
+        case Apply("arith.mulf", (powers, factor)):
+            match _formula(powers, shape), _formula(factor, shape):
+                case (
+                    Apply("math.exp", (Apply("arith.negf", (Apply("math.absf", (shifted,)),)),)),
+                    Apply("arith.divf", (Const(1), total)),
+                ) if reduces(total, "add", powers):
+                    match _formula(shifted, shape):
+                        case Apply("arith.subf", (scores, peak)) if reduces(peak, "max", scores):
+                            return scores
+    return None
+
+
+def _is_cheap_and_square(shape: Shape) -> Callable[[Load, Generic], bool]:
+    """What has an element for each query and key is computed in place, unless it gathers."""
+    square = {n for n in range(len(shape))[-2:] if exceeds_one(shape[n])}
+
+    def is_wanted(load: Load, generic: Generic) -> bool:
+        return square <= loops_of(load) and all(each.map is not None for each in generic.loads)
+
+    return is_wanted
+
+
+def _products(node: Expr, shape: Shape) -> tuple[int, Expr, Load] | None:
+    """The depth, the query and the key, if the node is an element of their product."""
+    found, rank = _maker(node, shape), len(shape)
+    product = Contraction.of(found[0]) if found else None
+    if not found or not product or not _is_plain(product):
+        return None
+    extents, point = (*shape, *product.generic.window), [*found[1], affine.loop(rank)]
+    query, key = (_where_it_lies(_at(each, point, extents), extents) for each in product.operands)
+    match key:
+        case Apply("arith.mulf", (Load() as unscaled, scale)):
+            query, key = query * scale, unscaled
+    if not isinstance(key, Load) or rank - 1 in loops_of(query) or rank - 2 in loops_of(key):
+        return None
+    return extents[-1], query, key
+
+
+def _where_it_lies(load: Expr, extents: Shape) -> Expr:
+    """Through transposes, repeats and reshapes, and through one scale that is a scalar."""
+
+    def is_copy(_: Load, generic: Generic) -> bool:
+        return isinstance(generic.body, Load) and generic.body.map is not None
+
+    def is_scaled(_: Load, generic: Generic) -> bool:
+        match generic.body:
+            case Apply("arith.mulf", (Load() as source, Const() | Load() as scale)):
+                return source.map is not None and not loops_of(scale)
+        return False
+
+    plain = inlined(load, extents, is_copy)
+    return inlined(inlined(plain, extents, is_scaled, most=1), extents, is_copy)

@@ -1,0 +1,173 @@
+"""Reads the five generics of attention back, and checks that they are what they say."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from stepwell.dialects.algorithms import attention
+from stepwell.dialects.builtin import FLOAT32, Shape
+from stepwell.dialects.extents import Extent, is_open
+from stepwell.dialects.ir import affine
+from stepwell.dialects.ir.affine import Affine
+from stepwell.dialects.ir.tensor import Tensor
+from stepwell.dialects.linalg import Generic
+from stepwell.dialects.scalar import (
+    Apply,
+    Const,
+    Expr,
+    indices_of,
+    loops_of,
+    map_indices,
+    rewrite,
+    select,
+    walk,
+)
+from stepwell.dialects.views.fields import is_constant_over
+from stepwell.passes.nests.nest import Access, Reduced
+
+_LARGEST_SCORE = 1e30
+
+
+@dataclass(frozen=True)
+class AttentionKernel:
+    """Its loops are the `outer` ones, a row, a key, and a step along a key or a value."""
+
+    outer: Shape
+    rows: Extent
+    keys: Extent
+    depth: int
+    features: int
+    query: Expr
+    key: Access
+    score: Expr
+    """Of the product, which is `Reduced`."""
+    value: Access
+    result: Expr
+    output: Access
+
+    @property
+    def row_loop(self) -> int:
+        return len(self.outer)
+
+    @property
+    def key_loop(self) -> int:
+        return len(self.outer) + 1
+
+    @property
+    def lane_loop(self) -> int:
+        return len(self.outer) + 2
+
+    @property
+    def group(self) -> int:
+        """How many consecutive heads share their keys and values."""
+        if not self.outer or is_open(heads := self.outer[-1]):
+            return 1
+        extents, loop = (
+            (*self.outer, self.rows, self.keys, self.depth + self.features),
+            self.row_loop - 1,
+        )
+        divisors = {d.divisor for index in indices_of(self.key) for d in index.divisions}
+        runs = [n for n in (heads, *divisors) if not is_open(n) and heads % n == 0]
+        shared = self.key, self.value
+        return max(
+            (n for n in runs if all(is_constant_over(a, loop, n, extents) for a in shared)),
+            default=1,
+        )
+
+    @property
+    def ceiling(self) -> Expr | None:
+        """A bound on the score that needs no product. None where it shows no mask."""
+
+        def bound(node: Expr) -> Expr:
+            if not _needs_product(node):
+                return node
+            match node:
+                case Apply("arith.addf", (left, right)):
+                    return bound(left) + bound(right)
+                case Apply("arith.select", (condition, left, right)) if not _needs_product(
+                    condition
+                ):
+                    return select(condition, bound(left), bound(right))
+            return Const(_LARGEST_SCORE, FLOAT32)
+
+        found = bound(self.score)
+        return found if self.key_loop in loops_of(found) else None
+
+
+def _needs_product(node: Expr) -> bool:
+    return any(isinstance(each, Reduced) for each in walk(node))
+
+
+def read_attention(
+    last: Generic,
+    result: Expr,
+    output: Access,
+    stages: Mapping[Tensor, Generic],
+    flat: Callable[[Expr], Expr],
+) -> AttentionKernel | None:
+    """`result` and `output` have the loops of `last`, whose axes a pass may have reordered."""
+    inner = {
+        stages[n.tensor].attributes.get(attention.ATTRIBUTE): n
+        for n in last.loads
+        if n.tensor in stages
+    }
+    if inner.keys() != {attention.SCORES, attention.PEAKS, attention.TOTALS}:
+        return None
+    scores, peaks, totals = (
+        inner[n].tensor for n in (attention.SCORES, attention.PEAKS, attention.TOTALS)
+    )
+    rank, axes = last.rank, [index.bare_loop for index in inner[attention.PEAKS].map or ()]
+    if set(axes) != set(range(rank - 1)) or not isinstance(last.body, Apply):
+        return None
+    order = [*(affine.loop(axes.index(n)) for n in range(rank - 1)), *affine.loops(2, rank - 1)]
+    shape = (*(last.shape[n] for n in axes if n is not None), last.shape[-1])
+    ordered = Generic(shape, last.body_at(order), last.window, last.reduction)
+    value = ordered.body.children[-1]
+    products = [load for load in stages[scores].loads if load.tensor in stages]
+    expected = (
+        (ordered, attention.result_of(scores, peaks, totals, shape[-1], value)),
+        (stages[peaks], attention.peaks_of(scores)),
+        (stages[totals], attention.totals_of(scores, peaks)),
+    )
+    if (
+        not all(a.computes_as(b) for a, b in expected)
+        or len(products) != 1
+        or stages[scores].window
+    ):
+        return None
+    first = stages[products[0].tensor]
+    is_sum = first.reduction == last.reduction and len(first.window) == 1
+    match first.body:
+        case Apply("arith.mulf", (query, key)) if (
+            is_sum and products[0].is_identity and first.shape == scores.shape
+        ):
+            pass
+        case _:
+            return None
+    score = rewrite(stages[scores].body, lambda n: Reduced(FLOAT32) if n == products[0] else n)
+    lane_last = [*affine.loops(rank - 1), affine.loop(rank), affine.loop(rank - 1)]
+    key, value = flat(key), flat(_moved(value, lane_last))
+    result, place = (_moved(_moved(each, order), lane_last) for each in (result, output))
+    if not (isinstance(key, Access) and isinstance(value, Access) and isinstance(place, Access)):
+        return None
+    if rank - 2 in key.loops | value.loops or rank - 1 in loops_of(query):
+        return None
+    *outer, rows, keys = scores.shape
+    return AttentionKernel(
+        tuple(outer),
+        rows,
+        keys,
+        first.window[0],
+        shape[-1],
+        flat(query),
+        key,
+        flat(score),
+        value,
+        result,
+        place,
+    )
+
+
+def _moved(root: Expr, point: Sequence[Affine]) -> Expr:
+    return map_indices(root, lambda index: index.substitute(point))

@@ -1,0 +1,144 @@
+"""Attention by blocks of keys gives what its graph says, at every size and under any mask."""
+
+import numpy as np
+import pytest
+
+import stepwell
+from support.checked_mode import checked_mode
+from support.models import graph
+from support.open_sizes import at_sizes, check_sizes, one_program
+from support.reference import assert_agree, expected_outputs
+
+INPUTS = "float[b, 4, r, 32] q, float[b, 2, t, 32] k, float[b, 2, t, 16] v"
+LOWEST = "-3.4028234663852886e38"
+SIZES = [
+    (1, 1, 1),
+    (1, 1, 77),
+    (2, 3, 40),
+    (1, 15, 7),
+    (1, 16, 16),
+    (2, 37, 53),
+    (1, 70, 150),
+    (0, 2, 3),
+]
+
+
+def repeated(name):
+    return f"""
+        {name}1 = Unsqueeze ({name}, two)
+        {name}2 = Expand ({name}1, twice)
+        {name}_batch = Shape <end = 1> ({name})
+        {name}_length = Shape <start = 2> ({name})
+        {name}_heads = Concat <axis = 0> ({name}_batch, four, {name}_length)
+        {name}s = Reshape <allowzero = 1> ({name}2, {name}_heads)"""
+
+
+def attention(masking="masked = Identity (scaled)", inputs=""):
+    nodes = f"""
+        two = Constant <value_ints = [2]> ()
+        four = Constant <value_ints = [4]> ()
+        twice = Constant <value_ints = [1, 1, 2, 1, 1]> ()
+        {repeated("k")}
+        {repeated("v")}
+        across = Transpose <perm = [0, 1, 3, 2]> (ks)
+        products = MatMul (q, across)
+        scale = Constant <value_float = 0.25> ()
+        scaled = Mul (products, scale)
+        {masking}
+        weights = Softmax (masked)
+        heads = MatMul (weights, vs)
+        y = Transpose <perm = [0, 2, 1, 3]> (heads)"""
+    return graph(INPUTS + inputs, nodes)
+
+
+def causal(hidden, window=10**6):
+    return f"""
+        zero = Constant <value_int = 0> ()
+        one = Constant <value_int = 1> ()
+        last = Constant <value_ints = [-1]> ()
+        window = Constant <value_int = {window}> ()
+        rows_1 = Shape <start = 2, end = 3> (q)
+        keys_1 = Shape <start = 2, end = 3> (k)
+        rows = Squeeze (rows_1)
+        keys = Squeeze (keys_1)
+        past = Sub (keys, rows)
+        own = Range (past, keys, one)
+        column = Unsqueeze (own, last)
+        all = Range (zero, keys, one)
+        age = Sub (column, all)
+        is_past = GreaterOrEqual (age, zero)
+        is_near = Less (age, window)
+        is_seen = And (is_past, is_near)
+        none = Constant <value_float = 0.0> ()
+        hidden = Constant <value_float = {hidden}> ()
+        mask = Where (is_seen, none, hidden)
+        masked = Add (scaled, mask)"""
+
+
+def sizes(listed):
+    return [dict(zip("brt", each, strict=True)) for each in listed]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        attention(),
+        attention(causal(LOWEST)),  # a row that sees no key weighs them all alike
+        attention(causal("-inf", window=20)),  # and here is NaN
+        attention("masked = Add (scaled, bias)", ", float[4, r, t] bias"),
+    ],
+    ids=["plain", "causal", "window", "bias"],
+)
+def test_every_size(case):
+    assert 'stepwell.attention = "result"' in stepwell.emit(case.model, "optimized")
+    assert not check_sizes(case, sizes(SIZES)).program.plain_kernels
+
+
+@pytest.fixture(scope="module")
+def windowed():
+    case = attention(causal("-inf", window=20))
+    return case, one_program(case.model)
+
+
+def test_no_keys_give_zeros(windowed):
+    case, model = windowed
+    for rows in 1, 40:
+        assert not model.run(at_sizes(case, b=1, r=rows, t=0).feeds)["y"].any()
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_a_hidden_block_is_not_read(windowed, rows):
+    case, model = windowed
+    sized = at_sizes(case, b=1, r=rows, t=400)
+    expected = expected_outputs(sized)
+    sized.feeds["v"][:, :, :128] = np.nan
+    assert_agree(model.run(sized.feeds), expected)
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_extreme_values(windowed, rows):
+    case, model = windowed
+    sized = at_sizes(case, b=2, r=rows, t=90)
+    sized.feeds["v"][0], sized.feeds["q"][1, 0, 0, 0] = 3e38, np.nan
+    sized.feeds["q"][1, 1] *= 1e3
+    with checked_mode("trailing"):
+        y = model.run(sized.feeds)["y"]
+    np.testing.assert_allclose(y[0], 3e38, 1e-5)
+    np.testing.assert_allclose(y[1], expected_outputs(sized)["y"][1], atol=1e-3)
+
+
+def test_memory_is_linear_in_the_length(windowed):
+    case, model = windowed
+    feeds = at_sizes(case, b=1, r=4000, t=4000).feeds
+    arrays = list(feeds.values())
+    scratch = model._open_caller.plan(arrays).size - sum(each.nbytes for each in arrays)
+    assert scratch < feeds["k"].nbytes // 8
+
+
+def test_its_generics_compute_the_same_as_plain_loops():
+    case = at_sizes(attention(causal(LOWEST)), b=1, r=5, t=9)
+    shapes = {name: array.shape for name, array in case.feeds.items()}
+    pipeline = stepwell.standard_pipeline().remove("emit-kernels").remove("choose-schedules")
+    for each in pipeline, None:
+        model = stepwell.compile(case.model, shapes=shapes, pipeline=each)
+        assert_agree(model.run(case.feeds), expected_outputs(case))
