@@ -2,9 +2,10 @@
 
 import collections
 import contextlib
+import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar, TypeVarTuple
 
 import numpy as np
 from mlir import ir
@@ -14,6 +15,8 @@ from stepwell.runtime.process.exits import stop_if_exiting
 
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[Extent, ...]
+Arguments = TypeVarTuple("Arguments")
+T = TypeVar("T")
 
 BOOL: DType = np.dtype(np.bool_)
 INT8: DType = np.dtype(np.int8)
@@ -31,6 +34,7 @@ _FLOATS = (FLOAT32, FLOAT64, FLOAT16)  # every other type is an integer in the I
 _DIALECTS = (
     "affine arith bufferization cf func gpu linalg llvm math memref nvgpu nvvm scf tensor vector"
 )
+_MEMOS: dict[ir.Context, dict[tuple[Any, ...], Any]] = {}  # of the contexts that are entered
 
 
 @contextlib.contextmanager
@@ -38,10 +42,34 @@ def new_context() -> Iterator[ir.Context]:
     """Enter a fresh MLIR context. It has no threads of its own, so it survives a fork."""
     context = ir.Context(load_on_create_dialects=_DIALECTS.split())
     context.enable_multithreading(False)
-    with context, ir.Location.unknown():
-        yield context
+    _MEMOS[context] = {}
+    try:
+        with context, ir.Location.unknown():
+            yield context
+    finally:
+        del _MEMOS[context]
 
 
+def per_context(function: Callable[[*Arguments], T]) -> Callable[[*Arguments], T]:
+    """Memoise a function that makes or reads types and attributes, of which a model has few.
+
+    They hold their context alive, so `functools.cache` would leak it. Ops and values are no keys:
+    they change, and their addresses are used again.
+    """
+
+    @functools.wraps(function)
+    def memoised(*arguments: *Arguments) -> T:
+        if (memo := _MEMOS.get(ir.Context.current)) is None:
+            return function(*arguments)
+        result: T | None = memo.get(key := (function, arguments))
+        if result is None:
+            result = memo[key] = function(*arguments)
+        return result
+
+    return memoised
+
+
+@per_context
 def element_type(dtype: DType) -> ir.Type:
     """MLIR's integers are signless: the operations on them carry the sign."""
     if dtype in _FLOATS:
@@ -64,6 +92,7 @@ def ir_dtype(dtype: DType) -> DType:
     return dtype if dtype in _FLOATS else integer_like(dtype)
 
 
+@per_context
 def dtype_of(element: ir.Type) -> DType:
     """The NumPy type of the same width. Integers and indices read as signed."""
     if isinstance(element, ir.FloatType):
@@ -173,7 +202,7 @@ def users(value: ir.Value) -> list[ir.Operation]:
 
 
 def is_used(value: ir.Value) -> bool:
-    return next(iter(value.uses), None) is not None
+    return next(value.uses, None) is not None
 
 
 def free_values(op: ir.Operation) -> list[ir.Value]:
@@ -182,9 +211,9 @@ def free_values(op: ir.Operation) -> list[ir.Value]:
         return list(dict.fromkeys(op.operands))
     inner = nested_operations(op)[:-1]
     defined = {result for each in inner for result in each.results}
-    for block in (block for each in [op, *inner] for region in each.regions for block in region):
+    for block in {each.block for each in inner}:
         defined.update(block.arguments)
-    used = (operand for each in [op, *inner] for operand in each.operands)
+    used = [operand for each in [op, *inner] for operand in each.operands]
     return [value for value in dict.fromkeys(used) if value not in defined]
 
 
@@ -202,7 +231,8 @@ def clone(op: ir.Operation, mapping: dict[ir.Value, ir.Value]) -> ir.Operation:
 def erase_unused(block: ir.Block) -> None:
     """Erase the ops whose results nothing uses. The ops must be free of side effects."""
     for op in reversed(operations(block)):
-        if len(op.results) and not any(is_used(result) for result in op.results):
+        count = len(op.results)
+        if count and not (is_used(op.result) if count == 1 else any(map(is_used, op.results))):
             op.erase()
         elif CONTROL_FLOW in op.attributes:
             for inner in (inner for region in op.regions for inner in region):

@@ -23,6 +23,7 @@ from stepwell.dialects.builtin import (
     from_attribute,
     is_used,
     operations,
+    per_context,
     producer,
     to_attribute,
 )
@@ -30,16 +31,18 @@ from stepwell.dialects.extents import Extent, as_extent, is_open
 from stepwell.dialects.ir import affine
 from stepwell.dialects.ir.affine import Affine
 from stepwell.dialects.ir.casts import cast
-from stepwell.dialects.ir.sizes import index_value, is_extent, read_extent
+from stepwell.dialects.ir.sizes import EXTENT_OP, index_value, read_extent
 from stepwell.dialects.ir.tensor import (
     Load,
     Spread,
     Tensor,
+    as_index,
     empty,
     fill_value,
     filled,
     literal,
     read_literal,
+    read_type,
     result_tensor,
     segments,
 )
@@ -70,6 +73,7 @@ class Reduction:
     identity: Const
 
     @staticmethod
+    @functools.cache
     def of(kind: str, dtype: DType) -> Reduction:
         """add, mul, max or min. On booleans, max is `or` and min is `and`."""
         low, high = _limits(dtype)
@@ -224,8 +228,8 @@ def _limits(dtype: DType) -> tuple[float, float]:
 
 
 def _build(generic: Generic) -> Tensor:
-    dtype, loop_count = generic.body.dtype, len(generic.extents)
-    inputs = [load for load in generic.loads if _fits_a_map(load, generic.extents)]
+    dtype, loop_count = generic.body.dtype, len(extents := generic.extents)
+    inputs = [load for load in generic.loads if _fits_a_map(load.map, load.tensor.shape, extents)]
     operands = [(load.tensor, load.map or ()) for load in inputs]
     # Linalg reads each loop's extent off an operand, so a window that no operand spans needs one.
     spanned = {index.bare_loop for _, indices in operands for index in indices}
@@ -235,20 +239,14 @@ def _build(generic: Generic) -> Tensor:
     reduction = generic.reduction
     start = filled(generic.shape, reduction.identity) if reduction else empty(generic.shape, dtype)
     operands.append((start, affine.loops(generic.rank)))
-    kinds = ["parallel"] * generic.rank + ["reduction"] * len(generic.window)
-    attributes = {
-        "indexing_maps": [affine.map_attribute(loop_count, indices) for _, indices in operands],
-        "iterator_types": [ir.Attribute.parse(f"#linalg.iterator_type<{kind}>") for kind in kinds],
-        "operandSegmentSizes": segments(len(operands) - 1, 1),
-        **{_ATTRIBUTE_PREFIX + name: value for name, value in generic.attributes.items()},
-    }
     result = result_tensor(
         "linalg.generic",
         [tensor.value for tensor, _ in operands],
         generic.shape,
         dtype,
         1,
-        **{name: to_attribute(value) for name, value in attributes.items()},
+        **_loop_attributes(generic.rank, loop_count, *(indices for _, indices in operands)),
+        **{_ATTRIBUTE_PREFIX + name: to_attribute(v) for name, v in generic.attributes.items()},
     )
     region = result.value.owner.regions[0]
     block = region.blocks.append(*[tensor.value.type.element_type for tensor, _ in operands])
@@ -260,11 +258,23 @@ def _build(generic: Generic) -> Tensor:
     return result
 
 
-def _fits_a_map(load: Load, extents: Shape) -> bool:
+@per_context
+def _loop_attributes(rank: int, loop_count: int, *maps: Point) -> dict[str, ir.Attribute]:
+    kinds = ["parallel"] * rank + ["reduction"] * (loop_count - rank)
+    iterators = [ir.Attribute.parse(f"#linalg.iterator_type<{kind}>") for kind in kinds]
+    return {
+        "indexing_maps": to_attribute([affine.map_attribute(loop_count, each) for each in maps]),
+        "iterator_types": to_attribute(iterators),
+        "operandSegmentSizes": segments(len(maps) - 1, 1),
+    }
+
+
+@functools.lru_cache(maxsize=1024)
+def _fits_a_map(indices: Point | None, shape: Shape, extents: Shape) -> bool:
     """Whether linalg takes the access as an operand: no symbols, and bare loops span their axes."""
-    return load.map is not None and all(
+    return indices is not None and all(
         not index.open_extents if index.bare_loop is None else extents[index.bare_loop] == size
-        for index, size in zip(load.map, load.tensor.shape, strict=True)
+        for index, size in zip(indices, shape, strict=True)
     )
 
 
@@ -335,31 +345,42 @@ def _read_map(attribute: ir.Attribute) -> Point:
 
 
 def _read(op: ir.Operation) -> Generic:
-    _require(all(isinstance(operand.type, ir.RankedTensorType) for operand in op.operands))
-    tensors = [Tensor.of(operand) for operand in op.operands]
-    maps = [_read_map(attribute) for attribute in op.attributes["indexing_maps"]]
-    rank, loop_count = tensors[-1].rank, len(op.attributes["iterator_types"])
-    _require(maps[-1] == affine.loops(rank))
-    extents = {
-        index.bare_loop: size
-        for tensor, indices in zip(tensors, maps, strict=True)
-        for index, size in zip(indices, tensor.shape, strict=True)
-    }
-    window = tuple(extents[number] for number in range(rank, loop_count))
-    block = body(op)
-    loads = [tensor[indices] for tensor, indices in zip(tensors, maps, strict=True)]
-    expression = _read_body(block, loads)
+    values, listed, block = list(op.operands), op.attributes, body(op)
+    window, accesses = _read_loops(listed["indexing_maps"], *[each.type for each in values])
+    loads = [
+        Load(Tensor(value, shape, dtype), indices, dtype)
+        for value, (shape, dtype, indices) in zip(values, accesses, strict=True)
+    ]
+    expression, initial = _read_body(block, loads), loads[-1].tensor
     attributes = {
-        name.removeprefix(_ATTRIBUTE_PREFIX): from_attribute(op.attributes[name])
-        for name in op.attributes
+        name.removeprefix(_ATTRIBUTE_PREFIX): from_attribute(listed[name])
+        for name in listed
         if name.startswith(_ATTRIBUTE_PREFIX)
     }
     if not window:
         _require(not is_used(block.arguments[-1]))
-        return Generic(tensors[-1].shape, expression, attributes=attributes)
+        return Generic(initial.shape, expression, attributes=attributes)
     _require(len(list(block.arguments[-1].uses)) == 1)
-    term, reduction = _split_reduction(expression, loads[-1], tensors[-1])
-    return Generic(tensors[-1].shape, term, window, reduction, attributes)
+    term, reduction = _split_reduction(expression, loads[-1], initial)
+    return Generic(initial.shape, term, window, reduction, attributes)
+
+
+@per_context
+def _read_loops(
+    indexing_maps: ir.Attribute, *types: ir.Type
+) -> tuple[Shape, list[tuple[Shape, DType, tuple[Expr, ...]]]]:
+    """The window, and each operand's shape, type and subscripts."""
+    _require(all(isinstance(each, ir.RankedTensorType) for each in types))
+    rows = list(zip(map(read_type, types), map(_read_map, indexing_maps), strict=True))
+    rank, loop_count = types[-1].rank, indexing_maps[0].value.n_dims
+    _require(rows[-1][1] == affine.loops(rank))
+    extents = {
+        index.bare_loop: size
+        for (shape, _), indices in rows
+        for index, size in zip(indices, shape, strict=True)
+    }
+    window = tuple(extents[number] for number in range(rank, loop_count))
+    return window, [(shape, dtype, tuple(map(as_index, at))) for (shape, dtype), at in rows]
 
 
 def _split_reduction(expression: Expr, running: Expr, initial: Tensor) -> tuple[Expr, Reduction]:
@@ -392,7 +413,8 @@ def _read_body(block: ir.Block, arguments: Sequence[Expr]) -> Expr:
 
 def _read_leaf(value: ir.Value) -> Expr | None:
     """A literal or an open extent, wherever it stands."""
-    extent = read_extent(value) if is_extent(producer(value)) else None
+    op = producer(value)
+    extent = read_extent(value) if op is not None and op.name == EXTENT_OP else None
     return read_literal(value) if extent is None else Index(Affine.of(extent))
 
 
@@ -403,9 +425,9 @@ def _read_scalar_op(op: ir.Operation, lookup: Callable[[ir.Value], Expr]) -> Exp
     if name == "tensor.extract":
         source, *subscripts = op.operands
         return Tensor.of(source)[[lookup(subscript) for subscript in subscripts]]
-    if leaf := _read_leaf(op.result):
+    operands = tuple(map(lookup, op.operands))
+    if not operands and (leaf := _read_leaf(op.result)):
         return leaf
-    operands = tuple(lookup(operand) for operand in op.operands)
     if name == "affine.apply":
         variables = [operand.affine for operand in operands if isinstance(operand, Index)]
         _require(len(variables) == len(operands))

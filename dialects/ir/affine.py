@@ -13,6 +13,7 @@ from typing import Literal, TypeAlias
 
 from mlir import ir
 
+from stepwell.dialects.builtin import per_context
 from stepwell.dialects.extents import (
     Extent,
     Symbolic,
@@ -290,6 +291,7 @@ def map_symbols(results: Sequence[Affine]) -> list[Extent]:
     return list(dict.fromkeys(extent for each in results for extent in each.open_extents))
 
 
+@per_context
 def read_map(attribute: ir.Attribute) -> tuple[Affine, ...] | None:
     """The results of an affine map; None where it has symbols or is not quasi-affine."""
     return _read_text(str(attribute), None)

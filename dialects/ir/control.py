@@ -57,8 +57,8 @@ def graph_operations(block: ir.Block) -> list[ir.Operation]:
     listed = []
     for op in operations(block)[:-1]:
         listed.append(op)
-        for inner in bodies(op):
-            listed += graph_operations(inner)
+        if CONTROL_FLOW in op.attributes:
+            listed += [each for inner in bodies(op) for each in graph_operations(inner)]
     return listed
 
 

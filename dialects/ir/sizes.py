@@ -18,6 +18,7 @@ from stepwell.dialects.builtin import (
     get_attribute,
     nested_operations,
     operations,
+    per_context,
     producer,
     to_attribute,
 )
@@ -58,6 +59,7 @@ def ranked_type(shape: Sequence[Extent], element: ir.Type) -> ir.Type:
     return ir.RankedTensorType.get(static_parts(shape), element, encoding)
 
 
+@per_context
 def shape_of(tensor_type: ir.Type) -> Shape:
     shape = tuple(tensor_type.shape)
     if DYNAMIC not in shape:
@@ -79,25 +81,34 @@ def shape_of(tensor_type: ir.Type) -> Shape:
 def index_value(extent: Extent) -> ir.Value:
     index = ir.IndexType.get()
     if isinstance(extent, Symbolic):
-        return create(EXTENT_OP, [], [index], **{FORMULA: to_attribute(extent)}).result
+        return create(EXTENT_OP, (), [index], **{FORMULA: ir.StringAttr.get(extent.text)}).result
     return create("arith.constant", [], [index], value=ir.IntegerAttr.get(index, extent)).result
 
 
 def dynamic_parts(*listed: Sequence[Extent]) -> list[ir.Value]:
     """The operands that stand for the `?` of `static_parts`."""
-    return [index_value(each) for extents in listed for each in extents if is_open(each)]
+    return [index_value(each) for extents in listed for each in extents if type(each) is Symbolic]
 
 
 def is_extent(op: ir.Operation | None) -> bool:
     return op is not None and op.name == EXTENT_OP and FORMULA in op.attributes
 
 
+def share_extents(block: ir.Block) -> None:
+    """Leave each formula's first op with all its uses. Half of an open graph's ops are repeats."""
+    first: dict[ir.Attribute, ir.Value] = {}
+    for op in filter(is_extent, operations(block)):
+        if (value := first.setdefault(op.attributes[FORMULA], op.result)) != op.result:
+            op.result.replace_all_uses_with(value)
+
+
 def read_extent(value: ir.Value) -> Extent | None:
     """The inverse of `index_value`."""
-    op = producer(value)
-    if op is not None and op.name == "arith.constant" and isinstance(value.type, ir.IndexType):
+    if (op := producer(value)) is None:
+        return None
+    if op.name == "arith.constant" and isinstance(value.type, ir.IndexType):
         return int(op.attributes["value"].value)
-    return parse(op.attributes[FORMULA].value) if op is not None and is_extent(op) else None
+    return parse(op.attributes[FORMULA].value) if is_extent(op) else None
 
 
 def read_parts(static: Sequence[int], dynamic: list[ir.Value]) -> Shape | None:

@@ -21,6 +21,7 @@ from stepwell.dialects.builtin import (
     element_type,
     number_attribute,
     operations,
+    per_context,
     producer,
     stored_dtype,
     to_attribute,
@@ -53,7 +54,7 @@ class Tensor:
 
     @staticmethod
     def of(value: ir.Value) -> Tensor:
-        return Tensor(value, shape_of(value.type), dtype_of(value.type.element_type))
+        return Tensor(value, *read_type(value.type))
 
     @property
     def rank(self) -> int:
@@ -115,7 +116,17 @@ class Load(Expr):
         )
 
 
+@per_context
+def read_type(tensor_type: ir.Type) -> tuple[Shape, DType]:
+    return shape_of(tensor_type), dtype_of(tensor_type.element_type)
+
+
 def tensor_type(shape: Sequence[int], dtype: DType) -> ir.Type:
+    return _tensor_type(tuple(shape), dtype)
+
+
+@per_context
+def _tensor_type(shape: Shape, dtype: DType) -> ir.Type:
     if math.prod(max(extent, 1) for extent in static_parts(shape)) >= 1 << 63:
         raise OverflowError(f"shape {list(shape)} is past 64 bits")
     return ranked_type(shape, element_type(stored_dtype(dtype)))
@@ -131,7 +142,7 @@ def result_tensor(
 ) -> Tensor:
     """The result of a new op that makes one tensor."""
     shape = tuple(map(as_extent, shape))
-    op = create(name, operands, [tensor_type(shape, dtype)], regions, **attributes)
+    op = create(name, operands, [_tensor_type(shape, dtype)], regions, **attributes)
     return Tensor(op.result, shape, dtype)
 
 
@@ -144,15 +155,25 @@ def stored(constant: Const) -> Const:
 
 
 def literal(constant: Const) -> ir.Value:
-    attribute = number_attribute(constant.value, constant.dtype)
+    attribute = _number(constant)
     return create("arith.constant", [], [attribute.type], value=attribute).result
+
+
+@per_context
+def _number(constant: Const) -> ir.Attribute:
+    return number_attribute(constant.value, constant.dtype)
 
 
 def read_literal(value: ir.Value) -> Const | None:
     op = producer(value)
     if op is None or op.name != "arith.constant" or isinstance(value.type, ir.ShapedType):
         return None
-    return Const(op.attributes["value"].value, dtype_of(value.type))
+    return _read_number(op.attributes["value"])
+
+
+@per_context
+def _read_number(attribute: ir.Attribute) -> Const:
+    return Const(attribute.value, dtype_of(attribute.type))
 
 
 def filled(shape: Sequence[int], constant: Const) -> Tensor:
@@ -194,6 +215,7 @@ def result_of(op: ir.Operation, like: Tensor) -> Tensor:
     return replace(like, value=op.result)
 
 
+@per_context
 def segments(*sizes: int) -> ir.Attribute:
     return ir.DenseI32ArrayAttr.get(list(sizes))
 

@@ -12,6 +12,7 @@ from stepwell.dialects.builtin import (
     free_values,
     get_attribute,
     nested_operations,
+    per_context,
     set_attribute,
 )
 from stepwell.dialects.ir import affine, func
@@ -49,11 +50,12 @@ def reductions(function: Function, least_loops: int = 1) -> Iterator[tuple[ir.Op
 
 def reduced_loops(op: ir.Operation) -> int:
     """Far quicker than reading the generic."""
-    return (
-        str(op.attributes["iterator_types"]).count("reduction")
-        if op.name == "linalg.generic"
-        else 0
-    )
+    return _reductions_in(op.attributes["iterator_types"]) if op.name == "linalg.generic" else 0
+
+
+@per_context
+def _reductions_in(iterator_types: ir.Attribute) -> int:
+    return str(iterator_types).count("reduction")
 
 
 def converts_bytes(function: Function) -> bool:
