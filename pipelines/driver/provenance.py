@@ -17,6 +17,7 @@ from mlir import ir
 from stepwell.dialects.builtin import operations
 from stepwell.dialects.ir import func, sizes
 from stepwell.dialects.ir.size_rules import input_shapes
+from stepwell.dialects.onnx.conversion.repeats import LONGEST_SHAPE
 from stepwell.dialects.onnx.loading.library import domain_of
 from stepwell.dialects.onnx.loading.signature import Shapes, Signature
 from stepwell.dialects.onnx.loading.types import to_array, to_dtype
@@ -24,7 +25,6 @@ from stepwell.runtime.bundles.bundle import Fields, declared_fields
 from stepwell.runtime.errors import ModelError, UnsupportedError
 from stepwell.runtime.program import fingerprint, type_text
 
-_MOST_VALUES = 16  # of a Constant's integers, which are likely to be a shape
 _LONGEST_VALUE = 200
 
 
@@ -116,7 +116,7 @@ def _value(attribute: onnx.AttributeProto) -> str:
 
 
 def _is_spelled_out(tensor: onnx.TensorProto) -> bool:
-    is_shape = tensor.data_type == tensor.INT64 and math.prod(tensor.dims) <= _MOST_VALUES
+    is_shape = tensor.data_type == tensor.INT64 and math.prod(tensor.dims) <= LONGEST_SHAPE
     return is_shape or not tensor.dims
 
 

@@ -11,6 +11,7 @@ from mlir import ir
 from stepwell.dialects.builtin import erase_unused
 from stepwell.dialects.ir import func
 from stepwell.dialects.ir.func import Function, Roles
+from stepwell.dialects.ir.sizes import share_extents
 from stepwell.dialects.ir.tensor import Tensor, tensor_type
 from stepwell.dialects.linalg import compute
 from stepwell.dialects.onnx.conversion.folding import Folder
@@ -51,6 +52,8 @@ class MainBuilder:
         self.nodes = 0
         self.shared: dict[Hashable, Any] = {}
         """What nodes derive from the same operands, as do the layers of a decoder."""
+        self.repeats: dict[Hashable, Sequence[Tensor]] = {}
+        """The results of the graph's own shape arithmetic, by `repeat_key`."""
         self._random_key: Tensor | None = None
         self.iterations: list[Tensor] = []
         """For each loop around the node at hand, a scalar with the number of its iteration."""
@@ -143,6 +146,7 @@ class MainBuilder:
             type_text(t.dtype, t.shape) for _, t in tables if t.value in self.folder.consulted
         ]
         self.function.finish(results, self._roles, roles)
+        share_extents(self.function.block)
         erase_unused(self.function.block)
         require_addressable_ops(self.function.block)
         self.function.erase_unused_arguments(

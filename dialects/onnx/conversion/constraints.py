@@ -33,6 +33,11 @@ class Constraints:
             self._margins.append(margin)
             self._raise_floor(margin)
 
+    @property
+    def margins(self) -> tuple[Extent, ...]:
+        """All that is known follows from these."""
+        return tuple(self._margins)
+
     @contextlib.contextmanager
     def scoped(self) -> Iterator[None]:
         """What a branch or a loop's body requires is not known once it ends."""

@@ -12,6 +12,7 @@ from stepwell.dialects.ir.tensor import Tensor, empty
 from stepwell.dialects.onnx.conversion import validation
 from stepwell.dialects.onnx.conversion.builder import MainBuilder
 from stepwell.dialects.onnx.conversion.node import CONVERTERS, FOR_NUMBERS_ONLY, Converter, Node
+from stepwell.dialects.onnx.conversion.repeats import repeat_key
 from stepwell.dialects.onnx.conversion.scope import Scope
 from stepwell.dialects.onnx.conversion.widening import as_stored, in_working_types
 from stepwell.dialects.onnx.loading.library import (
@@ -29,8 +30,14 @@ def convert_node(
     proto: onnx.NodeProto, name: str, opset: int, scope: Scope, main: MainBuilder
 ) -> None:
     """Append the node's ops to @main, and define its outputs in `scope`."""
-    with ir.InsertionPoint(main.function.block):
-        _convert_here(proto, name, opset, scope, main)
+    operands = _operands(proto, name, scope)
+    key = repeat_key(proto, operands) if main.sizes.names else None
+    if key is None or (results := main.repeats.get(key)) is None:
+        with ir.InsertionPoint(main.function.block):
+            results = _convert_here(Node(proto, name, opset, operands, main, scope))
+    if key is not None:
+        main.repeats[key] = results
+    _define(proto, results, scope)
 
 
 def convert_nodes(
@@ -38,7 +45,9 @@ def convert_nodes(
 ) -> None:
     """Convert, at the insertion point, a subgraph or a function's body of the node `owner`."""
     for position, proto in enumerate(graph.node):
-        _convert_here(proto, f"{owner}/{validation.node_name(proto, position)}", opset, scope, main)
+        name = f"{owner}/{validation.node_name(proto, position)}"
+        node = Node(proto, name, opset, _operands(proto, name, scope), main, scope)
+        _define(proto, _convert_here(node), scope)
 
 
 def inline(node: Node, graph: onnx.GraphProto, arguments: Sequence[Tensor]) -> list[Tensor]:
@@ -103,13 +112,17 @@ def _standard_function(node: Node) -> onnx.FunctionProto:
     node.unsupported("this form of the operator", "ONNX does not define it in other operators")
 
 
-def _convert_here(
-    proto: onnx.NodeProto, name: str, opset: int, scope: Scope, main: MainBuilder
-) -> None:
-    operands = [scope.get(used, f"node {name!r}") if used else None for used in proto.input]
-    # The ops of a function's body carry the name of the graph's node that they came from.
-    with ir.Location.name((*scope.callers, name)[0]):
-        results = _convert(Node(proto, name, opset, operands, main, scope))
+def _operands(proto: onnx.NodeProto, name: str, scope: Scope) -> list[Tensor | None]:
+    return [scope.get(used, f"node {name!r}") if used else None for used in proto.input]
+
+
+def _convert_here(node: Node) -> Sequence[Tensor]:
+    """The ops of a function's body carry the name of the graph's node that they came from."""
+    with ir.Location.name((*node.scope.callers, node.name)[0]):
+        return _convert(node)
+
+
+def _define(proto: onnx.NodeProto, results: Sequence[Tensor], scope: Scope) -> None:
     for output, tensor in zip(proto.output, results, strict=False):
         if output:
             scope.define(output, tensor)

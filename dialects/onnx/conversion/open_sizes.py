@@ -1,7 +1,7 @@
 """The open extents of a graph that is being imported: their symbols, and what nodes require."""
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 
 from mlir import ir
 
@@ -48,6 +48,7 @@ class OpenSizes:
         """Symbols that must be these numbers. The graph is imported again, with the numbers."""
         self._folder = OpenFolder(folder, self.constraints)
         self._measured: dict[Unknown, Extent] = {}
+        self._folded: dict[Hashable, tuple[list[float | Unknown], list[Truth]]] = {}
 
     @contextlib.contextmanager
     def scoped(self) -> Iterator[None]:
@@ -100,7 +101,9 @@ class OpenSizes:
 
     def fold(self, tensor: Tensor, label: str) -> list[float | Unknown]:
         """A tensor's flat elements as numbers or formulas, where they follow from sizes alone."""
-        values, exactness = self._folder.fold(tensor)
+        if (key := (tensor, tensor.dtype, self.constraints.margins)) not in self._folded:
+            self._folded[key] = self._folder.fold(tensor)
+        values, exactness = self._folded[key]
         for condition in exactness:
             self.assume(condition, f"{label}: a size is too large for the type that holds it")
         return [self._measured.get(v, v) if isinstance(v, Unknown) else v for v in values]

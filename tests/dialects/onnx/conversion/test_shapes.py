@@ -61,3 +61,17 @@ def test_a_gpu_program_needs_every_dimension_bound():
     message = r"open shape \[N, 3\].*shapes=\{'x': \(1, 3\)\} or --shape x=1x3"
     with pytest.raises(stepwell.UsageError, match=message):
         stepwell.emit(model("float[N,3] x"), "imported", "cuda:sm_80")
+
+
+def test_only_equal_shape_arithmetic_is_shared():
+    def size(name, source, axis, start=0):
+        return f"""{name}_all = Shape <start = {start}> ({source})  {constant(f"{name}_at", [axis])}
+                   {name} = Gather ({name}_all, {name}_at)"""
+
+    nodes = f"""r = Relu (x)  t = Transpose (x)  {size("a", "x", 0)}  {size("b", "r", 0)}
+                {size("c", "t", 0)}  {size("d", "x", 1)}  {size("e", "x", 0, start=1)}
+                y = Concat <axis = 0> (a, b, c, d, e)"""
+    source = model("float[N,M] x", nodes)
+    assert '"b_all"' not in stepwell.emit(source, "imported")
+    outputs = stepwell.compile(source).run({"x": np.ones((2, 7), "f4")})
+    assert outputs["y"].tolist() == [2, 2, 7, 7, 7]
