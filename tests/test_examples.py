@@ -28,3 +28,20 @@ def test_trained_resnet18_sees_a_cat():
         pytest.skip("huggingface.co cannot be reached")
     assert result.returncode == 0, result.stderr
     assert " cat" in result.stdout.splitlines()[0]
+
+
+def test_the_chat_streams_replies_until_their_end(tmp_path):
+    """The model says "Hello" after any token but two, "!" after that, and then ends its turn."""
+    pytest.importorskip("tokenizers", "1")
+    (path := tmp_path / "model.onnxtxt").write_text("""<ir_version: 10, opset_import: ["" : 22]>
+        m (int64[b, n] input_ids) => (float[b, n, 49152] logits)
+        <int64 hello = {19556}, int64 mark = {17}, int64 end = {2}, int64 size = {49152},
+         float[2] odds = {0, 1}> {
+            is_hello = Equal(input_ids, hello)  is_mark = Equal(input_ids, mark)
+            other = Where(is_mark, end, hello)  next = Where(is_hello, mark, other)
+            logits = OneHot(next, size, odds) }""")
+    command = [sys.executable, EXAMPLES / "chat.py", path]
+    result = subprocess.run(command, input="Hi\nHi again\n", capture_output=True, text=True)
+    if "cannot get the model or its tokenizer" in result.stderr:
+        pytest.skip("huggingface.co cannot be reached")
+    assert result.stdout.count("> Hello!\n(2 tokens") == 2, result.stderr

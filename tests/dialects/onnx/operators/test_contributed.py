@@ -9,7 +9,7 @@ import stepwell
 from stepwell.tools.main import main
 from support.checked_mode import checked_mode
 from support.nodes import Nodes
-from support.open_nodes import check_sizes, fixed_outputs, one_program, opened
+from support.open_nodes import check_sizes, one_program, opened
 from support.reference import assert_agree, expected_outputs
 
 MS = {"domain": "com.microsoft"}
@@ -42,7 +42,7 @@ def test_low_bit_products():
         groups = nodes.integers(0, 3, 48, dtype=np.int32)
         add_low_bit_product(nodes, [rows], 4, 48, "real", groups=groups)
 
-    check_sizes(add, [(1,), (7,)])
+    check_sizes(add, [(1,), (7,)], [0])
 
 
 def test_low_bit_gathers():
@@ -76,7 +76,7 @@ def test_normalisations_and_activations():
         nodes.add("FastGelu", x, row, **MS).add("BiasGelu", x, row, **MS)
         nodes.add("Gelu", x, **MS).add("QuickGelu", x, **MS)
 
-    check_sizes(add, [(1,), (3,)])
+    check_sizes(add, [(1,), (3,)], [0])
 
 
 def angles(nodes, pairs, dtype=np.float32):
@@ -93,7 +93,7 @@ def test_rotary_embeddings():
         split = nodes.normal(batch, 3, tokens, 8)
         nodes.add("RotaryEmbedding", split, ids, *angles(nodes, 4), interleaved=1, **MS)
 
-    check_sizes(add, [(1, 1), (2, 5)])
+    check_sizes(add, [(1, 1), (2, 5)], [0])
 
 
 def test_multi_head_attention():
@@ -110,7 +110,7 @@ def test_multi_head_attention():
         attention(q, nodes.normal(batch, past, 8), nodes.normal(batch, past, 6), None, ends)
         attention(q, *pasts, scale=0.3)
 
-    check_sizes(add, [(1, 1, 5), (2, 3, 2)])
+    check_sizes(add, [(1, 1, 5), (2, 3, 2)], [0])
 
 
 def add_grouped(nodes, new, past, lengths, pairs=8, extras=(), dtype=np.float32, **attributes):
@@ -142,15 +142,15 @@ UNUSUAL = [(5, 0, [3, 5]), (1, 5, [6, 2]), (4, 9, [4, 4]), (1, 9, [3, 7]), (2, 9
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("level", "options"),
     [
-        {"extras": ["packed"], "local_window_size": 3, "softcap": 1.5},
-        {"extras": ["positions", "bias", "sink"], "rotary_interleaved": 1, "scale": 0.4},
+        (3, {"extras": ["packed"], "local_window_size": 3, "softcap": 1.5}),
+        (0, {"extras": ["positions", "bias", "sink"], "rotary_interleaved": 1, "scale": 0.4}),
     ],
 )
-def test_grouped_attention_has_a_usual_and_a_general_program(options):
+def test_grouped_attention_has_a_usual_and_a_general_program(level, options):
     cases = [add_grouped(Nodes(), *each, **options).case() for each in USUAL + UNUSUAL]
-    model = stepwell.compile(opened(cases))
+    model = stepwell.compile(opened(cases), opt_level=level)
     for number, case in enumerate(cases):
         with checked_mode("trailing" if number % 2 else "leading"):
             assert_agree(model.run(case.feeds), expected_outputs(case))
@@ -163,7 +163,7 @@ def test_a_sliding_cache_drops_its_oldest_tokens():
     steps = [(9, 5, [9], [3]), (1, 5, [2, 6, 8], [2, 3, 5]), (4, 3, [11], [3]), (2, 6, [10], [6])]
     options = {"local_window_size": 3, "sliding_window_cache": 1}
     cases = [add_grouped(Nodes(), *each[:3], **options).case() for each in steps]
-    program = one_program(opened(cases))
+    program = one_program(opened(cases), 0)
     for case, (*_, held) in zip(cases, steps, strict=True):
         with checked_mode("trailing"):
             both = program.run(case.feeds), expected_outputs(case)
@@ -177,7 +177,7 @@ def test_grouped_attention_of_fixed_shapes():
     nodes = Nodes()
     add_grouped(nodes, 1, 9, [3, 7], pairs=0, smooth_softmax=1)
     add_grouped(nodes, 3, 0, [2, 3], causal=0)
-    nodes.check(levels=[0])
+    nodes.check(levels=[0], gpu=False)
 
 
 def test_a_partial_rotation_leaves_the_other_features():
@@ -270,4 +270,4 @@ def test_standard_attention_shares_the_builder():
         windows = {"left_window_size": 1, "right_window_size": 2}
         nodes.add("Attention", nodes.normal(batch, 2, new, 4), *pasts, scale=0.3, **windows)
 
-    check_sizes(add, [(1, 1, 4), (2, 5, 2)], opset=25, oracle=fixed_outputs)
+    check_sizes(add, [(1, 1, 4), (2, 5, 2)], levels=[0], opset=25)
