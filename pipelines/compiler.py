@@ -14,8 +14,7 @@ from stepwell.dialects.ir.sizes import has_open_extents
 from stepwell.dialects.onnx.conversion.cuts import RegionValueError, RunTimeValueError
 from stepwell.dialects.onnx.loading.dimensions import Typical
 from stepwell.dialects.onnx.loading.editing import without_initializers
-from stepwell.dialects.onnx.loading.external import embed_external_data
-from stepwell.dialects.onnx.loading.models import Source, load_model
+from stepwell.dialects.onnx.loading.models import Source, kept_for_later, load_model
 from stepwell.dialects.onnx.loading.signature import OpenShapeError, Shapes, Signature
 from stepwell.passes.base import Pass, Upstream
 from stepwell.passes.graph.bind_extents import BindExtents
@@ -29,6 +28,7 @@ from stepwell.pipelines.manager.pipeline import GRAPH_PHASES, Instrument, Pipeli
 from stepwell.pipelines.manager.saved_ir import is_saved_ir
 from stepwell.pipelines.manager.scripts import PipelineChoice
 from stepwell.runtime.errors import CompilerError, ModelError
+from stepwell.runtime.files.held import held
 from stepwell.runtime.model import Model
 from stepwell.runtime.origin import name_for
 from stepwell.runtime.process.entries import enters_compiler
@@ -43,6 +43,7 @@ def compile_with(source: Source, settings: Settings, name: str | None = None) ->
     if is_saved_ir(source):
         with opened(source, settings) as compilation:
             return compilation.build()
+    source = held(source)
     # A script runs once, and a log is read once, however many programs there are.
     pipeline = settings.pipeline_for(settings.backend(), model := load_model(source))
     settings = replace(settings, pipeline=pipeline, instruments=(), disabled=(), records=None)
@@ -58,9 +59,8 @@ def compile_with(source: Source, settings: Settings, name: str | None = None) ->
     )
     inputs, outputs = declared if is_open else (usual.inputs, usual.outputs)
     interface = Interface(inputs, outputs, frozenset(signature.defaults))
-    kept = copy.deepcopy(model) if model is source else model
-    embed_external_data(kept)
-    return OpenModel(usual, interface, functools.partial(compile_variant, lambda: kept, settings))
+    kept = kept_for_later(copy.deepcopy(model) if model is source else model)
+    return OpenModel(usual, interface, functools.partial(compile_variant, kept, settings))
 
 
 @enters_compiler

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from stepwell.pipelines.cache.filling import fill_in_a_child, repays_a_child
 from stepwell.pipelines.cache.log_warnings import noting_warnings
 from stepwell.pipelines.cache.models import ModelEntry, Options, is_cacheable
 from stepwell.pipelines.cache.source import HashedSource
@@ -82,18 +83,29 @@ def compile(
 
 
 def _through_cache(source: HashedSource, options: Options, name: str) -> Model:
-    if (entry := ModelEntry.of(source, options)) is None:
+    entry = ModelEntry.of(source, options) if source.is_known() else None
+    if entry and (model := _from_cache(entry, name)):
+        return model
+    if repays_a_child(source, options):
+        fill_in_a_child(source, options)
+    if (entry := entry or ModelEntry.of(source, options)) is None:
         return _compiled(source.for_compiler(), options, name)
-    if cached := entry.get(name):
-        model, fields = cached
-        if INTERFACE not in fields:
-            return model
-        variant = functools.partial(_compiled_variant, entry.reloader(), entry.options)
-        return OpenModel(model, Interface.from_fields(fields[INTERFACE], model), variant)
+    if model := _from_cache(entry, name):
+        return model
     with noting_warnings() as warnings:
         model = _compiled(source.for_compiler(), entry.options, name)
     entry.put(model, warnings)
     return model
+
+
+def _from_cache(entry: ModelEntry, name: str) -> Model | None:
+    if (cached := entry.get(name)) is None:
+        return None
+    model, fields = cached
+    if INTERFACE not in fields:
+        return model
+    variant = functools.partial(_compiled_variant, entry.reloader(), entry.options)
+    return OpenModel(model, Interface.from_fields(fields[INTERFACE], model), variant)
 
 
 def _compiled(source: Source, options: Options, name: str) -> Model:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from stepwell.runtime.deferred import Deferred, Stored, blocks, loaded
 from stepwell.runtime.errors import InputError
 from stepwell.runtime.memory import Array
 
@@ -56,21 +57,24 @@ class Compaction:
     def _stored(self, name: str, source: str, array: Array) -> Array:
         if source not in self.narrowed or array.dtype != np.float32:
             return array
-        if (halves := narrowed(array)) is None:
+        if not fits_bfloat16(array):
             _refuse(f"weight {name!r} has values that bfloat16 cannot hold", "one that fitted")
+        return loaded(narrowed(array))
+
+
+def fits_bfloat16(singles: Stored) -> bool:
+    words = (block.view(np.uint32) for _, block in blocks(singles, 0, singles.size))
+    return not any(np.bitwise_or.reduce(each) & 0xFFFF for each in words)
+
+
+def narrowed(singles: Stored) -> Deferred:
+    def read(start: int, stop: int) -> Array:
+        halves = np.empty(stop - start, HALVES)
+        for at, block in blocks(singles, start, stop):
+            np.right_shift(block.view(np.uint32), 16, halves[at:][: block.size], casting="unsafe")
         return halves
 
-
-def fits_bfloat16(singles: Array) -> bool:
-    return not np.bitwise_or.reduce(singles.view(np.uint32), axis=None) & 0xFFFF
-
-
-def narrowed(singles: Array) -> Array | None:
-    """None where that would lose a bit."""
-    if not fits_bfloat16(singles):
-        return None
-    halves = np.empty(singles.shape, HALVES)
-    return np.right_shift(singles.view(np.uint32), 16, out=halves, casting="unsafe")
+    return Deferred(HALVES, singles.shape, read)
 
 
 def is_repeat(array: Array, source: Array, is_transposed: bool) -> bool:
@@ -82,8 +86,8 @@ def is_repeat(array: Array, source: Array, is_transposed: bool) -> bool:
     if first.shape[-1] > len(first):
         first, second = first.T, second.T
     step = max(1, _AT_ONCE * len(first) // first.size)
-    blocks = (slice(start, start + step) for start in range(0, len(first), step))
-    return all(np.array_equal(first[block], second[block]) for block in blocks)
+    parts = (slice(start, start + step) for start in range(0, len(first), step))
+    return all(np.array_equal(first[part], second[part]) for part in parts)
 
 
 def _refuse(problem: str, original: str) -> NoReturn:

@@ -3,13 +3,14 @@
 import functools
 import hashlib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from stepwell.runtime.compaction import Compaction
+from stepwell.runtime.deferred import Stored, loaded
 from stepwell.runtime.memory import Array
 from stepwell.runtime.sizes import OpenSizes
 
@@ -60,18 +61,18 @@ RANDOM_KEY = TensorSpec("<random key>", np.dtype(np.uint64), (2,))
 """The input that a program with random operators has beyond its graph's: a seed, and a number."""
 
 
-class Weights(dict[str, Array]):
-    """A model's raw weights, by name."""
+class Weights(Mapping[str, Array]):
+    """A model's raw weights, by name. One that is deferred is read whenever it is asked for."""
 
     def __init__(
         self,
-        arrays: Mapping[str, Array],
+        arrays: Mapping[str, Stored],
         replaceable: Iterable[str],
         fixed: Mapping[str, str],
         folded: Iterable[str] = (),
         compaction: Compaction | None = None,
     ) -> None:
-        super().__init__(arrays)
+        self.stored = dict(arrays)
         self.replaceable = frozenset(replaceable)
         """The initializers whose values the compiler has not looked at."""
         self.fixed = dict(fixed)
@@ -80,6 +81,21 @@ class Weights(dict[str, Array]):
         """The `type_text` of each other constant whose value the compiler has looked at."""
         self.compaction = compaction or Compaction()
         """How they differ from the ONNX model's."""
+
+    def __getitem__(self, name: str) -> Array:
+        return loaded(self.stored[name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.stored
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.stored)
+
+    def __len__(self) -> int:
+        return len(self.stored)
+
+    def in_memory(self) -> "Weights":
+        return Weights(dict(self), self.replaceable, self.fixed, self.folded, self.compaction)
 
 
 def type_text(dtype: np.dtype[Any], shape: Iterable[int]) -> str:

@@ -8,7 +8,7 @@ restore it, which passes may then fold into its readers.
 import functools
 import json
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 
 import ml_dtypes
 import numpy as np
@@ -30,6 +30,7 @@ from stepwell.dialects.ir.tensor import Tensor, tensor_type
 from stepwell.dialects.linalg import Generic, compute, transpose
 from stepwell.dialects.views.contraction import Convolution
 from stepwell.runtime.compaction import Compaction, Tie, fits_bfloat16, is_repeat, narrowed
+from stepwell.runtime.deferred import Stored, elements, loaded
 from stepwell.runtime.errors import ModelError
 from stepwell.runtime.memory import Array
 from stepwell.runtime.program import Weights
@@ -38,7 +39,7 @@ COMPACTION = "stepwell.compaction"  # on a module: as JSON, what new weights mus
 
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 _LEAST_ELEMENTS = 1 << 12
-_GLANCE, _SAMPLE = 16, 1024  # elements
+_PLACES, _RUN = 4, 256  # of a glance or a sample; and the elements that a sample has at each
 _FEW_VALUES = 64  # in a sample
 _LONGEST_FORMULA = 32  # ops between a weight and its reader
 
@@ -50,12 +51,11 @@ def compact(module: ir.Module, weights: Weights) -> Weights:
     arguments = {role[func.WEIGHT]: value for value, role in roles if func.WEIGHT in role}
     chooser = _Chooser(weights, arguments)
     ties = chooser.ties()
-    halves = {name: each for name, each in chooser.halves() if name not in ties}
-    if not (compaction := Compaction(frozenset(halves), ties)):
+    if not (compaction := Compaction(chooser.narrowed.difference(ties), ties)):
         return weights
     _rewrite(main, arguments, compaction)
     attach_compaction(module, compaction)
-    arrays = {name: halves.get(name, weights[name]) for name in weights if name not in ties}
+    arrays = {name: chooser.stored(name) for name in weights if name not in ties}
     replaceable = weights.replaceable.difference(ties)
     return Weights(arrays, replaceable, weights.fixed, weights.folded, compaction)
 
@@ -79,14 +79,17 @@ class _Chooser:
     def __init__(self, weights: Weights, arguments: dict[str, ir.Value]) -> None:
         self._weights, self._arguments = weights, arguments
         self._constants = set(arguments.values())
-        self._glances = {n: _glance(a) for n, a in weights.items() if a.size >= _LEAST_ELEMENTS}
+        self._glances = {
+            name: _glance(each)
+            for name, each in weights.stored.items()
+            if each.size >= _LEAST_ELEMENTS
+        }
         self._gains = functools.cache(self._would_gain)
+        self.narrowed = frozenset(filter(self._can_narrow, self._glances))
 
-    def halves(self) -> Iterator[tuple[str, Array]]:
-        for name, glance in self._glances.items():
-            is_likely = glance.dtype == FLOAT32 and fits_bfloat16(glance) and self._gains(name)
-            if is_likely and (halves := narrowed(self._weights[name])) is not None:
-                yield name, halves
+    def stored(self, name: str) -> Stored:
+        own = self._weights.stored[name]
+        return narrowed(own) if name in self.narrowed else own
 
     def ties(self) -> dict[str, Tie]:
         """New weights replace both of a tied pair, or neither."""
@@ -94,7 +97,7 @@ class _Chooser:
         for name, glance in self._glances.items():
             shape = tuple(sorted(self._arguments[name].type.shape))
             is_replaceable = name in self._weights.replaceable
-            alike[is_replaceable, glance.dtype, shape, glance.tobytes()].append(name)
+            alike[is_replaceable, self.stored(name).dtype, shape, glance.tobytes()].append(name)
         ties = {}
         for names in (each for each in alike.values() if len(each) > 1):
             sources: list[str] = []
@@ -107,26 +110,37 @@ class _Chooser:
 
     def _tie(self, name: str, sources: Sequence[str]) -> Tie | None:
         for source in sources:
-            own, other = self._weights[name], self._weights[source]
+            own, other = loaded(self.stored(name)), loaded(self.stored(source))
             for is_transposed in (False, True) if own.ndim == 2 else (False,):
                 if is_repeat(own, other, is_transposed):
                     return Tie(source, is_transposed)
         return None
 
+    def _can_narrow(self, name: str) -> bool:
+        is_likely = self._glances[name].dtype == FLOAT32 and fits_bfloat16(self._glances[name])
+        return is_likely and self._gains(name) and fits_bfloat16(self._weights.stored[name])
+
     def _would_gain(self, name: str) -> bool:
         is_streamed = _is_multiplied_or_gathered(self._arguments[name], self._constants)
-        return is_streamed and not _is_placeholder(self._weights[name])
+        return is_streamed and not _is_placeholder(self._weights.stored[name])
 
 
-def _glance(array: Array) -> Array:
+def _glance(array: Stored) -> Array:
     """Of a matrix, elements that its transpose shares."""
-    count, stride = (min(array.shape), array.shape[1] + 1) if array.ndim == 2 else (array.size, 1)
-    return array.take(np.linspace(0, count - 1, _GLANCE, dtype=np.int64) * stride)
+    if len(array.shape) == 2:
+        return _runs(array, min(array.shape), array.shape[1] + 1, length=1)
+    return _runs(array, array.size, stride=1, length=1)
 
 
-def _is_placeholder(array: Array) -> bool:
+def _runs(array: Stored, count: int, stride: int, length: int) -> Array:
+    """They begin at a few of `count` places, which are `stride` apart."""
+    starts = (count * (2 * n + 1) // (2 * _PLACES) * stride for n in range(_PLACES))
+    return np.concatenate([elements(array, start, start + length) for start in starts])
+
+
+def _is_placeholder(array: Stored) -> bool:
     """Zeros, a mask or a table of whole numbers: what is later refitted with trained weights."""
-    sample = array.take(np.random.default_rng(0).integers(array.size, size=_SAMPLE))
+    sample = _runs(array, array.size, stride=1, length=_RUN)
     with np.errstate(invalid="ignore"):
         is_whole = sample.dtype == FLOAT32 and bool((sample == np.rint(sample)).all())
     return is_whole or len(set(sample.view(f"u{sample.itemsize}").tolist())) <= _FEW_VALUES

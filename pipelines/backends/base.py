@@ -55,6 +55,8 @@ class Backend(TargetInfo[T], ABC):
     """Otherwise a model with open shapes is compiled again for each."""
     takes_compact_weights: ClassVar[bool] = False
     """Whether it gains from float32 weights that are stored as bfloat16, or tied."""
+    takes_deferred_weights: ClassVar[bool] = False
+    """Whether `build` reads each weight once and keeps none, so that they may stay in files."""
     scheduler: ClassVar[str | None] = None
     """The pass that writes default schedules, which the tuner's take the place of."""
     algorithm_passes: ClassVar[tuple[str, ...]] = ()

@@ -13,7 +13,7 @@ from pathlib import Path
 from stepwell.runtime.errors import UsageError
 from stepwell.runtime.memory import round_up
 
-_DEFAULT_LIMIT = "1G"
+_DEFAULT_LIMIT = "4G"
 _BLOCK = 4096  # what the smallest file takes on most disks
 # Nothing else is ever deleted, whichever folder the user has named.
 _ENTRY = re.compile(r"[0-9a-f]{64}")

@@ -12,6 +12,7 @@ from stepwell.pipelines.cache.contents import digest_of, pinned, serialized
 from stepwell.pipelines.cache.declarations import Declarations
 from stepwell.pipelines.cache.snapshots import SnapshotCache
 from stepwell.pipelines.cache.store import cache_key
+from stepwell.runtime.files.held import Held, held
 from stepwell.runtime.files.permissions import is_public
 from stepwell.runtime.files.pinned import PinnedFile
 from stepwell.runtime.process.entries import enters_compiler, import_native
@@ -33,28 +34,38 @@ class HashedSource:
         self.cache = SnapshotCache()
         self.path = Path(source) if isinstance(source, str | os.PathLike) else None
         self.is_public = self.path is not None and is_public(self.path)
-        self._content = _content(source, self.cache.largest)
-        is_parsed = hasattr(source, "SerializeToString")
+        self._content = _content(source := held(source), self.cache.largest)
+        is_parsed = hasattr(source, "SerializeToString") and not isinstance(self._content, Held)
         self._unparsed = source if is_parsed or self._content is None else self._content
         self._parsed: onnx.ModelProto | None = None
+        self._declarations: Declarations | None = None
+        self._is_known = False
         self.key = None if self._content is None else _key(self._content)
         """None if it could not be hashed, or is too large for the cache."""
-        cached = self.cache.get(self.key) if self.key else None
-        self._is_known = cached is not None
-        self.declarations = (
-            Declarations.from_fields(cached.fields) if cached else Declarations.of(self._parse())
-        )
+
+    def is_known(self) -> bool:
+        """Whether the cache has its declarations."""
+        if self.key and not self._is_known and (cached := self.cache.get(self.key)):
+            self._is_known, self._declarations = True, Declarations.from_fields(cached.fields)
+        return self._is_known
+
+    @property
+    def declarations(self) -> Declarations:
+        if self._declarations is None and not self.is_known():
+            self._declarations = self._declared()
+        assert self._declarations
+        return self._declarations
 
     def for_compiler(self) -> onnx.ModelProto:
-        """This lets go of the bytes, which would add to the compiler's peak of memory."""
-        parsed = self._parse()
-        self._content = self._unparsed = b""
-        return parsed
+        """It can read its weights for as long as this object lives."""
+        if self._parsed is None:
+            self._parsed = _load(self._unparsed)
+        return self._parsed
 
     def reloader(self) -> Callable[[], onnx.ModelProto]:
-        """It holds the bytes, and parses them whatever has since become of their source."""
+        """It holds the bytes or the open file, and so needs nothing to stay at their path."""
         content = self._content
-        assert content, "it was not hashed, or has been compiled"
+        assert content, "it was not hashed"
         if isinstance(content, PinnedFile):
             content = PinnedFile(content.path.absolute(), content.content)
         return functools.partial(_load, content)
@@ -63,20 +74,24 @@ class HashedSource:
         if self.key and not self._is_known:
             self.cache.put(self.key, Snapshot(self.declarations.fields(), ()), self.is_public)
 
-    def _parse(self) -> onnx.ModelProto:
-        if self._parsed is None:
-            self._parsed = _load(self._unparsed)
-        return self._parsed
+    @enters_compiler
+    @forks_deferred()
+    def _declared(self) -> Declarations:
+        return Declarations.of(self.for_compiler())
 
 
-def _content(source: Source, largest: int) -> PinnedFile | bytes | None:
+def _content(source: Source, largest: int) -> PinnedFile | Held | bytes | None:
+    if isinstance(source, Held):
+        return source if source.size <= largest else None
     if isinstance(source, str | os.PathLike):
         return pinned(source, largest)
     content = serialized(source) if largest else None
-    return content if content and len(content) <= largest else None
+    return held(content) if content and len(content) <= largest else None
 
 
-def _key(content: PinnedFile | bytes) -> str:
+def _key(content: PinnedFile | Held | bytes) -> str:
+    if isinstance(content, Held):
+        return cache_key("declarations", False, content.digest())
     if isinstance(content, bytes):
         return cache_key("declarations", False, digest_of(content))
     is_text = content.path.suffix.lower() == ".onnxtxt"

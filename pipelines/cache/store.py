@@ -45,6 +45,11 @@ class CacheFolder:
     def __init__(self) -> None:
         self._folder, self._limit = cache_folder() / "objects", size_limit()
 
+    def is_writable(self) -> bool:
+        with contextlib.suppress(OSError):
+            self._folder.mkdir(parents=True, exist_ok=True)
+        return os.access(self._folder, os.W_OK)
+
     def _note_use(self, key: str) -> None:
         with contextlib.suppress(OSError):
             os.utime(self._folder / key)

@@ -31,6 +31,7 @@ from stepwell.pipelines.manager import saved_ir
 from stepwell.pipelines.manager.instruments import DumpIR
 from stepwell.pipelines.manager.pipeline import GRAPH_PHASES, PHASES, Pipeline
 from stepwell.runtime.errors import CompilerError, UsageError
+from stepwell.runtime.files.held import held
 from stepwell.runtime.files.writing import real_path, require_apart
 from stepwell.runtime.model import Model
 from stepwell.runtime.origin import Origin, name_for
@@ -78,7 +79,9 @@ class Compilation:
                 self.origin = replace(self.origin, planned=self._plan_through_cache())
             else:
                 self.plan()
-            model = self.backend.build(self.module, self.pipeline, self.weights())
+            backend, weights = self.backend, self.weights()
+            weights = weights if backend.takes_deferred_weights else weights.in_memory()
+            model = backend.build(self.module, self.pipeline, weights)
         model.origin = self.origin or model.origin
         model.reseed(self.seed)
         return model
@@ -144,6 +147,7 @@ def remaining(pipeline: Pipeline, module: ir.Module) -> Pipeline:
 def _imported(source: Source, settings: Settings) -> Compilation:
     if settings.weights is not None:
         raise UsageError("a file of weights goes only with saved IR. An ONNX model has its own.")
+    source = held(source)
     pipeline = settings.pipeline_for(backend := settings.backend(), model := load_model(source))
     module, weights = import_for(
         backend.target, model, settings.shapes, settings.dimensions(backend), compacts=False

@@ -140,16 +140,18 @@ class InferenceSession:
         self, providers: Providers | None, provider_options: Sequence[ProviderOptions] | None
     ) -> None:
         chosen, options = chosen_providers(providers, provider_options), self._options
-        declared = (source := HashedSource(self._source)).declarations
+        source = HashedSource(self._source)
+        named = source.declarations.inputs if options.dimensions else ()
         self.model = compile(
             source,
             opt_level=options.opt_level,
-            shapes=_overridden_shapes(declared.inputs, options.dimensions),
+            shapes=_overridden_shapes(named, options.dimensions),
             threads=options.intra_op_num_threads or None,
             seed=self._seed,
             **(_cuda_arguments(chosen[CUDA]) if next(iter(chosen)) == CUDA else {}),
         )
         """The `stepwell.Model` behind the session."""
+        declared = source.declarations  # by now the cache has them
         self._providers, self._metadata = chosen, ModelMetadata(**declared.metadata)
         self._output_names, self._defaults = declared.output_names, declared.defaults
         self._dtypes = {spec.name: spec.dtype for spec in (*declared.inputs, *self._defaults)}

@@ -31,7 +31,7 @@ class WeightTable:
 
     @staticmethod
     def of(weights: Weights) -> WeightTable:
-        specs = (TensorSpec(name, each.dtype, each.shape) for name, each in weights.items())
+        specs = (TensorSpec(name, each.dtype, each.shape) for name, each in weights.stored.items())
         return WeightTable(tuple(specs), weights.replaceable, weights.fixed, weights.compaction)
 
     @staticmethod

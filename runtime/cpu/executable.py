@@ -12,12 +12,14 @@ import numpy as np
 from stepwell.runtime.bundles.weights_file import WeightTable
 from stepwell.runtime.cpu.linker import LinkedCode
 from stepwell.runtime.cpu.pool import shared_pool
-from stepwell.runtime.cpu.program import PREPARE_SYMBOL, RUN_SYMBOL, Program
+from stepwell.runtime.cpu.program import PREPARE_SYMBOL, RUN_SYMBOL, PrepareCall, Program
+from stepwell.runtime.deferred import Deferred
 from stepwell.runtime.memory import Array, Memory, Region, address_of, allocate
 from stepwell.runtime.process.stacks import with_ample_stack
 from stepwell.runtime.program import Weights
 
 _EntryPoint = ctypes.CFUNCTYPE(c_int32, c_void_p, c_void_p, c_void_p, c_void_p, c_void_p)
+_Launcher = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_void_p)
 
 
 @dataclass(frozen=True)
@@ -48,11 +50,39 @@ class Executable:
             content = np.ascontiguousarray(weights[name]).reshape(-1).view(np.uint8)
             blob[offset : offset + content.size] = content
         if manifest.prepare_scratch is not None:
-            raw = [np.require(weights[name], None, ["C", "A"]) for name in manifest.prepare_inputs]
             scratch = allocate(manifest.prepare_scratch.total(self._threads), "preparing weights")
-            self._call(self._entry_point(PREPARE_SYMBOL), address_of(blob), raw, [], scratch)
-        kept = {name: each for name, each in weights.items() if name not in weights.replaceable}
+            is_deferred = any(isinstance(each, Deferred) for each in weights.stored.values())
+            if is_deferred and (calls := self._program.prepare_calls):
+                workspace = address_of(scratch) + manifest.prepare_scratch.arena
+                self._prepare_in_turn(calls, weights, blob, scratch, workspace)
+            else:
+                raw = [_raw(weights, name) for name in manifest.prepare_inputs]
+                self._call(self._entry_point(PREPARE_SYMBOL), address_of(blob), raw, [], scratch)
+        kept = {name: weights[name] for name in weights if name not in weights.replaceable}
         return PreparedWeights(blob, WeightTable.of(weights), kept)
+
+    @with_ample_stack
+    def _prepare_in_turn(
+        self,
+        calls: Sequence[PrepareCall],
+        weights: Weights,
+        blob: Array,
+        scratch: Array,
+        workspace: int,
+    ) -> None:
+        """Each raw weight is in memory from the first call that reads it to the last."""
+        names = dict(enumerate(self._program.manifest.prepare_inputs, 1))
+        blocks = {0: blob, len(names) + 1: scratch}
+        last_uses = {place: n for n, call in enumerate(calls) for place, _ in call.operands}
+        for number, (kernel, operands) in enumerate(calls):
+            places = {place for place, _ in operands}
+            blocks |= {place: _raw(weights, names[place]) for place in places - blocks.keys()}
+            table = array.array("Q", (address_of(blocks[place]) + at for place, at in operands))
+            launch = _Launcher(self._code.address(self._program.prefix + kernel))
+            launch(table.buffer_info()[0], workspace, self._pool and self._pool.address())
+            for place in places & names.keys():
+                if last_uses[place] == number:
+                    del blocks[place]
 
     def _entry_point(self, symbol: str) -> Any:
         return _EntryPoint(self._code.address(self._program.prefix + symbol))
@@ -75,3 +105,7 @@ class Executable:
         first = table.buffer_info()[0]
         tables = first, first + table.itemsize * len(inputs)
         return int(entry(weights, *tables, addresses[-1], pool))
+
+
+def _raw(weights: Weights, name: str) -> Array:
+    return np.require(weights[name], None, ["C", "A"])

@@ -4,7 +4,8 @@ Both entry points have the form `int f(weights, inputs[], outputs[], scratch, po
 `prepare` takes raw weights as its inputs and fills the weights blob; `run` reads that blob.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from stepwell.runtime.llvm.processor import Cpu
 from stepwell.runtime.program import Manifest
@@ -14,6 +15,12 @@ PREPARE_SYMBOL = "stepwell_prepare"
 POOL_START_SYMBOL = "stepwell_pool_start"
 POOL_STOP_SYMBOL = "stepwell_pool_stop"
 POOL_THREADS_SYMBOL = "stepwell_pool_threads"
+
+
+class PrepareCall(NamedTuple):
+    kernel: str
+    operands: tuple[tuple[int, int], ...]
+    """Each is a place among the weights blob, the raw weights and the scratch; and an offset."""
 
 
 @dataclass(frozen=True)
@@ -33,3 +40,5 @@ class Program:
     """Those that no emitter took."""
     prefix: str = ""
     """Of every symbol that the objects define."""
+    prepare_calls: tuple[PrepareCall, ...] | None = field(default=None, compare=False)
+    """All that `prepare` does, if it has no control flow. Only a new program knows them."""

@@ -23,6 +23,7 @@ from stepwell.dialects.onnx.loading.limits import (
     require_few_nodes,
 )
 from stepwell.dialects.scalar import maximum
+from stepwell.runtime.deferred import Stored, loaded
 from stepwell.runtime.errors import UnsupportedError
 from stepwell.runtime.memory import Array
 from stepwell.runtime.program import RANDOM_KEY, TensorSpec, Weights, fingerprint, type_text
@@ -45,7 +46,7 @@ class MainBuilder:
         self.sizes = OpenSizes(self.folder, symbols or ())
         self.takes_open_extents = symbols is not None
         self._roles: list[Roles] = []
-        self._weights: dict[str, Array] = {}
+        self._weights: dict[str, Stored] = {}
         self._tables: dict[str, list[tuple[Array, Tensor]]] = {}
         self._checks: list[Tensor] = []
         self._faults: list[str] = []
@@ -75,7 +76,7 @@ class MainBuilder:
             self._random_key = self._add_argument(RANDOM_KEY, _input_role(RANDOM_KEY))
         return self._random_key
 
-    def add_initializer(self, name: str, array: Array) -> Tensor:
+    def add_initializer(self, name: str, array: Stored) -> Tensor:
         tensor = self._initializers[name] = self._add_weight(name, array)
         return tensor
 
@@ -91,7 +92,7 @@ class MainBuilder:
         namesakes.append((array, self._add_weight(name, array)))
         return namesakes[-1][1]
 
-    def _add_weight(self, name: str, array: Array) -> Tensor:
+    def _add_weight(self, name: str, array: Stored) -> Tensor:
         self._weights[name] = array
         tensor = self._add_argument(TensorSpec(name, array.dtype, array.shape), {func.WEIGHT: name})
         self.folder.define(tensor, array)
@@ -140,7 +141,8 @@ class MainBuilder:
                 results.append(latest_status(self._checks).value)
             roles.append({func.FAULTS: self._faults})
         read = {name: tensor.value for name, tensor in self._initializers.items() if tensor}
-        fixed = {n: fingerprint(self._weights[n]) for n in read if read[n] in self.folder.consulted}
+        consulted = (name for name, value in read.items() if value in self.folder.consulted)
+        fixed = {name: fingerprint(loaded(self._weights[name])) for name in consulted}
         tables = itertools.chain(*self._tables.values())
         folded = [
             type_text(t.dtype, t.shape) for _, t in tables if t.value in self.folder.consulted

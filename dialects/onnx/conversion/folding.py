@@ -16,6 +16,7 @@ from stepwell.dialects.ir.sizes import is_extent
 from stepwell.dialects.ir.tensor import Concat, Load, Pad, Reshape, Slice, Tensor, fill_value
 from stepwell.dialects.linalg import Generic
 from stepwell.dialects.scalar import Apply, Const, Expr, Index, walk
+from stepwell.runtime.deferred import Deferred, Stored, loaded
 from stepwell.runtime.memory import Array
 
 _LARGEST_FOLD = 1 << 22  # elements; shape data is far smaller
@@ -78,19 +79,28 @@ class _NotFoldableError(Exception):
     pass
 
 
+class _Known(dict[ir.Value, Any]):
+    """A weight that is still in its file is read for each use."""
+
+    def __getitem__(self, value: ir.Value) -> Array:
+        array: Stored = super().__getitem__(value)
+        return loaded(array).view(Tensor.of(value).dtype) if isinstance(array, Deferred) else array
+
+
 class Folder:
     """Computes tensors from the constants that it was told of, and remembers the results."""
 
     def __init__(self, is_limited: bool = True) -> None:
         self._is_limited = is_limited
-        self._known: dict[ir.Value, Array] = {}
+        self._known = _Known()
         self._unknown: set[ir.Value] = set()  # what depends on open extents
         self._folded = 0
         self.consulted: set[ir.Value] = set()
         """Every tensor that a result has depended on."""
 
-    def define(self, tensor: Tensor, array: Array) -> None:
-        self._known[tensor.value] = array.view(Tensor.of(tensor.value).dtype)
+    def define(self, tensor: Tensor, array: Stored) -> None:
+        dtype = Tensor.of(tensor.value).dtype
+        self._known[tensor.value] = array if isinstance(array, Deferred) else array.view(dtype)
 
     def fold(self, tensor: Tensor) -> Array | None:
         """The tensor's elements; None where they depend on an input or are too costly."""

@@ -7,7 +7,7 @@ import onnx
 from stepwell.dialects.ir.tensor import Tensor
 from stepwell.dialects.onnx.conversion.builder import MainBuilder
 from stepwell.dialects.onnx.loading.library import Library
-from stepwell.dialects.onnx.loading.types import to_array
+from stepwell.dialects.onnx.loading.types import to_array, to_stored
 from stepwell.runtime.errors import ModelError, UnsupportedError
 
 
@@ -53,8 +53,9 @@ class Scope:
                     f"{user} needs {name!r}, which no input, initializer or earlier node defines. "
                     "Check that the graph is complete and its nodes are in order."
                 )
-            array = to_array(self._initializers[name], f"initializer {name!r}")
-            # Subgraphs may each use one name for different values.
-            add = self._main.add_table if self._parent else self._main.add_initializer
-            self._tensors[name] = add(name, array)
+            proto, label = self._initializers[name], f"initializer {name!r}"
+            if self._parent:  # subgraphs may each use one name for different values
+                self._tensors[name] = self._main.add_table(name, to_array(proto, label))
+            else:
+                self._tensors[name] = self._main.add_initializer(name, to_stored(proto, label))
         return self._tensors[name]

@@ -1,7 +1,9 @@
 """Reads a model from a file, from bytes or from a ModelProto."""
 
 import copy
+import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeAlias
 
@@ -9,20 +11,35 @@ import onnx
 import onnx.parser
 from google.protobuf.message import DecodeError
 
-from stepwell.dialects.onnx.loading.external import note_data_files
+from stepwell.dialects.onnx.loading.external import (
+    data_files,
+    embed_data_files,
+    held_contents,
+    note_data_files,
+)
+from stepwell.dialects.onnx.loading.framing import parse_around_weights
 from stepwell.dialects.onnx.loading.limits import DEEPEST_NESTING
 from stepwell.dialects.onnx.loading.names import escape_names, has_undecodable_names
 from stepwell.runtime.errors import ModelError
+from stepwell.runtime.files.held import LEAST_HELD, Held, HeldFile
 from stepwell.runtime.files.lfs import refuse_lfs_pointer
 from stepwell.runtime.files.pinned import content_of
 
-Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
+Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto | Held
 
 _LONGEST_QUOTE = 300
 
 
 def load_model(source: Source) -> onnx.ModelProto:
-    """External data stay in their files, until `to_array` or `embed_external_data` reads them."""
+    """External data stay in their files, until `to_array` or `embed_external_data` reads them.
+
+    So do the large initializers of a source that is `held`, for as long as that is kept.
+    """
+    if isinstance(source, Held):
+        model = _parse_binary(source, str(source))
+        if isinstance(source, HeldFile):
+            note_data_files(model, source.path)
+        return model
     if isinstance(source, onnx.ModelProto):
         return _with_graph(source, "the ModelProto")
     if isinstance(source, bytes | bytearray | memoryview):
@@ -43,9 +60,19 @@ def load_model(source: Source) -> onnx.ModelProto:
     return model
 
 
-def _parse_binary(content: bytes, label: str) -> onnx.ModelProto:
-    refuse_lfs_pointer(content, label, ModelError)
+def kept_for_later(model: onnx.ModelProto) -> Callable[[], onnx.ModelProto]:
+    """Gives the model again. Large weights stay in their files, and are checked when read."""
+    files = filter(Path.is_file, data_files(model))
+    if sum(file.stat().st_size for file in files) < LEAST_HELD:
+        embed_data_files(model)
+    return functools.partial(lambda kept, _: kept, model, held_contents(model))
+
+
+def _parse_binary(content: bytes | Held, label: str) -> onnx.ModelProto:
     try:
+        if isinstance(content, Held):
+            return _with_graph(parse_around_weights(content), label)
+        refuse_lfs_pointer(content, label, ModelError)
         return _with_graph(onnx.ModelProto.FromString(content), label)
     except DecodeError:
         raise ModelError(

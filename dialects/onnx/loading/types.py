@@ -7,8 +7,9 @@ from stepwell.dialects.builtin import DType
 from stepwell.dialects.extents import is_open
 from stepwell.dialects.ir.formats import WORKING_DTYPES
 from stepwell.dialects.ir.tensor import Tensor
-from stepwell.dialects.onnx.loading.external import read_external
+from stepwell.dialects.onnx.loading.external import defer_external, read_external
 from stepwell.dialects.onnx.loading.limits import require_addressable
+from stepwell.runtime.deferred import Stored
 from stepwell.runtime.errors import ModelError, UnsupportedError
 from stepwell.runtime.memory import Array
 
@@ -42,6 +43,15 @@ def type_proto(tensor: Tensor) -> onnx.TypeProto:
     element_type = onnx.helper.np_dtype_to_tensor_dtype(tensor.dtype)
     shape = [repr(extent) if is_open(extent) else extent for extent in tensor.shape]
     return onnx.helper.make_tensor_type_proto(element_type, shape)
+
+
+def to_stored(tensor: onnx.TensorProto, label: str) -> Stored:
+    """As `to_array`, but a large tensor that is in a file stays there."""
+    if onnx.external_data_helper.uses_external_data(tensor) and min(tensor.dims, default=0) > 0:
+        require_addressable(tuple(tensor.dims), label)
+        if deferred := defer_external(tensor, to_dtype(tensor.data_type, label), label):
+            return deferred
+    return to_array(tensor, label)
 
 
 def to_array(tensor: onnx.TensorProto, label: str) -> Array:

@@ -44,7 +44,7 @@ _TUNED_FOR = "triple", "cpu", "features", "vector_bytes", "vector_registers", "l
 
 class CpuBackend(Backend[Machine]):
     name, targets, description = "cpu", targets.TARGETS, Machine
-    takes_open_extents = takes_compact_weights = True
+    takes_open_extents = takes_compact_weights = takes_deferred_weights = True
     scheduler, algorithm_passes = "choose-schedules", ("pack-weights",)
 
     # Describing

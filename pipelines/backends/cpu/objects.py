@@ -10,7 +10,7 @@ from functools import partial
 from mlir import ir
 
 from stepwell.dialects.builtin import operations
-from stepwell.dialects.ir import func
+from stepwell.dialects.ir import control, func
 from stepwell.dialects.targets.machine import Machine
 from stepwell.passes.cpu.lower.make_tasks import Launch
 from stepwell.passes.cpu.lower.thread_pool import pool_source
@@ -25,7 +25,7 @@ from stepwell.pipelines.common.progress import progress_bar
 from stepwell.pipelines.manager.pipeline import Pipeline
 from stepwell.pipelines.manager.saved_ir import saved_program
 from stepwell.runtime.bundles.bundle import manifest_from
-from stepwell.runtime.cpu.program import Program
+from stepwell.runtime.cpu.program import PrepareCall, Program
 from stepwell.runtime.errors import UsageError
 from stepwell.runtime.process.cores import available_threads
 from stepwell.runtime.program import Manifest
@@ -65,8 +65,8 @@ def build_program(module: ir.Module, pipeline: Pipeline) -> Program:
     launches = {name: Launch(**each.launch) for name, each in compiled.items()}
     objects = [each.code for each in compiled.values()]
     program = _program(read_manifest(module, launches), objects, launches.values(), machine)
-    kernels = (kernel.name for kernel in func.kernels(module))
-    return replace(program, plain_kernels=tuple(k for k in kernels if not compiled[k].is_emitted))
+    plain = (kernel.name for kernel in func.kernels(module) if not compiled[kernel.name].is_emitted)
+    return replace(program, plain_kernels=tuple(plain), prepare_calls=_prepare_calls(module))
 
 
 def build_entry_points(module: ir.Module, pipeline: Pipeline) -> bytes:
@@ -97,6 +97,19 @@ def program_from_llvm(module: ir.Module) -> Program:
 def assembly(lowered: ir.Module, machine: Machine) -> str:
     llvm_ir = translate(lowered)
     return generate(llvm_ir, machine, _effort_for(lowered, llvm_ir), assembly=True).decode()
+
+
+def _prepare_calls(module: ir.Module) -> tuple[PrepareCall, ...] | None:
+    prepare = func.functions(module).get(func.PREPARE)
+    if prepare is None or any(map(control.bodies, prepare.operations)):
+        return None
+    places = {argument: place for place, argument in enumerate(prepare.arguments)}
+
+    def operands(call: ir.Operation) -> tuple[tuple[int, int], ...]:
+        views = map(control.read_view, call.operands)
+        return tuple((places[block], offset.constant) for block, offset in views)
+
+    return tuple(PrepareCall(func.callee(call), operands(call)) for call in prepare.calls)
 
 
 def _program(

@@ -68,7 +68,7 @@ def test_the_least_recently_used_entries_go_and_nothing_else(folder, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("text", "size"), [("", 2**30), ("4096", 4096), ("500m", 500 << 20), (" 1.5 GiB", 3 << 29)]
+    ("text", "size"), [("", 2**32), ("4096", 4096), ("500m", 500 << 20), (" 1.5 GiB", 3 << 29)]
 )
 def test_the_limit_is_written_as_sizes_are(text, size, monkeypatch):
     monkeypatch.setenv("STEPWELL_CACHE_SIZE", text)

@@ -1,5 +1,6 @@
 """A model from the cache is the model that the compiler would make."""
 
+import contextlib
 import ctypes
 import json
 import os
@@ -131,12 +132,14 @@ def test_content_counts_and_not_path_size_or_time(external, tmp_path, misses):
 def test_a_file_that_changes_in_mid_compile_poisons_nothing(external, tmp_path, monkeypatch):
     def racing(*arguments):
         saved(adding(2), path, external)
-        made = usual(*arguments)
-        saved(adding(1), path, external)
-        return made
+        try:
+            return usual(*arguments)
+        finally:
+            saved(adding(1), path, external)
 
     path, usual = saved(adding(1), tmp_path / "m.onnx", external), compiler.compile_with
-    with monkeypatch.context() as patch:
+    refusal = pytest.raises(stepwell.ModelError, match="external data have changed")
+    with monkeypatch.context() as patch, refusal if external else contextlib.nullcontext():
         patch.setattr(compiler, "compile_with", racing)
         stepwell.compile(path)
     assert added(path) == 1
