@@ -176,10 +176,20 @@ class TileModel:
         if self._streams_rows:  # each row of the tile then walks along one row of the image
             image_loops = [n for n in others if not all(n in a.loops for a in nest.term_accesses)]
             return [_Rows((n,), _MOST_ROWS) for n in image_loops[-2:-1]] or choices
+        if self._has_far_weights(with_columns):  # rows across panels would sweep them many times
+            choices = [each for each in choices if each.loops[0] in free] or [_Rows((), 1)]
         if nest.product and len(free) > 1:
             fixed = has_fixed_row_offsets(nest, free)
             choices.append(_Rows(free, _MOST_ROWS if fixed else self._machine.row_pointers))
         return choices
+
+    def _has_far_weights(self, with_columns: list[Access]) -> bool:
+        """Whether this is a matrix product, and its packed operand outgrows L2."""
+        nest = self._nest
+        if self._every_tile or self._repackable or not nest.product or len(nest.reduced) != 1:
+            return False
+        sizes = [each.buffer.layout.span * each.dtype.itemsize for each in with_columns]
+        return len(sizes) == 1 and sizes[0] > self._machine.l2_bytes
 
     def _row_counts(self, rows: _Rows, vectors: int) -> range:
         most = min(rows.most, self._most_slots // vectors, self._nest.count(rows.loops))

@@ -28,6 +28,14 @@ def test_the_register_tile_follows_the_target(target, lanes, registers):
     assert registers // 2 <= totals < registers
 
 
+@pytest.mark.parametrize("rows", [1, 7])
+def test_a_few_rows_sweep_large_weights_once(rows):
+    case = graph(f"float[{rows},576] x, float[576,1536] w_", "y = MatMul (x, w_)")
+    kernel = checked_kernels(case, "choose-schedules").function("contraction")
+    assert "sweep_loops = []" in kernel.text
+    assert field(kernel, "rows") <= rows
+
+
 def test_only_large_kernels_are_shared_among_threads():
     small = graph("float[4,8] x, float[8,8] w_", "y = MatMul (x, w_)")
     irs = [checked_kernels(case, "choose-schedules", threads=4) for case in (PRODUCT, small)]
