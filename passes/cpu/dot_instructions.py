@@ -16,9 +16,11 @@ def dot_instruction(machine: Machine) -> Dot | None:
         return Dot("llvm.aarch64.neon.sdot", lanes, INT8) if "+dotprod" in features else None
     if _VNNI_FEATURES.get(size) in features:
         return Dot(f"llvm.x86.avx512.vpdpbusd.{8 * size}", lanes, INT8, unsigned=True)
-    return pair_instruction(machine)
+    return Dot(f"llvm.x86.{_PAIRS[size]}", lanes, INT16)
 
 
 def pair_instruction(machine: Machine) -> Dot:
-    """x86's, for 16-bit integers. LLVM joins it with its addition where there is VNNI."""
-    return Dot(f"llvm.x86.{_PAIRS[machine.vector_bytes]}", machine.lanes(INT32), INT16)
+    """x86's, for 16-bit integers. With VNNI, LLVM joins it and its addition into one."""
+    size = machine.vector_bytes
+    has_vnni = _VNNI_FEATURES.get(size) in machine.features.split(",")
+    return Dot(f"llvm.x86.{_PAIRS[size]}", machine.lanes(INT32), INT16, subtracts=not has_vnni)

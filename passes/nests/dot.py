@@ -20,6 +20,8 @@ class Dot:
     data: DType
     unsigned: bool = False
     """Whether the data is."""
+    subtracts: bool = False
+    """Whether `add` does. LLVM reassociates a run of additions, and then spills."""
 
     @property
     def group(self) -> int:
@@ -59,7 +61,7 @@ class Dot:
         width = width_of(total)
         if self.data == INT16:
             products = builder.leading_lanes(self._call(data, weights), width)
-            return builder.op("arith.addi", total, products)
+            return builder.op("arith.subi" if self.subtracts else "arith.addi", total, products)
         whole = _filled_up(builder, total, self.lanes)
         return builder.leading_lanes(self._call(whole, data, weights), width)
 

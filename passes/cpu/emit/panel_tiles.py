@@ -18,7 +18,7 @@ from stepwell.passes.nests.evaluator import Evaluator, Lanes
 from stepwell.passes.nests.matrix_product import PAIR, MatrixProduct
 from stepwell.passes.nests.nest import Access, accesses
 
-_UNROLLED_PAIRS = 2  # LLVM reassociates a longer run of integer sums, and then spills
+_UNROLLED_PAIRS = 4
 
 Weights = Callable[[Lanes], ir.Value]
 """A vector of them, or of pairs of them, at a point."""
@@ -125,9 +125,10 @@ class PanelTiles:
 
     def _scaled(self, at: Lanes, dots: ir.Value, total: ir.Value) -> ir.Value:
         builder, scaling = self._builder, self._product.scaling
-        assert scaling is not None
+        assert scaling is not None and self._dot is not None
         real = create("arith.sitofp", [dots], [lanes_type(FLOAT32, self._lanes)]).result
         by_row = builder.op("arith.mulf", real, self._evaluator.evaluate(scaling.data, at))
+        by_row = builder.op("arith.negf", by_row) if self._dot.subtracts else by_row
         by_column = self._shared(scaling.weights, at, self._evaluator.evaluate)
         return builder.multiply_add(by_row, by_column, total)
 
