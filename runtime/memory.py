@@ -14,7 +14,7 @@ from stepwell.runtime.errors import InputError, UsageError
 Array: TypeAlias = NDArray[Any]
 
 ALIGNMENT = 64  # a cache line, and the widest vector
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 
 
 class Region(NamedTuple):
@@ -42,8 +42,8 @@ def address_of(array: Array) -> int:
 
 def allocate(size: int, purpose: str, zeroed: bool = False) -> NDArray[np.uint8]:
     """`size` bytes that start on a cache line; large blocks get huge pages."""
-    large = size >= _HUGE_PAGE // 2
-    alignment = _HUGE_PAGE if large else ALIGNMENT
+    large = size >= HUGE_PAGE // 2
+    alignment = HUGE_PAGE if large else ALIGNMENT
     padded = round_up(size, alignment) + alignment
     try:
         small = np.zeros if zeroed else np.empty

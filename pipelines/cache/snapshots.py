@@ -1,27 +1,30 @@
-"""Snapshots on disk, one file for each, which is mapped and not read.
+"""Snapshots on disk, one file for each, which is mapped where that is no slower.
 
 A file is its parts, each on a cache line; JSON; the length of that; and a checksum of the key and
 all those. Files are only ever renamed into place or deleted, so a mapping stays as it was checked.
 """
 
 import contextlib
+import io
 import json
 import mmap
 import operator
 import os
 import struct
 from collections.abc import Iterable, Iterator
-from typing import BinaryIO
 
 import numpy as np
 import xxhash
 
 from stepwell.pipelines.cache.store import CacheFolder
 from stepwell.runtime.memory import ALIGNMENT, Array, allocate, round_up
+from stepwell.runtime.process.pages import lacks_huge_pages
 from stepwell.runtime.snapshot import Snapshot
 
 _LENGTH, _CHECKSUM_SIZE = struct.Struct("<Q"), 16
 _SMALLEST_MAPPED = 1 << 20  # bytes. A mapping holds a file descriptor.
+# Weights that no CPU's cache holds are read a fifth slower from small pages.
+_SMALLEST_STREAMED = 64 << 20
 
 
 class SnapshotCache(CacheFolder):
@@ -54,15 +57,20 @@ class SnapshotCache(CacheFolder):
         self._write(key, [*pieces, _checksum(key, pieces)], 0o644 if is_public else 0o600)
 
 
-def _content(file: BinaryIO) -> Array:
+def _content(file: io.BufferedReader) -> Array:
     if os.fstat(file.fileno()).st_size < _SMALLEST_MAPPED:
-        read = np.frombuffer(file.read(_SMALLEST_MAPPED), np.uint8)
-        (aligned := allocate(read.size, "the weights"))[:] = read
-        return aligned
+        return _read(file)
     pages = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ)
     with contextlib.suppress(AttributeError, OSError):  # only advice, and only Linux takes it
         pages.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(pages, np.uint8)
+    mapped = np.frombuffer(pages, np.uint8)
+    is_slow = mapped.size >= _SMALLEST_STREAMED and lacks_huge_pages(mapped)
+    return _read(file) if is_slow else mapped
+
+
+def _read(file: io.BufferedReader) -> Array:
+    content = allocate(os.fstat(file.fileno()).st_size, "the weights")
+    return content[: file.readinto(content.data)]
 
 
 def _padded(parts: Iterable[Array]) -> Iterator[bytes | memoryview]:

@@ -21,11 +21,12 @@ from stepwell.dialects.onnx.conversion.node import CONVERTERS
 from stepwell.dialects.onnx.loading.types import to_array
 from stepwell.pipelines import compiler
 from stepwell.pipelines.backends.registry import backend_for
-from stepwell.pipelines.cache import host, models
+from stepwell.pipelines.cache import host, models, snapshots
 from stepwell.pipelines.cache.snapshots import SnapshotCache
 from stepwell.pipelines.cache.source import HashedSource
 from stepwell.pipelines.cache.store import CompiledObject, ObjectCache, cache_key
 from stepwell.pipelines.records.log import LogWriter, Record, Scope
+from stepwell.runtime.process import pages
 from stepwell.runtime.snapshot import Snapshot
 from support.forking import in_child
 from support.models import graph
@@ -276,3 +277,14 @@ def test_a_hit_can_reload_what_was_hashed(external, tmp_path, monkeypatch):
             reload()
     else:
         assert to_array(reload().graph.initializer[0], "it").tolist() == [1] * 4
+
+
+def test_an_entry_on_small_pages_is_read_instead(folder, tmp_path, monkeypatch):
+    (setting := tmp_path / "enabled").write_text("always [madvise] never")
+    monkeypatch.setattr(pages, "_SETTING", setting)
+    monkeypatch.setattr(snapshots, "_SMALLEST_STREAMED", 0)
+    part = np.arange(3 << 16).view("u1")  # less than a huge page
+    SnapshotCache().put(key := cache_key(1), Snapshot({}, [part]), is_public=False)
+    (found,) = SnapshotCache().get(key).parts
+    os.truncate(folder / key, 0)
+    assert found.flags.writeable and np.array_equal(found, part)
