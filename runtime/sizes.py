@@ -26,6 +26,7 @@ THREADS, SCRATCH_GIVEN, SCRATCH_NEEDED, SPARE_ROWS, COPIES_PASTS, ADDED_ROWS = H
 NEEDS_SCRATCH = -1
 LARGEST_SIZE = 1 << 40  # of a dimension
 LARGEST_SCRATCH = 1 << 48  # bytes, which is past what any CPU can address
+_MOST_DESCRIBED = 8
 
 
 class UnmetAssumptionError(InputError):
@@ -116,9 +117,11 @@ def described(specs: Sequence[Any], arrays: Sequence[Array]) -> str:
     def dimension(name: int | str, extent: int) -> str:
         return f"{name}={extent}" if isinstance(name, str) else str(extent)
 
+    pairs = [(spec, array) for spec, array in zip(specs, arrays, strict=True) if spec.is_open]
+    if len(pairs) > _MOST_DESCRIBED:  # one of a cache's inputs stands for all that are like it
+        pairs = list({(s.shape, a.shape): (s, a) for s, a in pairs}.values())
     listed = ", and ".join(
         f"input {spec.name!r} has shape [{', '.join(map(dimension, spec.shape, array.shape))}]"
-        for spec, array in zip(specs, arrays, strict=True)
-        if spec.is_open
+        for spec, array in pairs
     )
     return f"In this call, {listed}." if listed else ""

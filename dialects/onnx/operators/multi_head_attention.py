@@ -27,7 +27,7 @@ from stepwell.dialects.onnx.operators.heads import (
     score_bias,
 )
 from stepwell.dialects.onnx.operators.rotation import Rotation, angle_tables
-from stepwell.dialects.scalar import Expr, Index, compare, number, select
+from stepwell.dialects.scalar import Expr, Index, select
 
 _INPUTS = {
     **dict.fromkeys(["query", "key", "value", "bias"], FLOATS),
@@ -96,8 +96,8 @@ def _adjustment(node: Node, shape: tuple[Extent, ...], past: Extent) -> Adjustme
         if not node.attribute("unidirectional"):
             return score
         is_seen = Index(at[3]) <= Index(at[2] + past)
-        if past + shape[2] != shape[3]:  # a lone query sees every key
-            is_seen |= compare("eq", number(shape[2], INT64), 1)
+        if past + shape[2] != shape[3]:  # ONNX Runtime lets the last query see every key
+            is_seen |= Index(at[2]) >= shape[2] - 1
         return select(is_seen, score, -math.inf)
 
     return adjust

@@ -108,9 +108,9 @@ def test_multi_head_attention():
         attention(q, k, v, nodes.normal(24), mask, bias, *pasts, unidirectional=1, outputs=3)
         ends = nodes.integers(1, past + 1, batch, dtype=np.int32)
         attention(q, nodes.normal(batch, past, 8), nodes.normal(batch, past, 6), None, ends)
-        attention(q, *pasts, scale=0.3)
+        attention(q, *pasts, scale=0.3, unidirectional=1)
 
-    check_sizes(add, [(1, 1, 5), (2, 3, 2)], [0])
+    check_sizes(add, [(1, 1, 5), (2, 3, 4)], [0])
 
 
 def add_grouped(nodes, new, past, lengths, pairs=8, extras=(), dtype=np.float32, **attributes):
