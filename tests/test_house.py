@@ -24,7 +24,8 @@ LAYERS = """
 
     passes.cuda.lower  passes.cuda.schedule  passes.cuda.emit  passes.cuda
     passes.cpu.lower  passes.cpu.schedule  passes.cpu.emit  passes.cpu
-    passes.memory  passes.fusion  passes.quantization  passes.graph  passes.nests  passes
+    passes.layers  passes.memory  passes.fusion  passes.quantization  passes.graph  passes.nests
+    passes
 
     dialects.onnx.dynamic  dialects.onnx.importer  dialects.onnx.operators
     dialects.onnx.operators.common  dialects.onnx  dialects.onnx.conversion  dialects.onnx.loading

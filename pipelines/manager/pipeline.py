@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from mlir import ir
 
 from stepwell.passes.base import Pass, Upstream, run_pass, run_passes
+from stepwell.passes.layers.sharing import run_sharing_layers
 from stepwell.pipelines.cache.store import cache_key
 from stepwell.pipelines.manager.pipeline_text import (
     parse_elements,
@@ -184,6 +185,11 @@ class Pipeline:
     def run(self, module: ir.Module, *phases: str, kernel: str | None = None) -> None:
         passes = [(phase, each) for phase in phases for each in getattr(self, phase)]
         if not self.instruments:
+            on_graph = [each for phase, each in passes if phase in GRAPH_PHASES[:2]]
+            # A user's pass may tell layers apart, by their nodes' names.
+            if self.optimize and "outline" in phases and all(p.is_cacheable for p in on_graph):
+                run_sharing_layers(on_graph, module)
+                passes = passes[len(on_graph) :]
             run_passes([each for _, each in passes], module)
             return
         for phase, each in passes:

@@ -1,0 +1,1 @@
+"""Takes the equal layers of a deep model through the graph passes once."""
