@@ -8,7 +8,7 @@ from mlir import ir
 
 import stepwell.dialects.onnx.operators  # noqa: F401  (registers the converters)
 from stepwell.dialects.builtin import Shape, new_context
-from stepwell.dialects.extents import OpenExtentError, bound, symbols_of
+from stepwell.dialects.extents import Extent, OpenExtentError, bound, symbols_of
 from stepwell.dialects.ir import func, sizes
 from stepwell.dialects.ir.size_rules import input_shapes
 from stepwell.dialects.onnx.conversion import validation
@@ -16,6 +16,7 @@ from stepwell.dialects.onnx.conversion.builder import MainBuilder
 from stepwell.dialects.onnx.conversion.cuts import RunTimeValueError
 from stepwell.dialects.onnx.conversion.graph import convert_node
 from stepwell.dialects.onnx.conversion.scope import Scope
+from stepwell.dialects.onnx.loading.branch_inputs import with_own_lengths
 from stepwell.dialects.onnx.loading.dimensions import OpenDimensions
 from stepwell.dialects.onnx.loading.library import Library, domain_of
 from stepwell.dialects.onnx.loading.signature import OpenShapeError, Shapes, Signature
@@ -41,6 +42,7 @@ def import_model(
     """
     opset, declared = checked_opset(model), Signature(model.graph, shapes).inputs
     inputs = dimensions.inputs(declared) if dimensions else [spec.bound() for spec in declared]
+    inputs, equals = with_own_lengths(model.graph, inputs)
     initializers = [tensor.name for tensor in model.graph.initializer]
     reversed_guesses: list[int] = []
     has_pinned = False
@@ -51,9 +53,12 @@ def import_model(
         main.sizes.reversed_guesses = reversed_guesses
         main.sizes.takes_shortcuts = bool(dimensions and dimensions.takes_shortcuts)
         try:
-            return module, _convert_graph(model, opset, inputs, module, main, not has_pinned)
+            return module, _convert_graph(
+                model, opset, inputs, equals, module, main, not has_pinned
+            )
         except _PinnedError:
             inputs, has_pinned = [_bound(spec, main.sizes.pinned) for spec in inputs], True
+            equals = {name: bound(each, main.sizes.pinned) for name, each in equals.items()}
             continue
         except (ModelError, UnsupportedError) as error:
             if not main.sizes.guesses:
@@ -70,6 +75,7 @@ def _convert_graph(
     model: onnx.ModelProto,
     opset: int,
     inputs: Sequence[TensorSpec],
+    equals: Mapping[str, Extent],
     module: ir.Module,
     main: MainBuilder,
     stops_early: bool,
@@ -79,6 +85,8 @@ def _convert_graph(
     scope = Scope(graph, main, Library.of(model))
     for spec in inputs:
         scope.define(spec.name, main.add_input(spec))
+        if (shape := tuple(bound(extent, equals) for extent in spec.shape)) != spec.shape:
+            scope.read_as[spec.name] = shape
     for position, proto in enumerate(graph.node):
         convert_node(proto, validation.node_name(proto, position), opset, scope, main)
         is_due = stops_early or position == len(graph.node) - 1

@@ -21,7 +21,7 @@ from stepwell.dialects.ir import control, func, sizes
 from stepwell.dialects.ir.control import Row
 from stepwell.dialects.ir.func import Function
 from stepwell.dialects.ir.sizes import Definition, Requirement
-from stepwell.dialects.ir.tensor import Spread, Tensor, empty, read_movement
+from stepwell.dialects.ir.tensor import CAST, Spread, Tensor, empty, read_movement
 from stepwell.dialects.linalg import Generic
 from stepwell.passes.base import Pass
 from stepwell.passes.graph.rewriting import main_function
@@ -129,7 +129,7 @@ def _rebuilt(op: ir.Operation) -> list[ir.Value]:
     if len(op.results) != 1 or not isinstance(op.result.type, ir.RankedTensorType):
         return []
     result = Tensor.of(op.result)
-    if op.name == "tensor.empty" or result.is_empty:
+    if op.name == "tensor.empty" or result.is_empty or _is_unreachable_cast(op):
         return [empty(result.shape, result.dtype).value]
     if row := Row.read_by(op):
         return [row.read().value]
@@ -139,6 +139,14 @@ def _rebuilt(op: ir.Operation) -> list[ir.Value]:
         return [scatter.data.value]
     view = Generic.of(op) or read_movement(op) or Spread.of(op)
     return [view.build().value] if view else []
+
+
+def _is_unreachable_cast(op: ir.Operation) -> bool:
+    """One between unequal numbers is in a branch that cannot run."""
+    if op.name != CAST:
+        return False
+    pairs = zip(Tensor.of(op.operands[0]).shape, Tensor.of(op.result).shape, strict=True)
+    return any(old != new and not is_open(old, new) for old, new in pairs)
 
 
 def _is_still_open(main: Function) -> bool:

@@ -16,7 +16,7 @@ from stepwell.dialects.builtin import (
 from stepwell.dialects.extents import Symbol, symbols_of
 from stepwell.dialects.ir import control, func, sizes
 from stepwell.dialects.ir.func import Function
-from stepwell.passes.base import Pass
+from stepwell.passes.base import Pass, Upstream
 from stepwell.passes.graph.outlining import Copier, is_repeatable
 from stepwell.passes.graph.rewriting import constant_values, main_function
 
@@ -34,6 +34,9 @@ class HoistWeights(Pass):
         main = main_function(module)
         constants = constant_values(main)
         _lift_invariants(main.block, constants)
+        if any(op.name == control.IF for op in main.graph_operations):
+            Upstream("cse").apply(module)  # branches that pack one weight alike then share the copy
+            constants = constant_values(main)
         hoisted = [
             op
             for op in main.operations

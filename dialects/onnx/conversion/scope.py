@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import onnx
 
-from stepwell.dialects.ir.tensor import Tensor
+from stepwell.dialects.builtin import Shape
+from stepwell.dialects.extents import all_of, equal
+from stepwell.dialects.ir.tensor import Tensor, respell
 from stepwell.dialects.onnx.conversion.builder import MainBuilder
 from stepwell.dialects.onnx.loading.library import Library
 from stepwell.dialects.onnx.loading.types import to_array, to_stored
@@ -28,6 +30,8 @@ class Scope:
     ) -> None:
         self.library = library or Library()
         self.callers = callers
+        self.read_as: dict[str, Shape] = {}
+        """For an input that only a branch reads, the shape that it is assumed to have there."""
         self._main = main
         self._parent = parent
         self._initializers = {tensor.name: tensor for tensor in graph.initializer}
@@ -58,4 +62,8 @@ class Scope:
                 self._tensors[name] = self._main.add_table(name, to_array(proto, label))
             else:
                 self._tensors[name] = self._main.add_initializer(name, to_stored(proto, label))
-        return self._tensors[name]
+        if (shape := self.read_as.get(name)) is None:
+            return self._tensors[name]
+        fits = all_of(map(equal, self._tensors[name].shape, shape))
+        self._main.sizes.assume(fits, f"{user}: dimensions of one name differ in size")
+        return respell(self._tensors[name], shape)

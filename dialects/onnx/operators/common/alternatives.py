@@ -32,7 +32,7 @@ def either(node: Node, flag: Tensor, branches: Sequence[Branch]) -> list[Tensor]
     shapes = [_chosen_shape(node, flag, *pair) for pair in zip(*choice.yielded, strict=True)]
     for draft, tensors in zip(choice.drafts, choice.yielded, strict=True):
         with draft.entered():
-            tensors[:] = map(_yielded_as if holds is None else with_shape, tensors, shapes)
+            tensors[:] = map(_yielded_as, tensors, shapes)
     return [
         TensorSequence.holding([Stack(each)], each.dtype) if was_list else each
         for each, was_list in zip(choice.finish(), is_list, strict=True)
@@ -40,10 +40,7 @@ def either(node: Node, flag: Tensor, branches: Sequence[Branch]) -> list[Tensor]
 
 
 def _yielded_as(tensor: Tensor, shape: Shape) -> Tensor:
-    """A cast leaves a concat in sight of the memory planner, which may extend a cache in place.
-
-    It is for a flag from data alone. With `bind-extents`, any other may leave two unequal numbers.
-    """
+    """A cast leaves a concat in sight of the memory planner, which may extend a cache in place."""
     concat = Concat.of(tensor.producer)
     if concat and tensor.shape != shape and is_open(tensor.shape[concat.axis]):
         return respell(tensor, shape)
