@@ -1,7 +1,8 @@
 """Checks the arrays that a caller hands to a model."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,13 @@ def output_arrays(specs: Sequence[TensorSpec], out: Mapping[str, Any]) -> list[A
             raise InputError(f"out[{spec.name!r}] {problem}.")
         arrays.append(array)
     return arrays
+
+
+def picker(keys: Sequence[Any]) -> Callable[[Any], tuple[Any, ...]]:
+    """Like `operator.itemgetter`, but it gives a tuple for any number of keys."""
+    if len(keys) > 1:
+        return operator.itemgetter(*keys)
+    return lambda items: tuple([items[key] for key in keys])
 
 
 def apart_from(outputs: Sequence[Array], array: Array) -> Array:
@@ -72,6 +80,8 @@ def check_names(role: str, specs: Sequence[TensorSpec], given: Mapping[str, Any]
 
 
 def input_array(spec: TensorSpec, feed: Any, role: str = "input") -> Array:
+    if type(feed) is np.ndarray and feed.dtype is spec.dtype and fits(feed.shape, spec.shape):
+        return feed if feed.flags.c_contiguous and feed.flags.aligned else feed.copy()
     if is_on_a_device(feed):
         raise InputError(f"{role} {spec.name!r} is on a device. Copy it to the host's memory.")
     try:
@@ -101,8 +111,10 @@ def input_array(spec: TensorSpec, feed: Any, role: str = "input") -> Array:
 
 
 def fits(shape: tuple[int, ...], declared: tuple[Any, ...]) -> bool:
-    pairs = zip(shape, declared, strict=False)
-    return len(shape) == len(declared) and all(a == b or isinstance(b, str) for a, b in pairs)
+    for extent, wanted in zip(shape, declared, strict=False):
+        if extent != wanted and not isinstance(wanted, str):
+            return False
+    return len(shape) == len(declared)
 
 
 def _is_saved_form(array: Array, dtype: np.dtype[Any]) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import math
 import mmap
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,17 +15,6 @@ Array: TypeAlias = NDArray[Any]
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 HUGE_PAGE = 2 << 20
-
-
-class Region(NamedTuple):
-    """Bytes that something else keeps alive. Asking NumPy for an array's address takes longer."""
-
-    address: int
-    size: int
-
-
-Memory: TypeAlias = Array | Region
-NOWHERE = Region(0, 0)
 
 
 def round_up(size: int, multiple: int = ALIGNMENT) -> int:

@@ -12,15 +12,16 @@ has `SPARE_ROWS` behind each line, and holds the old rows already unless the cal
 An ordinary call gives 0 and 1. With rows to spare, even a computed one goes to the caller's memory.
 """
 
+import array
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
+from typing import Any, TypeAlias
 
 from stepwell.runtime.errors import InputError
-from stepwell.runtime.memory import Array
+
+Words: TypeAlias = "array.array[int]"
+"""Of 64 bits. Quicker to make and to read than an array of NumPy or of ctypes."""
 
 THREADS, SCRATCH_GIVEN, SCRATCH_NEEDED, SPARE_ROWS, COPIES_PASTS, ADDED_ROWS = HEADER = range(6)
 NEEDS_SCRATCH = -1
@@ -74,54 +75,49 @@ def _with_tuples(field: Any) -> Any:
 
 
 class SizeTable:
-    """Writes and reads one program's tables. Equal inputs or outputs cost no more than one."""
+    """Writes and reads one program's tables."""
 
-    def __init__(
-        self, sizes: OpenSizes, inputs: Sequence[Any], outputs: Sequence[Any], threads: int
-    ) -> None:
-        self._symbols, self._inputs = sizes.symbols, inputs
-        self._header = [threads, -1, 0, 0, 1, 0]
-        self._declared = [spec.shape for spec in inputs]
-        words = itertools.count(first := len(HEADER) + len(sizes.symbols))
-        places = [[next(words) if isinstance(n, str) else None for n in o.shape] for o in outputs]
-        self._blanks = [0] * (next(words) - first + len(sizes.computed_outputs))
-        self._outputs = [spec.shape for spec in outputs]
-        self._places = dict(zip(self._outputs, places, strict=True))
+    def __init__(self, sizes: OpenSizes, outputs: Sequence[Any], threads: int) -> None:
+        words = itertools.count(len(HEADER))
+        self._of_symbol = dict(zip(sizes.symbols, words, strict=False))
+        self._of_output = [
+            [(None, n) if isinstance(n, int) else (next(words), 0) for n in spec.shape]
+            for spec in outputs
+        ]
+        self._blank = array.array("q", [0] * (next(words) + len(sizes.computed_outputs)))
+        # With no scratch, a call gives the sizes and runs nothing.
+        for word in SCRATCH_GIVEN, *self._of_symbol.values():
+            self._blank[word] = -1
+        self._blank[THREADS], self._blank[COPIES_PASTS] = threads, 1
 
-    def new(self, arrays: Sequence[Array], shapes: Sequence[tuple[int, ...]]) -> Array:
-        """With no scratch, so that a call gives the sizes and runs nothing."""
-        values: dict[str, int] = {}
-        for declared, shape in dict.fromkeys(zip(self._declared, shapes, strict=True)):
-            for name, extent in zip(declared, shape, strict=True):
-                if isinstance(name, str) and values.setdefault(name, extent) != extent:
-                    raise UnequalNamesakesError(
-                        f"the dimension {name} must have one size. "
-                        f"{described(self._inputs, arrays)} "
-                        "To let them differ, compile with other names for them in shapes=."
-                    )
-        return np.array([*self._header, *map(values.get, self._symbols), *self._blanks], np.int64)
+    def new(self, inputs: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> Words:
+        table = self._blank[:]
+        for spec, shape in zip(inputs, shapes, strict=True):
+            for name, extent in zip(spec.shape, shape, strict=True):
+                if (word := self._of_symbol.get(name)) and table[word] != extent:
+                    if table[word] >= 0:
+                        raise UnequalNamesakesError(
+                            f"the dimension {name} must have one size. {described(inputs, shapes)} "
+                            "To let them differ, compile with other names for them in shapes=."
+                        )
+                    table[word] = extent
+        return table
 
-    def shapes(self, table: Array) -> list[tuple[int, ...]]:
-        """Of the outputs."""
-        words = table.tolist()
-        found = {
-            shape: tuple([n if at is None else words[at] for n, at in zip(shape, own, strict=True)])
-            for shape, own in self._places.items()
-        }
-        return list(map(found.__getitem__, self._outputs))
+    def shape(self, table: Words, output: int) -> tuple[int, ...]:
+        return tuple([n if word is None else table[word] for word, n in self._of_output[output]])
 
 
-def described(specs: Sequence[Any], arrays: Sequence[Array]) -> str:
+def described(specs: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> str:
     """The inputs that have open dimensions, for a message."""
 
     def dimension(name: int | str, extent: int) -> str:
         return f"{name}={extent}" if isinstance(name, str) else str(extent)
 
-    pairs = [(spec, array) for spec, array in zip(specs, arrays, strict=True) if spec.is_open]
+    pairs = [(spec, shape) for spec, shape in zip(specs, shapes, strict=True) if spec.is_open]
     if len(pairs) > _MOST_DESCRIBED:  # one of a cache's inputs stands for all that are like it
-        pairs = list({(s.shape, a.shape): (s, a) for s, a in pairs}.values())
+        pairs = list({(spec.shape, shape): (spec, shape) for spec, shape in pairs}.values())
     listed = ", and ".join(
-        f"input {spec.name!r} has shape [{', '.join(map(dimension, spec.shape, array.shape))}]"
-        for spec, array in pairs
+        f"input {spec.name!r} has shape [{', '.join(map(dimension, spec.shape, shape))}]"
+        for spec, shape in pairs
     )
     return f"In this call, {listed}." if listed else ""

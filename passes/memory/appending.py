@@ -56,9 +56,14 @@ def find_appends(main: Function) -> dict[int, Append]:
         append = _append(value, main.block) if func.OUTPUT in role else None
         if append and append.past.value in unclaimed and _is_its_only_reader(append):
             unclaimed.remove(append.past.value)
-            if computed.isdisjoint(each.name for each in symbols_of(append.added)):
-                groups[append.added, append.other_branches][number] = append
+            is_late = _needs(computed, *Tensor.of(value).shape)
+            if not _needs(computed, append.added):
+                groups[append.added, append.other_branches, is_late][number] = append
     return max(groups.values(), key=len, default={})
+
+
+def _needs(names: set[str], *extents: Extent) -> bool:
+    return any(each.name in names for each in symbols_of(*extents))
 
 
 def _append(value: ir.Value, block: ir.Block) -> Append | None:

@@ -111,6 +111,8 @@ class OpenModel(Model):
         return Variant(fed, tuple((name, _rank(feeds.get(name))) for name in self._rankless))
 
     def _model(self, variant: Variant) -> Model:
+        if variant is _USUAL:  # a step of a language model would notice its hash
+            return self.usual
         if variant not in self._variants:
             model = self._compile(variant)
             model._keys = self._keys  # their calls are one sequence

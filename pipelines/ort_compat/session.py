@@ -100,7 +100,7 @@ class InferenceSession:
             raise UsageError("the run was not started, since run_options.terminate is set.")
         names = self._checked_names(output_names)
         outputs = self.model.run(self._as_arrays(input_feed))
-        return [outputs[name] for name in names]
+        return list(map(outputs.__getitem__, names))
 
     def get_inputs(self) -> list[NodeArg]:
         return list(map(NodeArg.of, self.model.inputs))
@@ -168,7 +168,7 @@ class InferenceSession:
 
     def _as_arrays(self, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
         """A list takes its input's type. Whatever else is wrong, the model reports."""
-        if not isinstance(feeds, Mapping):
+        if not isinstance(feeds, Mapping) or set(map(type, feeds.values())) == {np.ndarray}:
             return feeds
         try:
             return {

@@ -4,79 +4,75 @@ The caches of one call share a block. When the next call is fed just those array
 generating: they move to a block with rows to spare, and later calls write only their new rows. The
 arrays over such a block share its memory, so they are read-only. Only the latest are ever extended,
 and only once. Every other call copies, and so no array that a caller holds can change.
+
+A step leaves nothing of Python in the processor's caches, so each pass over the arrays counts.
 """
 
+import functools
 import itertools
 import math
 import operator
 import threading
 import weakref
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from stepwell.runtime.feeds import fits
-from stepwell.runtime.memory import Array, Region, address_of, allocate, round_up
+from stepwell.runtime.feeds import fits, picker
+from stepwell.runtime.memory import Array, address_of, allocate, round_up
 from stepwell.runtime.program import Manifest
 
 Shape: TypeAlias = tuple[int, ...]
 
-# Small pages would make spare rows free, but their faults cost more than copying does.
+# Small pages would make spare rows free, but their faults cost more than copying the rows does.
 _LEAST_SPARE, _SPARE_SHARE = 32, 8
-_form = operator.attrgetter("dtype", "shape", "strides")
+# A fresh block for a short context costs as much as a step. A prompt and its steps need two.
+_REUSED_SIZES, _MOST_IDLE = range(1 << 20, 16 << 20), 2
+_PURPOSE = "the outputs that extend inputs"
 
 
 @dataclass(frozen=True)
-class _Kind:
-    """Caches of one type and shape. They are stacked, so that one slice makes all their arrays."""
+class Kind:
+    """Caches of one type and shape. They are stacked, so that one view makes all their arrays."""
 
     first: int
     """Its place among all the caches, which are in the order of their kinds."""
     count: int
     dtype: np.dtype[Any]
     axis: int
+    declared: tuple[Any, ...]
+    """The shape of its inputs."""
 
     def longer(self, shape: Shape, rows: int) -> Shape:
         return (*shape[: self.axis], shape[self.axis] + rows, *shape[self.axis + 1 :])
 
-    def size(self, shape: Shape) -> int:
-        return math.prod(shape) * self.dtype.itemsize
-
 
 @dataclass(frozen=True)
 class Block:
-    """It holds no array, so its memory goes with the last one that the caller drops."""
-
-    memory: "weakref.ref[Array]"
-    capacities: list[Shape]
-    """For each kind."""
-    regions: list[Region]
-    """For each cache."""
-
-
-@dataclass(frozen=True)
-class Caches:
-    """One call's."""
-
-    block: Block
     memory: Array
-    shapes: list[Shape]
-    spare: int
+    """For writing. The caller's arrays lie over a `Caches.base`, whose end frees the block."""
+    size: int
+    stacks: list[tuple[int, Shape]]
+    """The offset and the strides of each kind."""
+    addresses: list[int]
+    """Of each cache."""
 
 
-@dataclass(frozen=True)
-class Latest:
-    """The arrays that were last returned over a block."""
+@dataclass(slots=True)
+class Caches:
+    """One call's. It holds none of their arrays."""
 
     block: Block
+    base: "weakref.ref[Array]"
+    shapes: list[Shape]
+    """For each kind."""
     spare: int
-    arrays: "list[weakref.ref[Array]]"
-    forms: list[tuple[Any, ...]]
-    claim: threading.Lock = field(default_factory=threading.Lock)
+    claim: threading.Lock
     """The one call that extends them takes it, and gives it back only if it fails."""
+    arrays: "Sequence[weakref.ref[Array]]" = ()
 
 
 class CacheStore:
@@ -84,97 +80,102 @@ class CacheStore:
 
     def __init__(self, manifest: Manifest) -> None:
         assert manifest.sizes is not None
-        kinds = defaultdict[tuple[Any, ...], list[tuple[int, int]]](list)
+        alike = defaultdict[tuple[Any, ...], list[tuple[int, int]]](list)
         for past, present, axis in manifest.sizes.appends:
-            spec = manifest.fed_inputs[past]
-            kinds[spec.dtype, axis, spec.shape, manifest.outputs[present].shape].append(
-                (past, present)
-            )
+            spec, extended = manifest.fed_inputs[past], manifest.outputs[present].shape
+            alike[spec.dtype, axis, spec.shape, extended].append((past, present))
+        self.kinds: list[Kind] = []
         self.pasts: list[int] = []
         """The number of each cache's input."""
         self.presents: list[int] = []
-        self._kinds = []
-        for (dtype, axis, *_), members in kinds.items():
-            self._kinds.append(_Kind(len(self.pasts), len(members), dtype, axis))
+        for (dtype, axis, declared, _), members in alike.items():
+            self.kinds.append(Kind(len(self.pasts), len(members), dtype, axis, declared))
             self.pasts += [past for past, _ in members]
             self.presents += [present for _, present in members]
-        self._declared = [manifest.fed_inputs[self.pasts[k.first]].shape for k in self._kinds]
-        self._latest: dict[int, Latest] = {}  # by the address of the first array
+        self._pick = picker([manifest.fed_inputs[number].name for number in self.pasts])
+        self._latest: dict[int, Caches] = {}  # of each block, by its address
+        self._idle = deque[Array](maxlen=_MOST_IDLE)
 
-    def latest(self, feeds: Sequence[Any]) -> Latest | None:
-        """If the pasts among `feeds` are the last arrays of one block, whatever object each is."""
-        pasts = [feeds[number] for number in self.pasts]
-        if not self._latest or set(map(type, pasts)) != {np.ndarray}:
+    def latest(self, feeds: Mapping[str, Any]) -> Caches | None:
+        """If the pasts among `feeds` are the last arrays over one block, whatever their objects."""
+        pasts = self._pick(feeds) if self._latest else [None]
+        if type(pasts[0]) is not np.ndarray:
             return None
-        found = self._latest.get(address_of(pasts[0]))
-        if found is None or list(map(_form, pasts)) != found.forms:
+        if (found := self._latest.get(address_of(pasts[0]))) is None:
             return None
         is_same = all(map(operator.is_, pasts, map(operator.call, found.arrays)))
-        regions = zip(pasts, found.block.regions, strict=True)
-        return found if is_same or all(address_of(a) == r.address for a, r in regions) else None
+        for kind, shape, (_, strides) in zip(
+            self.kinds, found.shapes, found.block.stacks, strict=True
+        ):
+            for past in pasts[kind.first : kind.first + (1 if is_same else kind.count)]:
+                form = type(past) is np.ndarray and (past.dtype, past.shape, past.strides)
+                if form != (kind.dtype, shape, strides[1:]):
+                    return None
+        return found if is_same or list(map(address_of, pasts)) == found.block.addresses else None
 
-    def plain(self, outputs: Sequence[Shape]) -> Caches:
-        """Contiguous ones. `outputs` has the shapes of all the model's outputs."""
-        return self._new([outputs[self.presents[kind.first]] for kind in self._kinds], 0)
+    def new(self, shapes: list[Shape], spare: int = 0) -> tuple[Caches, Array]:
+        """And their base, which the caller holds until it has their `arrays`."""
+        stacks, offsets, end = [], list[int](), 0
+        for kind, shape in zip(self.kinds, shapes, strict=True):
+            room = kind.longer(shape, spare)
+            size = round_up(math.prod(room) * kind.dtype.itemsize)
+            steps = (math.prod(room[axis + 1 :]) * kind.dtype.itemsize for axis in range(len(room)))
+            stacks.append((end, (size, *steps)))
+            offsets += [end + number * size for number in range(kind.count)]
+            end += kind.count * size
+        start = address_of(memory := self._memory(end))
+        # A view holds the first array over a buffer, and none of the views between them.
+        base = np.frombuffer(memory.data.toreadonly() if spare else memory.data, np.uint8)
+        block = Block(memory, end, stacks, [start + offset for offset in offsets])
+        alive = weakref.ref(base, functools.partial(_release, self._latest, self._idle, block))
+        return Caches(block, alive, shapes, spare, threading.Lock()), base
 
-    def extended(self, latest: Latest, feeds: Sequence[Array], rows: int) -> tuple[Caches, bool]:
-        """Room for `rows` more, and whether the call has yet to copy the pasts there."""
-        pasts = [feeds[number] for number in self.pasts]
-        shapes = [kind.longer(pasts[kind.first].shape, rows) for kind in self._kinds]
-        memory = latest.block.memory()
-        assert memory is not None  # the feeds hold it
-        if rows < latest.spare:  # a row is always left, since none to spare means contiguous
-            return Caches(latest.block, memory, shapes, latest.spare - rows), False
-        shortest = min(shape[kind.axis] for kind, shape in zip(self._kinds, shapes, strict=True))
-        caches = self._new(shapes, _LEAST_SPARE + shortest // _SPARE_SHARE)
-        if latest.spare:  # the program reads only contiguous inputs
-            old = [pasts[kind.first].shape for kind in self._kinds]
-            sources = self._stacks(latest.block, memory, old)
-            targets = self._stacks(caches.block, caches.memory, old)
-            for source, target in zip(sources, targets, strict=True):
+    def extended(self, past: Caches, rows: int) -> tuple[Caches, Array]:
+        """With `rows` more. The old rows are there, unless they are contiguous in `past`."""
+        shapes = list(map(Kind.longer, self.kinds, past.shapes, itertools.repeat(rows)))
+        # A row is always left, since none to spare means contiguous.
+        if rows < past.spare and (base := past.base()) is not None:
+            return Caches(past.block, past.base, shapes, past.spare - rows, threading.Lock()), base
+        shortest = min(shape[kind.axis] for kind, shape in zip(self.kinds, shapes, strict=True))
+        caches, base = self.new(shapes, _LEAST_SPARE + shortest // _SPARE_SHARE)
+        if past.spare:  # the program reads only contiguous inputs
+            stacks = (self._stacks(b, b.memory, past.shapes) for b in (past.block, caches.block))
+            for source, target in zip(*stacks, strict=True):
                 target[...] = source
-        return caches, not latest.spare
+        return caches, base
 
-    def arrays(self, caches: Caches) -> list[Array]:
+    def arrays(self, caches: Caches, base: Array) -> list[Array]:
         """Once the call has succeeded. They become the latest of their block."""
-        memory = caches.memory
-        if caches.spare:
-            memory = np.frombuffer(memory.data.toreadonly(), np.uint8)
-        stacks = self._stacks(caches.block, memory, caches.shapes)
-        arrays = [each for stack in stacks for each in stack]
-        if all(stack.size for stack in stacks) and self._suit_inputs(caches.shapes):
-            forms = [f for k in self._kinds for f in [_form(arrays[k.first])] * k.count]
-            latest = Latest(caches.block, caches.spare, list(map(weakref.ref, arrays)), forms)
-            self._latest[caches.block.regions[0].address] = latest
+        arrays = list(itertools.chain(*self._stacks(caches.block, base, caches.shapes)))
+        if caches.spare or self._can_be_fed(caches.shapes):
+            caches.arrays = list(map(weakref.ref, arrays))
+            self._latest[caches.block.addresses[0]] = caches
         return arrays
 
-    def _suit_inputs(self, shapes: Sequence[Shape]) -> bool:
-        """A branch that does not extend them may yield any shape."""
-        return all(map(fits, shapes, self._declared))
+    def _can_be_fed(self, shapes: Sequence[Shape]) -> bool:
+        """A branch that does not extend them may yield any shape. Empty ones have no address."""
+        pairs = zip(self.kinds, shapes, strict=True)
+        return all(0 not in shape and fits(shape, kind.declared) for kind, shape in pairs)
 
-    def _new(self, shapes: list[Shape], spare: int) -> Caches:
-        capacities = [k.longer(shape, spare) for k, shape in zip(self._kinds, shapes, strict=True)]
-        pairs = zip(self._kinds, capacities, strict=True)
-        sizes = [size for kind, shape in pairs for size in [kind.size(shape)] * kind.count]
-        offsets = list(itertools.accumulate(map(round_up, sizes), initial=0))
-        whole = allocate(offsets[-1], "the outputs that extend inputs")
-        # NumPy makes a view hold the first array over a buffer, and no view between them.
-        memory, start, latest = np.frombuffer(whole.data, np.uint8), address_of(whole), self._latest
-        regions = [Region(start + at, size) for at, size in zip(offsets, sizes, strict=False)]
-        alive = weakref.ref(memory, lambda _: latest.pop(start, None))
-        return Caches(Block(alive, capacities, regions), memory, shapes, spare)
+    def _memory(self, size: int) -> Array:
+        """The pages of a reused block that no call has touched cost nothing."""
+        if size >= _REUSED_SIZES.stop:
+            self._idle.clear()
+        if size not in _REUSED_SIZES:
+            return allocate(size, _PURPOSE)
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return allocate(_REUSED_SIZES[-1], _PURPOSE)
 
     def _stacks(self, block: Block, memory: Array, shapes: Sequence[Shape]) -> list[Array]:
-        stacks = []
-        for kind, capacity, shape in zip(self._kinds, block.capacities, shapes, strict=True):
-            first, step, strides = block.regions[kind.first], kind.dtype.itemsize, []
-            for extent in reversed(capacity):
-                strides.append(step)
-                step *= max(1, extent)
-            offset, apart = first.address - block.regions[0].address, round_up(first.size)
-            stacks.append(
-                np.ndarray(
-                    (kind.count, *shape), kind.dtype, memory, offset, (apart, *strides[::-1])
-                )
-            )
-        return stacks
+        return [
+            np.ndarray((kind.count, *shape), kind.dtype, memory, *stack)
+            for kind, shape, stack in zip(self.kinds, shapes, block.stacks, strict=True)
+        ]
+
+
+def _release(latest: dict[int, Caches], idle: deque[Array], block: Block, _: object) -> None:
+    latest.pop(block.addresses[0], None)
+    if block.memory.size in _REUSED_SIZES:
+        idle.append(block.memory)

@@ -14,9 +14,10 @@ from stepwell.runtime.cpu.linker import LinkedCode
 from stepwell.runtime.cpu.pool import shared_pool
 from stepwell.runtime.cpu.program import PREPARE_SYMBOL, RUN_SYMBOL, PrepareCall, Program
 from stepwell.runtime.deferred import Deferred
-from stepwell.runtime.memory import Array, Memory, Region, address_of, allocate
+from stepwell.runtime.memory import Array, address_of, allocate
 from stepwell.runtime.process.stacks import with_ample_stack
 from stepwell.runtime.program import Weights
+from stepwell.runtime.sizes import Words
 
 _EntryPoint = ctypes.CFUNCTYPE(c_int32, c_void_p, c_void_p, c_void_p, c_void_p, c_void_p)
 _Launcher = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_void_p)
@@ -39,9 +40,16 @@ class Executable:
         self._pool = shared_pool(threads, program.pool_object, program.prefix, program.pool_layout)
 
     def run(
-        self, weights: int, inputs: Sequence[Memory], outputs: Sequence[Memory], scratch: Memory
+        self, weights: int, inputs: Sequence[Array], outputs: Sequence[Array], scratch: Array
     ) -> int:
         return self._call(self._run, weights, inputs, outputs, scratch)
+
+    @with_ample_stack
+    def run_open(self, weights: int, addresses: Words) -> int:
+        """With the addresses of the inputs, the table of sizes, the outputs and the scratch."""
+        inputs, pool = addresses.buffer_info()[0], self._pool and self._pool.address()
+        outputs = inputs + addresses.itemsize * (len(self._program.manifest.inputs) + 1)
+        return int(self._run(weights, inputs, outputs, addresses[-1], pool))
 
     def prepare(self, weights: Weights) -> PreparedWeights:
         manifest = self._program.manifest
@@ -92,19 +100,16 @@ class Executable:
         self,
         entry: Any,
         weights: int,
-        inputs: Sequence[Memory],
-        outputs: Sequence[Memory],
-        scratch: Memory,
+        inputs: Sequence[Array],
+        outputs: Sequence[Array],
+        scratch: Array,
     ) -> int:
         pool = self._pool and self._pool.address()
-        listed = (*inputs, *outputs, scratch)
-        addresses = [
-            each.address if isinstance(each, Region) else address_of(each) for each in listed
-        ]
-        table = array.array("Q", addresses)  # quicker to make than a ctypes array
+        # Quicker to make than a ctypes array.
+        table = array.array("Q", map(address_of, (*inputs, *outputs)))
         first = table.buffer_info()[0]
         tables = first, first + table.itemsize * len(inputs)
-        return int(entry(weights, *tables, addresses[-1], pool))
+        return int(entry(weights, *tables, address_of(scratch), pool))
 
 
 def _raw(weights: Weights, name: str) -> Array:

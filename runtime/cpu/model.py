@@ -101,16 +101,15 @@ class CpuModel(Model):
 
     @functools.cached_property
     def _open_caller(self) -> OpenCaller:
-        run = functools.partial(self._linked().run, self._weights_address)
-        return OpenCaller(self._manifest, run, self._threads)
+        return OpenCaller(self._manifest, self._linked(), self._weights_address, self._threads)
 
     def _run_open(
         self, feeds: Mapping[str, Any], out: Mapping[str, Array] | None
     ) -> dict[str, Array]:
         call = self._open_caller.prepare(feeds, may_extend=out is None)
         if self._manifest.is_random:
-            call.inputs.append(self._keys.take())
-        if call.plan.size > self._quick_up_to and out is None:
+            call.inputs[len(self._manifest.fed_inputs)] = self._keys.take()
+        if call.size > self._quick_up_to and out is None:
             return interruptibly(functools.partial(self._execute_open, call, out))
         return self._execute_open(call, out)
 
@@ -118,7 +117,7 @@ class CpuModel(Model):
         started, call.scratch = time.monotonic(), self._idle_scratch_or_none()
         outputs = self._open_caller.run(call, out)
         is_quick = time.monotonic() - started < _SLOW_SECONDS
-        self._quick_up_to = max(self._quick_up_to, 2 * call.plan.size) if is_quick else -1
+        self._quick_up_to = max(self._quick_up_to, 2 * call.size) if is_quick else -1
         assert call.scratch is not None
         self._idle_scratch.append(call.scratch)
         return outputs

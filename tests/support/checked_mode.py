@@ -7,6 +7,7 @@ access is a SIGSEGV, and a stale read is a NaN in the result.
 
 import contextlib
 import ctypes
+import math
 import mmap
 from unittest import mock
 
@@ -14,15 +15,22 @@ import numpy as np
 
 from stepwell.runtime.cpu.executable import Executable
 from stepwell.runtime.cpu.open_call import OpenCaller
-from stepwell.runtime.memory import ALIGNMENT, Region, address_of, allocate, round_up
-from stepwell.runtime.sizes import COPIES_PASTS
+from stepwell.runtime.memory import ALIGNMENT, address_of, allocate, round_up
+from stepwell.runtime.sizes import (
+    ADDED_ROWS,
+    COPIES_PASTS,
+    HEADER,
+    SCRATCH_GIVEN,
+    SPARE_ROWS,
+    SizeTable,
+)
 
 GUARDS = ("trailing", "leading")
 _GUARD_BYTES = 1 << 20  # a stray access is often a whole row or channel away
 _POISON = 0x7FFB  # repeated, a NaN in every float of 16 bits or more, and a large integer
 _NO_ACCESS = 0
 
-_unchecked_call = Executable._call
+_unchecked_call, _unchecked_open_call = Executable._call, Executable.run_open
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
@@ -37,6 +45,7 @@ def checked_mode(guard="trailing", fences=None):
     assert guard in GUARDS
     with (
         mock.patch.object(Executable, "_call", lambda *call: _checked_call(guard, fences, *call)),
+        mock.patch.object(Executable, "run_open", _checked_open_call),
         mock.patch.object(OpenCaller, "_new_scratch", lambda _, needed: allocate(needed, "")),
         # A cached model's weights are prepared already. The kit for GPUs cannot import this module.
         mock.patch("stepwell.pipelines.cache.models.ModelEntry.of", lambda *_: None),
@@ -82,10 +91,41 @@ class _Guarded:
         return b"".join(map(bytes, self._slack))
 
 
+def _checked_open_call(executable, weights, addresses):
+    """Finds how large each buffer may be from the table of sizes alone."""
+    manifest, count = executable._program.manifest, len(executable._program.manifest.inputs)
+    sizes, reader = manifest.sizes, SizeTable(manifest.sizes, manifest.outputs, 1)
+    table = _memory_at(addresses[count], reader._blank.itemsize * len(reader._blank)).view(np.int64)
+    if table[SCRATCH_GIVEN] < 0:  # it asks for sizes, and every other address is null
+        return _unchecked_open_call(executable, weights, addresses)
+    values = dict(zip(sizes.symbols, table[len(HEADER) :].tolist(), strict=False))
+    inputs = [[values.get(n, n) for n in spec.shape] for spec in manifest.inputs]
+    outputs = [
+        [0] if spec.name in sizes.computed_outputs else reader.shape(table, number)
+        for number, spec in enumerate(manifest.outputs)
+    ]
+    for past, present, axis in sizes.appends if table[SPARE_ROWS] else ():
+        outputs[present] = list(inputs[past])
+        outputs[present][axis] += table[ADDED_ROWS] + table[SPARE_ROWS]
+        inputs[past] = inputs[past] if table[COPIES_PASTS] else [0]
+    listed = zip((*manifest.inputs, *manifest.outputs), (*inputs, *outputs), strict=True)
+    own = (*addresses[:count], *addresses[count + 1 : -1])
+    arrays = [
+        _memory_at(address, math.prod(map(int, shape)) * spec.dtype.itemsize)
+        for address, (spec, shape) in zip(own, listed, strict=True)
+    ]
+    fixed = manifest.scratch.total(executable._threads)
+    scratch = _memory_at(addresses[-1], int(table[SCRATCH_GIVEN]) + fixed)
+    return executable.run(weights, [*arrays[:count], table], arrays[count:], scratch)
+
+
+def _memory_at(address, size):
+    return np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)
+
+
 def _checked_call(guard, fences, executable, entry, weights, inputs, outputs, scratch):
-    inputs, outputs, (scratch,) = ([*map(_as_array, each)] for each in (inputs, outputs, [scratch]))
     size, prepares = executable._program.manifest.weights_size, entry is not executable._run
-    blob = np.frombuffer((ctypes.c_char * size).from_address(weights), np.uint8)
+    blob = _memory_at(weights, size)
     own_blob = _Guarded("the weights", size, guard, ALIGNMENT).fill(blob)
     if not prepares:
         own_blob.read_only()
@@ -95,9 +135,8 @@ def _checked_call(guard, fences, executable, entry, weights, inputs, outputs, sc
         own_inputs[-1] = _Guarded("the sizes", inputs[-1].nbytes, guard).fill(inputs[-1])
     own_outputs = [_Guarded(f"output {n}", a.nbytes, guard) for n, a in enumerate(outputs)]
     if has_sizes and not inputs[-1][COPIES_PASTS]:  # the caches hold their pasts already
-        for past, present, _ in executable._program.manifest.sizes.appends:
+        for _, present, _ in executable._program.manifest.sizes.appends:
             own_outputs[present].fill(outputs[present])
-            own_inputs[past] = _Guarded("a past", 0, guard)
     is_fenced = fences and has_sizes and scratch.size
     alignment = mmap.PAGESIZE if is_fenced else ALIGNMENT
     own_scratch = _Guarded("the scratch", scratch.nbytes, guard, alignment)
@@ -116,12 +155,6 @@ def _checked_call(guard, fences, executable, entry, weights, inputs, outputs, sc
     if prepares:
         blob[:] = own_blob.bytes
     return status
-
-
-def _as_array(memory):
-    if isinstance(memory, Region):
-        return np.frombuffer((ctypes.c_char * memory.size).from_address(memory.address), np.uint8)
-    return memory
 
 
 def _bytes_of(array):

@@ -3,12 +3,15 @@
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import stepwell
+from stepwell.passes.graph.bind_extents import BindExtents
 from stepwell.runtime.cpu import caches
+from stepwell.runtime.sizes import UnmetAssumptionError
 from support.bundles import assert_same_bits, build_example, execute, run_example
 from support.checked_mode import GUARDS, checked_mode
 from support.control_flow import branches
@@ -221,11 +224,24 @@ def test_a_forked_child_has_caches_of_its_own(plain):
 
 def test_memory_goes_with_the_last_array(plain):
     last = plain.model.run(plain.feeds(plain.start()))
-    memory, known = weakref.ref(last["k"].base.base.obj), plain.model._open_caller._store._latest
+    memory, known = weakref.ref(last["k"].base), plain.model._open_caller._store._latest
     gc.collect()
     count = len(known)
     del last
     assert memory() is None and len(known) == count - 1
+
+
+def test_a_block_is_reused_only_when_no_array_lies_over_it(plain, monkeypatch):
+    monkeypatch.setattr(caches, "_REUSED_SIZES", range(1, 1 << 16))
+
+    def begin():
+        return plain.model.run(plain.feeds(dict.fromkeys("kv", np.ones((1, 2, 1, 8), "f"))))
+
+    row = begin()["v"][0, 1, 1]
+    kept, dropped, last = row.copy(), begin()["k"].ctypes.data, begin()
+    assert last["k"].ctypes.data == dropped
+    plain.step(plain.step(last))
+    assert np.array_equal(row, kept)
 
 
 def test_a_c_program_gets_contiguous_caches(each, tmp_path):
@@ -244,6 +260,37 @@ def test_a_loaded_bundle_appends_in_place(merged, tmp_path):
     outputs = model.run(feeds := merged.feeds(last))
     assert is_in_place(last, outputs)
     assert all(np.array_equal(outputs[name], a) for name, a in merged.model.run(feeds).items())
+
+
+def cross_attention():
+    """Each branch reads inputs of its own, and both multiply by one weight."""
+    inputs = (
+        "float[1, n] mask, float[1, n] sound, float[1, n] keys, float[1, m, 64] x, bool has_keys"
+    )
+    scored = "s = Add({}, mask)\np = MatMul(x, w_big)\nr = Concat<axis = 1>(s, s)"
+    either = branches(scored.format("keys"), scored.format("sound"), "float[] r, float[] p")
+    return graph(f"{inputs}, float[64, 64] w_big", f"y, z = {either}(has_keys)", "y, z")
+
+
+def test_an_input_that_a_call_does_not_read_may_be_a_placeholder():
+    proto, row = cross_attention().model, np.float32([[1, 2, 3]])
+    model, reference = one_program(proto), plain_session(proto)
+    assert model._manifest.weights_size == 64 * 64 * 4
+    usual = {"mask": row, "sound": 2 * row, "keys": 3 * row, "x": np.ones((1, 2, 64), "f")}
+    for has_keys, unread in (False, "keys"), (True, "sound"):
+        feeds = usual | {"has_keys": np.array(has_keys), unread: row[:, :0]}
+        assert_agree(model.run(feeds), dict(zip("yz", reference.run(None, feeds), strict=True)))
+    with pytest.raises(UnmetAssumptionError, match="of one name differ"):
+        model.run(feeds | {"keys": row[:, :1]})
+
+
+def test_sizes_can_be_bound_to_those_of_a_first_step():
+    proto, row = cross_attention().model, np.float32([[1, 2, 3]])
+    pipeline = stepwell.standard_pipeline(opt_level=1)
+    bound = replace(pipeline, optimize=(BindExtents("n=3 n_2=3 n_3=1 m=1"), *pipeline.optimize))
+    feeds = {"mask": row, "sound": row, "keys": row[:, :1], "x": np.ones((1, 1, 64), "f")}
+    outputs = stepwell.compile(proto, pipeline=bound).run(feeds | {"has_keys": np.array(False)})
+    assert outputs["y"].tolist() == [[2, 4, 6, 2, 4, 6]]
 
 
 @pytest.mark.parametrize(
