@@ -130,10 +130,8 @@ def test_extreme_values(windowed, rows):
 def test_memory_is_linear_in_the_length(windowed):
     case, model = windowed
     feeds = at_sizes(case, b=1, r=4000, t=4000).feeds
-    arrays = list(feeds.values())
-    scratch = model._open_caller.prepare(feeds, may_extend=False).size - sum(
-        each.nbytes for each in arrays
-    )
+    call = model._open_caller.prepare(feeds, may_extend=False)
+    scratch = call.size - sum(each.nbytes for each in feeds.values())
     assert scratch < feeds["k"].nbytes // 8
 
 
