@@ -13,8 +13,9 @@ import functools
 import math
 import operator
 import re
+import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
@@ -63,15 +64,20 @@ Monomial: TypeAlias = tuple[Atom, ...]
 Term: TypeAlias = tuple[Monomial, int]
 
 
+_ALIVE: MutableMapping[str, Extent] = weakref.WeakValueDictionary()  # these need no parsing
+
+
 def _arithmetic(function: Callable[[Any, Any], Any]) -> Callable[[Symbolic, Any], Any]:
     """An index or a scalar expression beside an extent does the arithmetic itself."""
     function = functools.lru_cache(maxsize=2048)(function)  # a model has few distinct extents
 
     def method(self: Symbolic, other: Any) -> Any:
+        if type(other) in (int, Symbolic):
+            return function(self, other)
         if isinstance(other, float | np.floating):
             self._refuse()
-        is_extent = isinstance(other, Symbolic | int | np.integer)
-        return function(self, as_extent(other)) if is_extent else NotImplemented
+        is_extent = isinstance(other, int | np.integer)
+        return function(self, int(other)) if is_extent else NotImplemented
 
     return method
 
@@ -82,6 +88,7 @@ class Symbolic(_Number):
     def __init__(self, terms: Iterable[Term]) -> None:
         self.terms = tuple(sorted(terms, key=_term_order))
         self.text = " + ".join(map(_term_text, self.terms)).replace("+ -", "- ")
+        _ALIVE[self.text] = self
 
     @functools.cached_property
     def symbols(self) -> frozenset[Symbol]:
@@ -158,7 +165,7 @@ def symbol(name: str, typical: int) -> Extent:
 
 def as_extent(value: Any) -> Extent:
     """NumPy's integers become Python's."""
-    return value if isinstance(value, Symbolic) else int(value)
+    return value if type(value) in (int, Symbolic) else int(value)
 
 
 def least(*extents: Extent) -> Extent:
@@ -293,6 +300,8 @@ def spell(extent: Extent) -> str:
 @functools.lru_cache(maxsize=4096)
 def parse(text: str) -> Extent:
     """The inverse of `spell`."""
+    if (known := _ALIVE.get(text)) is not None:
+        return known
     try:
         return _evaluate(ast.parse(re.sub(r"(\w+)~(\d+)", r"('\1',\2)", text), mode="eval").body)
     except (SyntaxError, ValueError, RecursionError):

@@ -227,7 +227,9 @@ class Affine:
 
     def in_lowest_terms(self, extents: Sequence[int]) -> Affine:
         """Simplified further: `(2 * i + 1) floordiv 8` is `i floordiv 4`."""
+        return _in_lowest_terms(self, tuple(extents))
 
+    def _lowest_terms(self, extents: Sequence[int]) -> Affine:
         def lowest(atom: Atom) -> Affine:
             if isinstance(atom, int):
                 return _atom(atom)
@@ -247,6 +249,9 @@ class Affine:
 
     def __str__(self) -> str:
         return _text(self, spell)
+
+
+_in_lowest_terms = functools.lru_cache(maxsize=4096)(Affine._lowest_terms)
 
 
 @functools.cache
@@ -359,7 +364,10 @@ def _atom(atom: Atom) -> Affine:
 
 def _term_order(term: tuple[Atom, int]) -> tuple[int, str]:
     atom = term[0]
-    return (atom, "") if isinstance(atom, int) else (-1, str(atom))
+    return (atom, "") if isinstance(atom, int) else (-1, _spelled(atom))
+
+
+_spelled = functools.lru_cache(maxsize=4096)(Division.__str__)
 
 
 def _atom_bounds(atom: Atom, extents: Sequence[int]) -> tuple[int, int]:

@@ -14,9 +14,10 @@ from stepwell.dialects.builtin import (
     Shape,
     body,
     create,
-    get_attribute,
+    from_attribute,
     is_used,
     operations,
+    per_context,
     set_attribute,
 )
 from stepwell.dialects.extents import Extent, hint, parse, symbols_of
@@ -47,6 +48,7 @@ SCHEDULE = "stepwell.schedule"  # on a kernel: every choice that its emitter nee
 DECLINED = "stepwell.declined"  # on an op, call or kernel: optimisations not made, and why
 
 Roles = Mapping[str, Any]
+_read_roles = per_context(from_attribute)
 
 
 @dataclass(frozen=True)
@@ -107,11 +109,14 @@ class Function:
 
     @property
     def argument_roles(self) -> list[Roles]:
-        return list(get_attribute(self.op, "arg_attrs", [{}] * len(self.block.arguments)))
+        return self._roles("arg_attrs") or [{}] * len(self.block.arguments)
 
     @property
     def result_roles(self) -> list[Roles]:
-        return list(get_attribute(self.op, "res_attrs", [{}] * len(self.results)))
+        return self._roles("res_attrs") or [{}] * len(self.results)
+
+    def _roles(self, name: str) -> list[Roles]:
+        return list(_read_roles(self.op.attributes[name])) if name in self.op.attributes else []
 
     @property
     def symbols(self) -> list[Extent]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ def moved_last(axis: int, rank: int) -> Order:
     return (*(other for other in range(rank) if other != axis), axis)
 
 
+@functools.lru_cache(maxsize=1024)
 def row_major_strides(shape: Shape) -> Shape:
     return tuple(math.prod(map(_not_zero, shape[axis + 1 :])) for axis in range(len(shape)))
 
@@ -67,9 +69,7 @@ class Strided:
     @property
     def span(self) -> int:
         """The distance from the first element to just past the last."""
-        if 0 in self.shape:
-            return 0
-        return 1 + self.offset([extent - 1 for extent in self.shape])
+        return _span(self)
 
     def offset(self, point: Sequence[int]) -> int:
         return sum(index * stride for index, stride in zip(point, self.strides, strict=True))
@@ -90,3 +90,8 @@ class Strided:
             ):
                 strides[axis] = stride * step
         return Strided(shape, tuple(strides))
+
+
+@functools.lru_cache(maxsize=1024)
+def _span(layout: Strided) -> int:
+    return 0 if 0 in layout.shape else 1 + layout.offset([extent - 1 for extent in layout.shape])

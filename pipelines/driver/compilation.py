@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -88,8 +89,9 @@ class Compilation:
 
     def _plan_through_cache(self) -> str:
         """The planned IR. No pass reads a weight, so it follows from the IR and the passes."""
-        cache = ObjectCache()
-        key = self.pipeline.cache_key(GRAPH_PHASES, print_module(self.module, located=True))
+        cache, bytecode = ObjectCache(), io.BytesIO()
+        self.module.operation.write_bytecode(bytecode)  # in a tenth of the time that text takes
+        key = self.pipeline.cache_key(GRAPH_PHASES, bytecode.getvalue().hex())
         if cached := cache.get(key):
             self.module = ir.Module.parse(text := cached.code.decode())
             self.pipeline = self.pipeline.without(*GRAPH_PHASES)
