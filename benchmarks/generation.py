@@ -191,9 +191,12 @@ def main() -> None:
     parser.add_argument("--gguf", type=Path, nargs="*", default=[], help="the same model's files")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--context", type=int, default=2000, help="tokens before the late steps")
+    parser.add_argument("--prompt", type=int, nargs="+", help="token ids, in place of the file's")
     options = parser.parse_args()
 
     example = read_feeds(options.model)
+    if options.prompt:
+        example["input_ids"] = np.array([options.prompt])
     truth, file_bytes = in_own_process(exact, options.model, example)
     bandwidths = {n: in_own_process(read_bandwidth, n) for n in options.threads}
     contenders = [
