@@ -46,8 +46,8 @@ def test_generated_graphs_agree_with_the_reference_and_make_everything_fire():
     tally = campaign.run(functools.partial(trial, family="cpu"), CPU_SEEDS)
     tally.add(campaign.run(functools.partial(trial, family="cuda"), GPU_SEEDS))
     assert tally.failures == {}
-    # The open graphs fire that one.
-    assert all_that_can_fire() - {row for row, _ in tally.counts} == {"pass bind-extents"}
+    by_open_graphs = {"pass bind-extents", "pass stream-attention"}
+    assert all_that_can_fire() - {row for row, _ in tally.counts} <= by_open_graphs
 
 
 def test_open_graphs_agree_at_every_size_on_the_fast_paths_with_no_gap(monkeypatch, tmp_path):
@@ -55,7 +55,7 @@ def test_open_graphs_agree_at_every_size_on_the_fast_paths_with_no_gap(monkeypat
     tally = campaign.run(functools.partial(trial, family=OPEN), OPEN_SEEDS)
     rows = {row for row, _ in tally.counts}
     passes = "winograd", "pack-weights", "split-phases", "fuse-rows", "contract-integers"
-    passes += ("bind-extents",)
+    passes += "bind-extents", "stream-attention"
     assert tally.failures == {}
     assert (FAST_PATHS | {f"pass {name}" for name in passes}) - rows == set()
     assert {"way fences", "calls, empty"} <= rows

@@ -2,12 +2,14 @@
 
 import re
 from dataclasses import dataclass, replace
+from unittest import mock
 
 from mlir import ir
 
 from stepwell.dialects.builtin import new_context
 from stepwell.dialects.ir import func
 from stepwell.passes.base import Pass, run_passes
+from stepwell.pipelines.backends.cpu import targets
 from stepwell.pipelines.backends.cpu.levels import cpu_pipeline
 from stepwell.pipelines.backends.cpu.targets import machine_for
 from stepwell.pipelines.driver.compilation import Compilation, import_for
@@ -87,3 +89,12 @@ class _KernelsAlone(Pass):
     def apply(self, module):
         for function in func.entry_points(module):
             function.op.erase()
+
+
+def with_wide_vectors():
+    """This CPU, scheduled as if it had AVX-512's registers. LLVM splits the vectors."""
+
+    def widened(target, threads):
+        return replace(machine_for(target, threads), vector_bytes=64, vector_registers=32)
+
+    return mock.patch.object(targets, "machine_for", widened)

@@ -1,5 +1,7 @@
 """Weights stay as small as they are stored, and give the results of their widened values."""
 
+import platform
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -9,6 +11,7 @@ import stepwell
 from support.checked_mode import checked_mode
 from support.models import graph_text
 from support.open_sizes import one_program
+from support.passes import with_wide_vectors
 
 DEPTH, COLUMNS = 192, 150
 RANDOM = np.random.default_rng(0)
@@ -118,6 +121,23 @@ def test_a_fixed_number_of_rows(name, rows):
     x = RANDOM.standard_normal((rows, DEPTH), np.float32)
     assert_close(model.run({"x": x})["y"], x, matrix)
     assert weight_bits(model) <= bits + 0.1
+
+
+def check_rows(model, matrix):
+    for rows in 1, 3, 11:
+        x = RANDOM.standard_normal((rows, DEPTH), np.float32)
+        assert_close(model.run({"x": x})["y"], x, matrix)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it runs x86 code")
+def test_other_vector_widths(monkeypatch):
+    monkeypatch.setenv("STEPWELL_CACHE_SIZE", "0")
+    (nodes, weights, matrix), _ = FORMATS["4 bits and zeros in integers"]
+    check_rows(stepwell.compile(source := model_of(nodes, weights), "cpu:x86-64-v2"), matrix)
+    assert "vpdpwssd" in stepwell.emit(source, "asm", "cpu:x86-64-v4-vnni")
+    (nodes, weights, matrix), _ = FORMATS["int4"]
+    with with_wide_vectors():
+        check_rows(stepwell.compile(model_of(nodes, weights)), matrix)
 
 
 def test_rounded_activations_keep_to_their_own_block_and_row():

@@ -7,6 +7,7 @@ import stepwell
 from support.checked_mode import checked_mode
 from support.models import graph
 from support.open_sizes import at_sizes, check_sizes, one_program
+from support.passes import with_wide_vectors
 from support.reference import assert_agree, expected_outputs
 
 INPUTS = "float[b, 4, r, 32] q, float[b, 2, t, 32] k, float[b, 2, t, 16] v"
@@ -92,6 +93,12 @@ def sizes(listed):
 def test_every_size(case):
     assert 'stepwell.attention = "result"' in stepwell.emit(case.model, "optimized")
     assert not check_sizes(case, sizes(SIZES)).program.plain_kernels
+
+
+def test_with_wide_vectors(monkeypatch):
+    monkeypatch.setenv("STEPWELL_CACHE_SIZE", "0")
+    with with_wide_vectors():
+        check_sizes(attention(causal(LOWEST)), sizes(SIZES))
 
 
 @pytest.fixture(scope="module")

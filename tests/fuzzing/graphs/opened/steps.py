@@ -56,6 +56,20 @@ def fresh_attention(g):
     return products.attention(g)
 
 
+def wide_matmul(g):
+    """Large enough for panels, whose weights may be stored in fewer bits."""
+    depth, columns = g.pick([64, 67, 130]), g.pick([64, 67, 130, 160])
+    x = g.input(g.data(g.opened([g.pick([1, 2]), 7, depth], "bl."), FLOAT))
+    stored = g.pick([FLOAT, np.float16, np.int8 if g.opset >= 13 else np.float16])
+    weights = g.weight(g.data([depth, columns], stored, depth**-0.5, is_weight=True), "c")
+    if stored == np.int8:
+        scales = g.constant(g.random().uniform(0.5, 1, columns) / 500, FLOAT)
+        weights = g.node("DequantizeLinear", weights, scales, axis=1)
+    elif stored == np.float16:
+        weights = g.node("Cast", weights, to=onnx.TensorProto.FLOAT)
+    return windows.followed(g, g.node("MatMul", x, weights))
+
+
 def rescale(g):
     """By scales, which suit every size, where `resize` gives the sizes."""
     x = windows.image(g, dtype=FLOAT)
@@ -137,6 +151,6 @@ def then(step):
     return followed
 
 
-STEPS = [stretch] * 5 + [fresh_attention] * 4 + [long_sum, join] * 3
+STEPS = [stretch] * 3 + [wide_matmul] * 2 + [fresh_attention] * 4 + [long_sum, join] * 3
 STEPS += [stretched_product, rescale, positions, then(select_rows), then(fed_slice)] * 2
 STEPS += [select_elements, then(largest), then(fed_repeat)]

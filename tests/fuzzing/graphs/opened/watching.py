@@ -23,6 +23,7 @@ _TILES = {
 }
 FAST_PATHS = {f"open {name} tile" for name in _TILES}
 FAST_PATHS |= {"open Winograd", "open chain", "open attention"}
+FAST_PATHS |= {"open panels", "open widened panels", "open online softmax"}
 
 
 @dataclass
@@ -41,6 +42,13 @@ class Seen:
         if any(is_open(*stage.nest.extents) for stage in chain.stages):
             self.fired.add("open attention" if chain.has_products else "open chain")
 
+    def panels(self, evaluator, product, *_):
+        if is_open(product.rows):
+            self.fired.add("open widened panels" if product.is_widened else "open panels")
+
+    def attention(self, *_):
+        self.fired.add("open online softmax")
+
     def decline(self, op, why):
         self.declined.add(why)
 
@@ -52,6 +60,8 @@ def watching():
         _noting(emit_kernels, "NestEmitter", seen.tiles),
         _noting(emit_kernels, "WinogradEmitter", seen.winograd),
         _noting(emit_kernels, "emit_chain", seen.chain),
+        _noting(emit_kernels, "PanelEmitter", seen.panels),
+        _noting(emit_kernels, "emit_attention", seen.attention),
         _noting(choose_schedules, "decline", seen.decline),
     ):
         yield seen
