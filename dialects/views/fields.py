@@ -83,6 +83,7 @@ class Matrix:
         """`root`, a part of the formula, with `value` of each field in it."""
         fields = {field.value: field for field in self.fields}
 
+        @functools.cache
         def replaced(node: Expr) -> Expr:
             if node in fields:
                 return value(fields[node])

@@ -24,7 +24,8 @@ from support.models import graph as graph_case
 
 CPU_SEEDS = range(100)
 GPU_SEEDS = [*range(300, 330), 439, 504, 889]  # the last reach a scatter, `predicate` and Winograd
-OPEN_SEEDS = [388, 648, 10088, 10096, 10108, 10176, 10364]  # few that reach every fast path
+# Few that reach every fast path.
+OPEN_SEEDS = [388, 424, 648, 708, 1580, 10088, 10108, 10176, 10364]
 # `python -m fuzzing.graphs.planted` prints new ones, once the generator has changed.
 EXPOSING_SEEDS = {
     "groups": 428,
