@@ -53,8 +53,16 @@ def allocate_array(shape: tuple[int, ...], dtype: np.dtype[Any], purpose: str) -
         raise InputError(f"{purpose} would have shape {shape}, which no array can have.") from None
 
 
+def map_file(descriptor: int) -> NDArray[np.uint8]:
+    """All of one that is not empty, to be read. What comes from the disk may get huge pages."""
+    return _on_huge_pages(mmap.mmap(descriptor, 0, mmap.MAP_PRIVATE, mmap.PROT_READ))
+
+
 def _map_huge_pages(size: int) -> NDArray[np.uint8]:
-    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    return _on_huge_pages(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
+
+
+def _on_huge_pages(pages: mmap.mmap) -> NDArray[np.uint8]:
     with contextlib.suppress(AttributeError, OSError):  # only advice, and only Linux takes it
         pages.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(pages, np.uint8)

@@ -53,6 +53,7 @@ def fill_in_a_child(source: HashedSource, options: Options) -> None:
                 _wait(child, request)
             finally:
                 child.kill()
+                child.wait()  # which Popen leaves out after Ctrl-C
 
 
 def _wait(child: subprocess.Popen[bytes], request: bytes | None) -> None:

@@ -4,20 +4,17 @@ A file is its parts, each on a cache line; JSON; the length of that; and a check
 all those. Files are only ever renamed into place or deleted, so a mapping stays as it was checked.
 """
 
-import contextlib
 import io
 import json
-import mmap
 import operator
 import os
 import struct
 from collections.abc import Iterable, Iterator
 
-import numpy as np
 import xxhash
 
 from stepwell.pipelines.cache.store import CacheFolder
-from stepwell.runtime.memory import ALIGNMENT, Array, allocate, round_up
+from stepwell.runtime.memory import ALIGNMENT, Array, allocate, map_file, round_up
 from stepwell.runtime.process.pages import lacks_huge_pages
 from stepwell.runtime.snapshot import Snapshot
 
@@ -60,10 +57,7 @@ class SnapshotCache(CacheFolder):
 def _content(file: io.BufferedReader) -> Array:
     if os.fstat(file.fileno()).st_size < _SMALLEST_MAPPED:
         return _read(file)
-    pages = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ)
-    with contextlib.suppress(AttributeError, OSError):  # only advice, and only Linux takes it
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    mapped = np.frombuffer(pages, np.uint8)
+    mapped = map_file(file.fileno())
     is_slow = mapped.size >= _SMALLEST_STREAMED and lacks_huge_pages(mapped)
     return _read(file) if is_slow else mapped
 

@@ -5,7 +5,6 @@ import dataclasses
 import hashlib
 import importlib
 import json
-import mmap
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,7 +15,7 @@ import numpy as np
 from stepwell.runtime.errors import ModelError, UsageError
 from stepwell.runtime.files.lfs import POINTER_START, refuse_lfs_pointer
 from stepwell.runtime.files.writing import check_folder, open_current, require_apart, write_folder
-from stepwell.runtime.memory import Array
+from stepwell.runtime.memory import Array, map_file
 from stepwell.runtime.origin import Origin
 from stepwell.runtime.program import DeclaredSpec, Manifest, ScratchSize, TensorSpec
 from stepwell.runtime.sizes import OpenSizes
@@ -229,11 +228,9 @@ def _read(folder: Path, name: str) -> bytes:
 
 
 def _map(folder: Path, name: str) -> Array:
-    flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)  # the checksum reads every page
     with _opened(folder, name) as file:
-        size = os.fstat(file.fileno()).st_size
-        pages = mmap.mmap(file.fileno(), size, flags, mmap.PROT_READ) if size else b""
-    return np.frombuffer(pages, np.uint8)
+        is_empty = os.fstat(file.fileno()).st_size == 0
+        return np.zeros(0, np.uint8) if is_empty else map_file(file.fileno())
 
 
 def _matches(content: bytes | Array, expected: Fields) -> bool:
