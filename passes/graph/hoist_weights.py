@@ -35,7 +35,7 @@ class HoistWeights(Pass):
         constants = constant_values(main)
         _lift_invariants(main.block, constants)
         if any(op.name == control.IF for op in main.graph_operations):
-            Upstream("cse").apply(module)  # branches that pack one weight alike then share the copy
+            _merge_repeats(module, main)
             constants = constant_values(main)
         hoisted = [
             op
@@ -70,6 +70,17 @@ def _lift_invariants(block: ir.Block, constants: set[ir.Value]) -> None:
                 is_wanted = holder.name != control.IF or constants.issuperset(needs)
                 if is_wanted and not any(_is_from(v, body) for v in needs) and _always_ends(op):
                     op.move_before(holder)
+
+
+def _merge_repeats(module: ir.Module, main: Function) -> None:
+    """Branches that pack one weight alike then share the copy.
+
+    Two bodies compare equal only once both use the same literals, and have lost their own.
+    """
+    first, *rest = main.operations
+    for op in (each for each in rest if each.name == "arith.constant"):
+        op.move_before(first)
+    Upstream("cse,cse").apply(module)
 
 
 def _symbols(op: ir.Operation) -> set[Symbol]:

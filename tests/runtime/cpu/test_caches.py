@@ -284,6 +284,13 @@ def test_an_input_that_a_call_does_not_read_may_be_a_placeholder():
         model.run(feeds | {"keys": row[:, :1]})
 
 
+def test_branches_share_a_tied_table():
+    nodes = "rows = Gather(w_table, ids)\nturned = Transpose(w_table)\nr = MatMul(rows, turned)"
+    inputs = "int64[n] ids, bool flag, float[1001, 64] w_table"
+    text = stepwell.emit(graph(inputs, f"y = {branches(nodes, nodes)}(flag)").model, "optimized")
+    assert text.count("stepwell.prepared") == 1
+
+
 def test_sizes_can_be_bound_to_those_of_a_first_step():
     proto, row = cross_attention().model, np.float32([[1, 2, 3]])
     pipeline = stepwell.standard_pipeline(opt_level=1)
