@@ -10,7 +10,7 @@ from stepwell.dialects.extents import Extent
 from stepwell.dialects.ir import affine
 from stepwell.dialects.ir.tensor import Tensor
 from stepwell.dialects.linalg import Generic, Reduction
-from stepwell.dialects.scalar import Expr, decay
+from stepwell.dialects.scalar import Expr, decay, select
 
 ATTRIBUTE = "attention"
 PRODUCTS, SCORES, PEAKS, TOTALS, RESULT = "products", "scores", "peaks", "totals", "result"
@@ -24,16 +24,19 @@ def build(
     score: Callable[[Expr], Expr],
     features: Extent,
     value: Expr,
+    drops_nans: bool,
 ) -> Tensor:
     """`shape` is the scores'. `product` has a loop over the depth after theirs.
 
-    `value` has the result's loops, and then the key.
+    `value` has the result's loops, and then the key. With `drops_nans`, a row whose softmax is NaN
+    weighs every value by 0, as in PyTorch.
     """
     products = Generic(shape, product, (depth,), _SUM, {ATTRIBUTE: PRODUCTS}).build()
     body = score(products[affine.loops(len(shape))])
     scores = Generic(shape, body, attributes={ATTRIBUTE: SCORES}).build()
     peaks = peaks_of(scores).build()
-    return result_of(scores, peaks, totals_of(scores, peaks).build(), features, value).build()
+    totals = totals_of(scores, peaks).build()
+    return result_of(scores, peaks, totals, features, value, drops_nans).build()
 
 
 def peaks_of(scores: Tensor) -> Generic:
@@ -47,8 +50,9 @@ def totals_of(scores: Tensor, peaks: Tensor) -> Generic:
 
 
 def result_of(
-    scores: Tensor, peaks: Tensor, totals: Tensor, features: Extent, value: Expr
+    scores: Tensor, peaks: Tensor, totals: Tensor, features: Extent, value: Expr, drops_nans: bool
 ) -> Generic:
     row, key = affine.loops(peaks.rank), affine.loop(scores.rank)
-    term = decay(scores[*row, key] - peaks[row]) / totals[row] * value
+    weight = decay(scores[*row, key] - peaks[row]) / totals[row]
+    term = (select(totals[row] > 0, weight, 0) if drops_nans else weight) * value
     return Generic((*peaks.shape, features), term, scores.shape[-1:], _SUM, {ATTRIBUTE: RESULT})

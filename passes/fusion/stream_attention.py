@@ -64,6 +64,7 @@ class _Attention:
     products: Expr
     score: Expr
     value: Load
+    drops_nans: bool
 
     @staticmethod
     def of(generic: Generic) -> _Attention | None:
@@ -74,7 +75,9 @@ class _Attention:
             return None
         shape = (*generic.shape[:-1], *generic.window)
         point = [*affine.loops(rank - 1), Affine(), affine.loop(rank - 1)]
-        scores = _softmax_source(_at(product.data, point, shape), shape)
+        weights = _at(product.data, point, shape)
+        with_nans = _before_dropping_nans(weights, shape)
+        scores = _softmax_source(with_nans or weights, shape)
         value = _where_it_lies(product.weights, generic.extents)
         if scores is None or not isinstance(value, Load) or rank - 2 in loops_of(value):
             return None
@@ -83,7 +86,8 @@ class _Attention:
         if len(found) != 1:
             return None
         (products, (depth, query, key)) = found[0]
-        return _Attention(shape, (depth, generic.shape[-1]), query, key, products, score, value)
+        widths = depth, generic.shape[-1]
+        return _Attention(shape, widths, query, key, products, score, value, bool(with_nans))
 
     @property
     def gains(self) -> bool:
@@ -96,7 +100,7 @@ class _Attention:
 
         depth, features = self.widths
         return attention.build(
-            self.shape, depth, self.query * self.key, score, features, self.value
+            self.shape, depth, self.query * self.key, score, features, self.value, self.drops_nans
         )
 
 
@@ -124,6 +128,19 @@ def _formula(node: Expr, shape: Shape) -> Expr | None:
     """Of an elementwise result's element."""
     found = _maker(node, shape)
     return _at(found[0].body, found[1], shape) if found and not found[0].window else None
+
+
+def _before_dropping_nans(weights: Expr, shape: Shape) -> Load | None:
+    """PyTorch exports `Where(IsNaN(softmax), 0, softmax)`, for the rows that see no key."""
+    match _formula(weights, shape):
+        case Apply(
+            "arith.select",
+            (Apply("arith.cmpi", (flag, Const(0)), _, "ne"), Const(0), Load() as source),
+        ):
+            match _formula(flag, shape):
+                case Apply("arith.extui", (Apply("arith.cmpf", compared, _, "une"),)):
+                    return source if compared == (source, source) else None
+    return None
 
 
 def _softmax_source(weights: Expr, shape: Shape) -> Expr | None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from mlir import ir
 
+from stepwell.dialects.algorithms import attention
 from stepwell.dialects.builtin import (
     INT8,
     before,
@@ -103,6 +104,8 @@ def read_transpose(generic: Generic) -> tuple[Tensor, Order] | None:
     """If it only reorders a tensor's axes: that tensor, and where each of its axes goes."""
     load = generic.body
     if generic.window or not isinstance(load, Load) or load.map is None:
+        return None
+    if attention.ATTRIBUTE in generic.attributes:  # its emitter needs even scores that are a copy
         return None
     axes = tuple(index.bare_loop for index in load.map if index.bare_loop is not None)
     if sorted(axes) != list(range(generic.rank)) or len(axes) != load.tensor.rank:

@@ -45,6 +45,7 @@ class AttentionKernel:
     value: Access
     result: Expr
     output: Access
+    drops_nans: bool
 
     @property
     def row_loop(self) -> int:
@@ -123,10 +124,11 @@ def read_attention(
     order = [*(affine.loop(axes.index(n)) for n in range(rank - 1)), *affine.loops(2, rank - 1)]
     shape = (*(last.shape[n] for n in axes if n is not None), last.shape[-1])
     ordered = Generic(shape, last.body_at(order), last.window, last.reduction)
-    value = ordered.body.children[-1]
+    weight, value = ordered.body.children[0], ordered.body.children[-1]
+    drops_nans = isinstance(weight, Apply) and weight.op == "arith.select"
     products = [load for load in stages[scores].loads if load.tensor in stages]
     expected = (
-        (ordered, attention.result_of(scores, peaks, totals, shape[-1], value)),
+        (ordered, attention.result_of(scores, peaks, totals, shape[-1], value, drops_nans)),
         (stages[peaks], attention.peaks_of(scores)),
         (stages[totals], attention.totals_of(scores, peaks)),
     )
@@ -166,6 +168,7 @@ def read_attention(
         value,
         result,
         place,
+        drops_nans,
     )
 
 

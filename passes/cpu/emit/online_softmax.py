@@ -33,6 +33,8 @@ class OnlineSoftmax:
         # The powers then add up to at most 1, so no sum is larger than the largest value.
         self._power = self._decay * share_of(kernel.keys, FLOAT32)
         self._quotient = _FIRST / (_SECOND + number(most(0, 1 - kernel.keys), FLOAT32))
+        if kernel.drops_nans:
+            self._quotient = select(_SECOND > 0, self._quotient, 0)
         is_hidden = self._ceiling and self._ceiling < _FIRST - _VANISHING
         self._visible = is_hidden and select(is_hidden, ZERO, 1)
 

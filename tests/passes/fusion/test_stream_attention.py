@@ -12,6 +12,9 @@ from support.reference import assert_agree, expected_outputs
 
 INPUTS = "float[b, 4, r, 32] q, float[b, 2, t, 32] k, float[b, 2, t, 16] v"
 LOWEST = "-3.4028234663852886e38"
+WITHOUT_NANS = """shares = Softmax (masked)
+    is_nan = IsNaN (shares)
+    weights = Where (is_nan, none, shares)"""
 SIZES = [
     (1, 1, 1),
     (1, 1, 77),
@@ -34,7 +37,9 @@ def repeated(name):
         {name}s = Reshape <allowzero = 1> ({name}2, {name}_heads)"""
 
 
-def attention(masking="masked = Identity (scaled)", inputs=""):
+def attention(
+    masking="masked = Identity (scaled)", inputs="", weighing="weights = Softmax (masked)"
+):
     nodes = f"""
         two = Constant <value_ints = [2]> ()
         four = Constant <value_ints = [4]> ()
@@ -46,7 +51,7 @@ def attention(masking="masked = Identity (scaled)", inputs=""):
         scale = Constant <value_float = 0.25> ()
         scaled = Mul (products, scale)
         {masking}
-        weights = Softmax (masked)
+        {weighing}
         heads = MatMul (weights, vs)
         y = Transpose <perm = [0, 2, 1, 3]> (heads)"""
     return graph(INPUTS + inputs, nodes)
@@ -84,11 +89,13 @@ def sizes(listed):
     "case",
     [
         attention(),
+        attention("masked = Identity (products)"),
         attention(causal(LOWEST)),  # a row that sees no key weighs them all alike
         attention(causal("-inf", window=20)),  # and here is NaN
+        attention(causal("-inf", window=20), weighing=WITHOUT_NANS),  # and here 0
         attention("masked = Add (scaled, bias)", ", float[4, r, t] bias"),
     ],
-    ids=["plain", "causal", "window", "bias"],
+    ids=["plain", "unscaled", "causal", "window", "no NaNs", "bias"],
 )
 def test_every_size(case):
     assert 'stepwell.attention = "result"' in stepwell.emit(case.model, "optimized")
