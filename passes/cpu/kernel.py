@@ -1,7 +1,9 @@
 """Which kernels the CPU's emitters take."""
 
+import math
+
 from stepwell.dialects.builtin import FLOAT32
-from stepwell.dialects.extents import is_open
+from stepwell.dialects.extents import Extent, is_open
 from stepwell.dialects.ir.func import Function
 from stepwell.dialects.targets.machine import Machine
 from stepwell.passes.nests.attention_reader import AttentionKernel
@@ -12,6 +14,21 @@ from stepwell.passes.nests.reader import Declined, ScatterLoop, read_parts
 from stepwell.passes.nests.winograd_reader import WinogradKernel
 
 Kernel = tuple[Nest, ...] | WinogradKernel | Chain | MatrixProduct | AttentionKernel
+WORK = "stepwell.work"  # on an emitted kernel whose `work` is open
+LEAST_SHARED_WORK = 1 << 15  # below this, waking threads costs more than it saves
+
+
+def work(kernel: Kernel) -> Extent:
+    """Roughly, in scalar steps."""
+    if isinstance(kernel, WinogradKernel):
+        return math.prod(kernel.epilogue.extents) * kernel.layer.channels
+    if isinstance(kernel, AttentionKernel):
+        scores = math.prod(kernel.outer) * kernel.rows * kernel.keys
+        return scores * (kernel.depth + kernel.features)
+    if isinstance(kernel, Chain):
+        kernel = tuple(stage.nest for stage in kernel.stages)
+    nests = [kernel.nest] if isinstance(kernel, MatrixProduct) else kernel
+    return sum(math.prod(nest.extents) for nest in nests)
 
 
 def read_kernel(function: Function, machine: Machine) -> Kernel | Declined:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from mlir import ir
 
+from stepwell.dialects.builtin import set_attribute
+from stepwell.dialects.extents import is_open
 from stepwell.dialects.ir import func
 from stepwell.dialects.ir.func import Function
 from stepwell.dialects.ir.vector import Builder
@@ -15,7 +17,7 @@ from stepwell.passes.cpu.emit.chain import emit_chain
 from stepwell.passes.cpu.emit.panels import PanelEmitter
 from stepwell.passes.cpu.emit.tiles import NestEmitter
 from stepwell.passes.cpu.emit.winograd import WinogradEmitter
-from stepwell.passes.cpu.kernel import read_kernel
+from stepwell.passes.cpu.kernel import WORK, read_kernel, work
 from stepwell.passes.cpu.schedules import (
     AttentionSchedule,
     ChainSchedule,
@@ -28,6 +30,7 @@ from stepwell.passes.nests.attention_reader import AttentionKernel
 from stepwell.passes.nests.chain import Chain
 from stepwell.passes.nests.evaluator import Evaluator
 from stepwell.passes.nests.matrix_product import MatrixProduct
+from stepwell.passes.nests.reader import Declined
 from stepwell.passes.nests.winograd_reader import WinogradKernel
 
 
@@ -45,6 +48,8 @@ class EmitKernels(Pass):
 
     def _emit(self, function: Function, schedule: Schedule, machine: Machine) -> None:
         kernel, old = read_kernel(function, machine), function.operations
+        if isinstance(kernel, Declined):
+            raise ValueError(f"@{function.name} has a schedule, but {kernel.why}")
         function.terminator.erase()
         evaluator = Evaluator(Builder(function), self.fast_math, dot_instruction(machine))
         with ir.InsertionPoint(function.block):
@@ -62,5 +67,7 @@ class EmitKernels(Pass):
             else:
                 raise ValueError(f"the schedule of @{function.name} is not for such a kernel")
         function.finish()
+        if is_open(steps := work(kernel)):
+            set_attribute(function.op, WORK, steps)
         for op in reversed(old):
             op.erase()

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from stepwell.dialects.builtin import body, operations, set_attribute
+from stepwell.dialects.builtin import body, get_attribute, operations, set_attribute
 from stepwell.dialects.extents import Extent, parse, symbol
 from stepwell.passes.base import Pass
+from stepwell.passes.cpu.kernel import LEAST_SHARED_WORK, WORK
 from stepwell.passes.cpu.lower.formulas import Formulas
 from stepwell.passes.cpu.lower.llvm_builder import LlvmBuilder, declare, integer_type, pointer_type
 from stepwell.passes.cpu.lower.make_tasks import Launch
@@ -30,7 +31,8 @@ class AddLaunchers(Pass):
         for op in operations(module.body):
             if launch := Launch.of(op):
                 name = op.attributes["sym_name"].value
-                kernel = _Kernel(name, [each.type for each in body(op).arguments], launch)
+                parameters = [each.type for each in body(op).arguments]
+                kernel = _Kernel(name, parameters, launch, get_attribute(op, WORK))
                 set_attribute(op, "sym_name", f"{name}.items")
                 op.attributes["linkage"] = _internal()
                 with ir.InsertionPoint(module.body):
@@ -48,6 +50,7 @@ class _Kernel:
     name: str
     parameters: list[ir.Type]
     launch: Launch
+    work: str | None
 
     def add_serial(self) -> None:
         llvm = self._launcher()
@@ -69,6 +72,11 @@ class _Kernel:
             )
         if isinstance(self.launch.items, str):  # one item is not worth waking a thread for
             pool = llvm.select(llvm.compare("sgt", items, llvm.integer(1)), pool, llvm.null())
+        if self.work is not None:  # nor is a small call of a kernel that is typically large
+            with llvm.here:
+                work = formulas.value(parse(self.work))
+            is_large = llvm.compare("sge", work, llvm.integer(LEAST_SHARED_WORK))
+            pool = llvm.select(is_large, pool, llvm.null())
         llvm.call(PARALLEL_FOR, pool, address, table, workspace, size, items)
         llvm.return_()
 

@@ -7,7 +7,7 @@ from stepwell.dialects.builtin import FLOAT32
 from stepwell.dialects.extents import hint, is_open
 from stepwell.dialects.ir.affine import ceil_div
 from stepwell.dialects.targets.machine import Machine
-from stepwell.passes.cpu.kernel import Kernel
+from stepwell.passes.cpu.kernel import LEAST_SHARED_WORK, Kernel
 from stepwell.passes.cpu.schedule.choose_tile import choose_tile, is_small_window
 from stepwell.passes.cpu.schedules import (
     AttentionSchedule,
@@ -26,7 +26,6 @@ from stepwell.passes.nests.winograd_reader import WinogradKernel
 from stepwell.passes.space import even_shares
 from stepwell.runtime.memory import round_up
 
-_LEAST_SHARED_WORK = 1 << 15  # scalar steps; below this, waking threads costs more than it saves
 _ITEMS_PER_THREAD = 16
 _MOST_WINOGRAD_ROWS = 14
 _PRODUCT_BLOCK = 72  # rows; more would save nothing on reading the other operand again
@@ -58,7 +57,7 @@ def schedule_around(
     """Only a nest that is `alone` in its kernel can be shared among threads."""
     outer, sweep, inner = _loop_order(nest, tile)
     has_open_rows, nest = nest.has_open((*sweep, *tile.row_loops)), nest.typical
-    shared = alone and machine.threads > 1 and math.prod(nest.extents) >= _LEAST_SHARED_WORK
+    shared = alone and machine.threads > 1 and math.prod(nest.extents) >= LEAST_SHARED_WORK
     block = _row_block(nest, tile, sweep, inner, machine, has_open_rows)
     # With one tile of rows, a panel is read once, and fetching ahead only doubles the traffic.
     has_more_rows = has_open_rows or nest.count((*sweep, *tile.row_loops)) > tile.rows
@@ -185,7 +184,7 @@ def panel_schedule(product: MatrixProduct, machine: Machine) -> PanelSchedule:
         group=min(groups, key=waste),
         unroll=max(1, _UNROLLED_STEPS // (rows * vectors)),
         parallel=machine.threads > 1
-        and panels * product.width * product.depth >= _LEAST_SHARED_WORK,
+        and panels * product.width * product.depth >= LEAST_SHARED_WORK,
     )
 
 
@@ -224,7 +223,7 @@ def chain_block(chain: Chain, machine: Machine) -> int:
 
 def is_chain_shared(chain: Chain, machine: Machine) -> bool:
     work = sum(hint(math.prod(stage.nest.extents)) for stage in chain.stages)
-    return machine.threads > 1 and work >= _LEAST_SHARED_WORK
+    return machine.threads > 1 and work >= LEAST_SHARED_WORK
 
 
 def winograd_schedule(layer: WinogradLayer, machine: Machine) -> WinogradSchedule:
