@@ -192,7 +192,7 @@ class Affine:
         if (number := self.bare_loop) is not None:
             return values[number]
         scaled = [
-            (values[a] if isinstance(a, int) else a.of(a.numerator.substitute(values)), factor)
+            (values[a] if isinstance(a, int) else _substituted(a, tuple(values)), factor)
             for a, factor in self.terms
         ]
         return Affine.sum(scaled, self.constant) if scaled else self
@@ -249,6 +249,11 @@ class Affine:
 
     def __str__(self) -> str:
         return _text(self, spell)
+
+
+@functools.lru_cache(maxsize=4096)
+def _substituted(division: Division, values: tuple[Affine, ...]) -> Affine:
+    return division.of(division.numerator.substitute(values))
 
 
 _in_lowest_terms = functools.lru_cache(maxsize=4096)(Affine._lowest_terms)

@@ -1,5 +1,7 @@
 """Buffers after memory planning: flat memrefs, cut from byte arrays and viewed with strides."""
 
+from collections.abc import Callable
+
 from mlir import ir
 
 from stepwell.dialects.builtin import (
@@ -11,8 +13,9 @@ from stepwell.dialects.builtin import (
     producer,
     to_attribute,
 )
+from stepwell.dialects.extents import Extent, is_open
 from stepwell.dialects.ir.layout import Strided
-from stepwell.dialects.ir.sizes import dynamic_parts, static_parts
+from stepwell.dialects.ir.sizes import index_value, static_parts
 from stepwell.dialects.ir.tensor import boxed, read_box, tensor_type
 
 ALIGNED = "llvm.align"  # on a kernel's argument: a number of bytes that divides its address
@@ -55,10 +58,17 @@ def get_global(name: str, buffer_type: ir.Type) -> ir.Value:
     return ir.Operation.create("memref.get_global", [buffer_type], [], attributes).result
 
 
-def view(block: ir.Value, byte_offset: ir.Value, shape: Shape, element: ir.Type) -> ir.Operation:
+def view(
+    block: ir.Value,
+    byte_offset: ir.Value,
+    shape: Shape,
+    element: ir.Type,
+    value_of: Callable[[Extent], ir.Value] = index_value,
+) -> ir.Operation:
     """A part of an array of bytes, as a contiguous memref."""
     result = ir.MemRefType.get(static_parts(shape), element)
-    return create("memref.view", [block, byte_offset, *dynamic_parts(shape)], [result])
+    sizes = map(value_of, filter(is_open, shape))
+    return create("memref.view", [block, byte_offset, *sizes], [result])
 
 
 def with_strides(flat: ir.Value, layout: Strided, offset: int = 0) -> ir.Value:

@@ -1,12 +1,12 @@
 """Takes @main and @prepare from tensors to addresses."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from mlir import ir
 
 from stepwell.dialects.builtin import create, element_type, set_attribute, users
-from stepwell.dialects.extents import Extent, symbols_of
+from stepwell.dialects.extents import Extent, is_open, symbols_of
 from stepwell.dialects.ir import control, func, memref
 from stepwell.dialects.ir.func import Function, Roles
 from stepwell.dialects.ir.sizes import Definition, computed_symbols, has_open_extents, index_value
@@ -186,6 +186,8 @@ class _Writer:
     arrays: Mapping[Allocation, ir.Value]
     indices: tuple[ir.Value, ...] = ()
     """Of the for loops around the block that is being written."""
+    extents: dict[Extent, ir.Value] = field(default_factory=dict, init=False)
+    """The open ones that this block has spelled. Most of its ops would be their repeats."""
 
     def write(self, instructions: Instructions, block: ir.Block) -> None:
         for instruction in instructions:
@@ -199,19 +201,23 @@ class _Writer:
                     self._assertion(instruction)
 
     def view(self, place: Place) -> ir.Value:
-        offset, element = (
-            control.index_of(place.byte_offset, self.indices),
-            element_type(place.dtype),
-        )
-        view = memref.view(self.arrays[place.allocation], offset, (place.layout.span,), element)
+        at, array = place.byte_offset, self.arrays[place.allocation]
+        offset = control.index_of(at, self.indices) if at.terms else self._extent(at.constant)
+        shape, element = (place.layout.span,), element_type(place.dtype)
+        view = memref.view(array, offset, shape, element, self._extent)
         set_attribute(view, func.ALLOCATION, place.allocation.number)
         return view.result
+
+    def _extent(self, extent: Extent) -> ir.Value:
+        if not is_open(extent) or extent not in self.extents:
+            self.extents[extent] = index_value(extent)
+        return self.extents[extent]
 
     def _call(self, instruction: Instruction, block: ir.Block) -> None:
         name, symbols = self.kernels.for_instruction(instruction)
         with ir.InsertionPoint(block), instruction.op.location:
             views = list(map(self.view, instruction.places))
-            call = func.call(name, [*views, *map(index_value, symbols)])
+            call = func.call(name, [*views, *map(self._extent, symbols)])
         for attribute in func.NODES, func.DECLINED:
             if attribute in instruction.op.attributes:
                 call.attributes[attribute] = instruction.op.attributes[attribute]

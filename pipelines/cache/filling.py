@@ -22,8 +22,9 @@ _LEAST_BYTES = 64 << 20  # of a model whose compilation dwarfs the start of a pr
 _POLL_SECONDS = 0.1
 # With MLIR loaded, it compiles for itself. `_exit` spares the wait for its teardown.
 _SCRIPT = """
-import os, pickle, sys, warnings
+import gc, os, pickle, sys, warnings
 try:
+    gc.set_threshold(100_000)  # compiling makes many objects, and few cycles
     import mlir.ir, stepwell
     warnings.simplefilter("ignore", stepwell.TuningWarning)
     path, options = pickle.load(sys.stdin.buffer)

@@ -6,7 +6,7 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import llvm
 
-from stepwell.dialects.builtin import create, to_attribute
+from stepwell.dialects.builtin import create, per_context, to_attribute
 
 _DYNAMIC = -(1 << 31)  # among getelementptr's indices, the place of an operand
 
@@ -25,6 +25,12 @@ def declare(
     """At the current insertion point."""
     signature = ir.Type.parse(f"!llvm.func<{result or 'void'} ({', '.join(map(str, parameters))})>")
     return llvm.LLVMFuncOp(name, ir.TypeAttr.get(signature), **attributes).operation
+
+
+@per_context
+def _indexing(index: int, element: ir.Type) -> dict[str, ir.Attribute]:
+    indices = ir.DenseI32ArrayAttr.get([index])
+    return {"rawConstantIndices": indices, "elem_type": ir.TypeAttr.get(element)}
 
 
 class LlvmBuilder:
@@ -104,13 +110,11 @@ class LlvmBuilder:
         return self._value("load", [address], result)
 
     def store(self, value: ir.Value, address: ir.Value) -> None:
-        llvm.StoreOp(value, address, ip=self._end)
+        with self._end:
+            create("llvm.store", [value, address])
 
     def _element(self, operands: Sequence[ir.Value], index: int, element: ir.Type) -> ir.Value:
-        indices, kind = ir.DenseI32ArrayAttr.get([index]), ir.TypeAttr.get(element)
-        return self._value(
-            "getelementptr", operands, self.pointer, rawConstantIndices=indices, elem_type=kind
-        )
+        return self._value("getelementptr", operands, self.pointer, **_indexing(index, element))
 
     def _value(
         self, op: str, operands: Sequence[ir.Value], result: ir.Type, **attributes: ir.Attribute
