@@ -5,13 +5,14 @@ next call, which then writes only the new rows. Two symbols say so. @main define
 ordinary call, and a CPU's entry point takes them from its table of sizes instead.
 """
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from mlir import ir
 
-from stepwell.dialects.extents import Condition, Extent, is_open, symbol, symbols_of
+from stepwell.dialects.extents import Condition, Extent, equal, hint, is_open, symbol, symbols_of
 from stepwell.dialects.ir import control, func
 from stepwell.dialects.ir.func import Function
 from stepwell.dialects.ir.layout import Strided, row_major_strides
@@ -47,7 +48,7 @@ class Append:
 
 
 def find_appends(main: Function) -> dict[int, Append]:
-    """By the result's number. They share their room, so all add as many rows, in the same calls."""
+    """By the result's number. They share their room, so all grow alike, and in the same calls."""
     roles = zip(main.arguments, main.argument_roles, strict=True)
     unclaimed = {value for value, role in roles if func.INPUT in role}
     computed = computed_symbols(main.graph_operations)
@@ -58,8 +59,15 @@ def find_appends(main: Function) -> dict[int, Append]:
             unclaimed.remove(append.past.value)
             is_late = _needs(computed, *Tensor.of(value).shape)
             if not _needs(computed, append.added):
-                groups[append.added, append.other_branches, is_late][number] = append
+                groups[hint(append.added), append.other_branches, is_late][number] = append
     return max(groups.values(), key=len, default={})
+
+
+def equal_growth(appends: Iterable[Append]) -> Iterator[Requirement]:
+    """Layers may spell one number of new rows in ways that only a call can show to be equal."""
+    for pair in itertools.pairwise(dict.fromkeys(each.added for each in appends)):
+        if isinstance(holds := NO_ROOM.condition | equal(*pair), Condition):
+            yield Requirement(holds, "caches that share their room must grow alike", True)
 
 
 def _needs(names: set[str], *extents: Extent) -> bool:

@@ -19,7 +19,7 @@ from stepwell.dialects.ir.layout import Strided
 from stepwell.dialects.ir.sizes import Definition, Requirement
 from stepwell.dialects.ir.tensor import Concat, Pad, Reshape, Slice, Tensor, read_movement
 from stepwell.passes.graph.outlining import is_repeatable
-from stepwell.passes.memory.appending import COPIES, NO_ROOM, SPARE, Append
+from stepwell.passes.memory.appending import COPIES, NO_ROOM, SPARE, Append, equal_growth
 from stepwell.passes.memory.plan import (
     Binding,
     Check,
@@ -47,10 +47,12 @@ def place_function(
         {value for each in appends.values() for value in each.values},
         {block for each in appends.values() for block in each.other_branches},
     )
-    usual = [
-        Binding(ir.Location.unknown(), each, hint(each)) for each in (SPARE, COPIES) if appends
+    nowhere, symbols = ir.Location.unknown(), (SPARE, COPIES) if appends else ()
+    return [
+        *(Binding(nowhere, each, hint(each)) for each in symbols),
+        *_Placement(function.block, places, results, appending).instructions,
+        *(Check(nowhere, each) for each in equal_growth(appends.values())),
     ]
-    return [*usual, *_Placement(function.block, places, results, appending).instructions]
 
 
 @dataclass(frozen=True)

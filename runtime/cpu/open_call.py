@@ -128,7 +128,7 @@ class OpenCaller:
     # The three kinds of call
 
     def _extend(self, call: Call, past: Caches) -> Sequence[Array] | None:
-        """None if the call takes a branch that does not extend its caches."""
+        """None if the call turns out not to extend all its caches by as many rows."""
         store, table = self._store, call.table
         caches, base = store.extended(past, table[ADDED_ROWS])
         table[SPARE_ROWS], table[COPIES_PASTS] = caches.spare, not past.spare

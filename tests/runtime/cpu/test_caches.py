@@ -262,6 +262,21 @@ def test_a_loaded_bundle_appends_in_place(merged, tmp_path):
     assert all(np.array_equal(outputs[name], a) for name, a in merged.model.run(feeds).items())
 
 
+def test_caches_are_extended_together_in_the_calls_that_add_as_much_to_each():
+    nodes = "k = Concat<axis = 1>(past_k, new_k)\nv = Concat<axis = 1>(past_v, new_v)"
+    inputs = "float[2, n] past_k, int8[3, m] past_v, float[2, a] new_k, int8[3, b] new_v"
+    model = one_program(graph(inputs, nodes, "k, v").model, 1)
+    last, in_place = {"k": np.zeros((2, 1), "f"), "v": np.zeros((3, 2), "i1")}, []
+    for step, (a, b) in enumerate([(1, 1), (2, 2), (1, 1), (1, 3), (3, 1), (1, 1), (1, 1)], 1):
+        new = {"k": np.full((2, a), step, "f"), "v": np.full((3, b), step, "i1")}
+        feeds = {f"past_{n}": last[n] for n in "kv"} | {f"new_{n}": new[n] for n in "kv"}
+        with checked_mode():
+            before, last = last, model.run(feeds)
+        assert all(np.array_equal(last[n], np.hstack([before[n], new[n]])) for n in "kv")
+        in_place += [step] * is_in_place(before, last)
+    assert in_place == [3, 7]
+
+
 def cross_attention():
     """Each branch reads inputs of its own, and both multiply by one weight."""
     inputs = (
