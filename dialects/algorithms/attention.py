@@ -10,7 +10,7 @@ from stepwell.dialects.extents import Extent
 from stepwell.dialects.ir import affine
 from stepwell.dialects.ir.tensor import Tensor
 from stepwell.dialects.linalg import Generic, Reduction
-from stepwell.dialects.scalar import Expr, decay, select
+from stepwell.dialects.scalar import Apply, Expr, decay, select
 
 ATTRIBUTE = "attention"
 PRODUCTS, SCORES, PEAKS, TOTALS, RESULT = "products", "scores", "peaks", "totals", "result"
@@ -37,6 +37,14 @@ def build(
     peaks = peaks_of(scores).build()
     totals = totals_of(scores, peaks).build()
     return result_of(scores, peaks, totals, features, value, drops_nans).build()
+
+
+def as_stored(element: Expr) -> Expr:
+    """A key or a value may be kept as float16, and widened where it is read."""
+    match element:
+        case Apply("arith.extf", (stored,)):
+            return stored
+    return element
 
 
 def peaks_of(scores: Tensor) -> Generic:

@@ -60,10 +60,10 @@ class _Attention:
     widths: tuple[int, int]
     """Of a key and of a value."""
     query: Expr
-    key: Load
+    key: Expr
     products: Expr
     score: Expr
-    value: Load
+    value: Expr
     drops_nans: bool
 
     @staticmethod
@@ -79,7 +79,7 @@ class _Attention:
         with_nans = _before_dropping_nans(weights, shape)
         scores = _softmax_source(with_nans or weights, shape)
         value = _where_it_lies(product.weights, generic.extents)
-        if scores is None or not isinstance(value, Load) or rank - 2 in loops_of(value):
+        if scores is None or not _loaded(value) or rank - 2 in loops_of(value):
             return None
         score = inlined(scores, shape, _is_cheap_and_square(shape))
         found = [(node, each) for node in walk(score) if (each := _products(node, shape))]
@@ -92,7 +92,8 @@ class _Attention:
     @property
     def gains(self) -> bool:
         is_grouped = any(index.divisions for index in indices_of(self.key))
-        return is_open(*self.shape) or is_grouped or Concat.of(self.key.tensor.producer) is not None
+        is_joined = (key := _loaded(self.key)) and Concat.of(key.tensor.producer)
+        return is_open(*self.shape) or is_grouped or bool(is_joined)
 
     def build(self) -> Tensor:
         def score(products: Expr) -> Expr:
@@ -102,6 +103,11 @@ class _Attention:
         return attention.build(
             self.shape, depth, self.query * self.key, score, features, self.value, self.drops_nans
         )
+
+
+def _loaded(element: Expr) -> Load | None:
+    stored = attention.as_stored(element)
+    return stored if isinstance(stored, Load) else None
 
 
 def _is_plain(product: Contraction | None) -> bool:
@@ -177,7 +183,7 @@ def _is_cheap_and_square(shape: Shape) -> Callable[[Load, Generic], bool]:
     return is_wanted
 
 
-def _products(node: Expr, shape: Shape) -> tuple[int, Expr, Load] | None:
+def _products(node: Expr, shape: Shape) -> tuple[int, Expr, Expr] | None:
     """The depth, the query and the key, if the node is an element of their product."""
     found, rank = _maker(node, shape), len(shape)
     product = Contraction.of(found[0]) if found else None
@@ -186,18 +192,18 @@ def _products(node: Expr, shape: Shape) -> tuple[int, Expr, Load] | None:
     extents, point = (*shape, *product.generic.window), [*found[1], affine.loop(rank)]
     query, key = (_where_it_lies(_at(each, point, extents), extents) for each in product.operands)
     match key:
-        case Apply("arith.mulf", (Load() as unscaled, scale)):
+        case Apply("arith.mulf", (unscaled, scale)) if _loaded(unscaled):
             query, key = query * scale, unscaled
-    if not isinstance(key, Load) or rank - 1 in loops_of(query) or rank - 2 in loops_of(key):
+    if not _loaded(key) or rank - 1 in loops_of(query) or rank - 2 in loops_of(key):
         return None
     return extents[-1], query, key
 
 
 def _where_it_lies(load: Expr, extents: Shape) -> Expr:
-    """Through transposes, repeats and reshapes, and through one scale that is a scalar."""
+    """Through transposes, repeats, reshapes and widening, and one scale that is a scalar."""
 
     def is_copy(_: Load, generic: Generic) -> bool:
-        return isinstance(generic.body, Load) and generic.body.map is not None
+        return (source := _loaded(generic.body)) is not None and source.map is not None
 
     def is_scaled(_: Load, generic: Generic) -> bool:
         match generic.body:

@@ -39,10 +39,10 @@ class AttentionKernel:
     depth: int
     features: int
     query: Expr
-    key: Access
+    key: Expr
     score: Expr
     """Of the product, which is `Reduced`."""
-    value: Access
+    value: Expr
     result: Expr
     output: Access
     drops_nans: bool
@@ -151,9 +151,10 @@ def read_attention(
     lane_last = [*affine.loops(rank - 1), affine.loop(rank), affine.loop(rank - 1)]
     key, value = flat(key), flat(_moved(value, lane_last))
     result, place = (_moved(_moved(each, order), lane_last) for each in (result, output))
-    if not (isinstance(key, Access) and isinstance(value, Access) and isinstance(place, Access)):
+    are_stored = all(isinstance(attention.as_stored(each), Access) for each in (key, value))
+    if not (are_stored and isinstance(place, Access)):
         return None
-    if rank - 2 in key.loops | value.loops or rank - 1 in loops_of(query):
+    if rank - 2 in loops_of(key) | loops_of(value) or rank - 1 in loops_of(query):
         return None
     *outer, rows, keys = scores.shape
     return AttentionKernel(

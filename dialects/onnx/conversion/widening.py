@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 import onnx
 
 from stepwell.dialects.builtin import FLOAT16, FLOAT32, DType
+from stepwell.dialects.extents import is_open
 from stepwell.dialects.ir.casts import cast
 from stepwell.dialects.ir.formats import is_narrow, working_dtype
 from stepwell.dialects.ir.tensor import Tensor
@@ -86,6 +87,7 @@ def in_working_types(converter: Converter, node: Node) -> Sequence[Tensor]:
     bound = _bound_types(node, schema) if schema else {}
     if (
         operator in _AS_STORED
+        or (operator == "Concat" and _extends_a_cache(node))
         or (operator in _MOVEMENTS and not any(isinstance(t, Rounded) for t in node.inputs))
         or (schema and any(_is_chosen_otherwise(each, bound) for each in schema.outputs))
     ):
@@ -104,6 +106,13 @@ def in_working_types(converter: Converter, node: Node) -> Sequence[Tensor]:
         keeps = is_half and not node.main.as_in_0_1_0
         results.append((Rounded.from_float32 if keeps else as_type)(tensor, dtype))
     return results
+
+
+def _extends_a_cache(node: Node) -> bool:
+    """Its new rows are rounded, as later calls will see them, so that the old ones can stay."""
+    past, axis = node.inputs[0], node.attribute("axis")
+    is_along_open = -past.rank <= axis < past.rank and is_open(past.shape[axis])
+    return is_along_open and not isinstance(past, Rounded) and past.producer is None
 
 
 def _results(converter: Converter, node: Node) -> Sequence[Tensor]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from mlir import ir
 
+from stepwell.dialects.algorithms.attention import as_stored
 from stepwell.dialects.builtin import FLOAT32
 from stepwell.dialects.ir.affine import Affine, ceil_div, delinearize
 from stepwell.dialects.ir.vector import Values, width_of
@@ -17,6 +18,7 @@ from stepwell.passes.cpu.emit.online_softmax import LOWEST, SUM, ZERO, OnlineSof
 from stepwell.passes.cpu.schedules import AttentionSchedule
 from stepwell.passes.nests.attention_reader import AttentionKernel
 from stepwell.passes.nests.evaluator import Evaluator, Lanes
+from stepwell.passes.nests.nest import Access
 
 _MAXIMUM = Reduction.of("max", FLOAT32)
 _MOST_VECTORS = 8  # of a value, summed at once
@@ -201,7 +203,9 @@ class FewRows:
     def _prefetch(self, at: Lanes, head: Affine) -> None:
         """The heads of a group share the fetching of a key and a value of the next block."""
         kernel = self._kernel
-        for access, length in (kernel.key, kernel.depth), (kernel.value, kernel.features):
+        for element, length in (kernel.key, kernel.depth), (kernel.value, kernel.features):
+            access = as_stored(element)
+            assert isinstance(access, Access)
             share = ceil_div(length, _LINE * self._group) * _LINE
             for start in range(0, share, _LINE):
                 offset = access.offset.substitute(self._along(at, head * share + start).point)

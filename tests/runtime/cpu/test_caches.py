@@ -122,6 +122,21 @@ def test_the_plain_lowering_appends_in_place_too():
     assert is_in_place(second, generator.step(second))
 
 
+def test_a_float16_cache_is_extended_and_read_where_it_lies():
+    nodes = f"{PROJECT}\n{EXTEND.format('k', 'v')}\n{ATTEND}"
+    inputs = INPUTS.replace("float", "float16").replace("8]", "16]")
+    proto = graph(inputs, nodes, "y, k, v").model
+    past = np.random.default_rng(0).standard_normal((1, 2, 4000, 16)).astype(np.float16)
+    model, reference, last = one_program(proto), plain_session(proto), {"k": past, "v": past}
+    for new in 20, 17, 1:
+        feeds = {"ids": np.arange(new)[None] % 10, "past_k": last["k"], "past_v": last["v"]}
+        before, last = last, model.run(feeds)
+        expected = dict(zip("ykv", reference.run(None, feeds), strict=True))
+        assert_agree(last, expected, share=2 * np.finfo(np.float16).eps, cancels=True)
+    assert is_in_place(before, last) and not model.program.plain_kernels
+    assert model._open_caller.prepare(feeds, False).size < 3 * past.nbytes
+
+
 def test_empty_caches_can_be_fed_back(each):
     for batch, new in (0, 2), (1, 0):
         last = each.model.run(each.feeds(dict.fromkeys("kv", np.zeros((batch, 2, 0, 8), "f")), new))
