@@ -21,7 +21,7 @@ from stepwell.dialects.ir import control, func, sizes
 from stepwell.dialects.ir.control import Row
 from stepwell.dialects.ir.func import Function
 from stepwell.dialects.ir.sizes import Definition, Requirement
-from stepwell.dialects.ir.tensor import CAST, Spread, Tensor, empty, read_movement
+from stepwell.dialects.ir.tensor import CAST, Spread, Tensor, empty, read_movement, reshape
 from stepwell.dialects.linalg import Generic
 from stepwell.passes.base import Pass
 from stepwell.passes.graph.rewriting import main_function
@@ -138,7 +138,8 @@ def _rebuilt(op: ir.Operation) -> list[ir.Value]:
     if (scatter := Scatter.of(op)) and scatter.updates.is_empty:
         return [scatter.data.value]
     view = Generic.of(op) or read_movement(op) or Spread.of(op)
-    return [view.build().value] if view else []
+    # A concat that has lost an empty part may spell its extents as another part does.
+    return [reshape(view.build(), result.shape).value] if view else []
 
 
 def _is_unreachable_cast(op: ir.Operation) -> bool:

@@ -65,6 +65,12 @@ def test_bad_sizes(sizes, error, message):
         stepwell.emit(source, "optimized", pipeline=binding(sizes))
 
 
+def test_a_join_keeps_its_type_when_a_part_is_bound_to_nothing():
+    source = graph("float[a,b] x, float[c,d] z", "y = Concat <axis = 1> (x, z)").model
+    model, z = stepwell.compile(source, pipeline=binding("a=2 b=0")), np.ones((2, 3), "f4")
+    np.testing.assert_array_equal(model.run({"x": z[:, :0], "z": z})["y"], z)
+
+
 def test_a_chain_may_be_bound_to_one_row():
     source = graph("float[n,t,24] x", "y = Softmax (x)").model
     with checked_mode():
