@@ -10,7 +10,7 @@ demo: .venv/has-check
 	$(BIN)/stepwell bench build/resnet18.onnx
 
 test: .venv/has-dev .venv/has-examples .venv/has-tune .venv/has-cluster
-	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 
 # For example: make fuzz FUZZ="--count 1000 --seed 7 --minutes 10"
 fuzz: .venv/has-dev .venv/has-tune

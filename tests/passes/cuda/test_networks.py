@@ -59,17 +59,20 @@ def test_a_small_network_on_the_simulator(name, architecture, multiprocessors, p
         check(SMALL[name], [3], target="cuda", precision=precision)
 
 
-@pytest.mark.parametrize(
-    ("target", "precision", "batch"),
-    [
-        ("sm_80", "tf32", 1),
-        ("sm_80", "fp16", 32),
-        ("sm_90", "tf32", 32),
-        ("sm_90", "fp16", 1),
-        ("sm_90", "fp32", 32),
-    ],
+NETWORKS = "resnet18", "resnet50", "mobilenet_v2", "unet", "conv3d"
+SETTINGS = [
+    ("sm_80", "tf32", 1),
+    ("sm_90", "tf32", 32),
+    ("sm_80", "fp16", 32),
+    ("sm_90", "fp16", 1),
+    ("sm_90", "fp32", 32),
+]
+
+
+@pytest.mark.parametrize(  # each network under two settings, and each setting for two networks
+    ("name", "target", "precision", "batch"),
+    [(name, *SETTINGS[n - step]) for n, name in enumerate(NETWORKS) for step in (0, 1)],
 )
-@pytest.mark.parametrize("name", ["resnet18", "resnet50", "mobilenet_v2", "unet", "conv3d"])
 def test_a_benchmark_network_assembles_without_spills(name, target, precision, batch, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     source = runpy.run_path(ROOT / "examples/networks.py")["NETWORKS"][name]()

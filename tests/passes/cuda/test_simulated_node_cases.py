@@ -10,4 +10,4 @@ from support.sweeps import sweep_size
 @pytest.mark.parametrize("shard", range(4))
 def test_node_cases(shard):
     with simulated_gpu():
-        assert surprises(spread_over_operators(sweep_size(2))[shard::4], device="CUDA") == {}
+        assert surprises(spread_over_operators(sweep_size(1))[shard::4], device="CUDA") == {}

@@ -149,6 +149,14 @@ def test_memory_is_linear_in_the_length(windowed):
     assert scratch < feeds["k"].nbytes // 8
 
 
+@pytest.mark.parametrize(("rows", "keys"), [(1, 1), (1, 50), (20, 1)])
+def test_fixed_sizes_of_one(rows, keys):
+    case = at_sizes(attention(causal(LOWEST)), b=1, r=rows, t=keys)
+    model = stepwell.compile(case.model, shapes={n: a.shape for n, a in case.feeds.items()})
+    assert_agree(model.run(case.feeds), expected_outputs(case))
+    assert not model.program.plain_kernels
+
+
 def test_its_generics_compute_the_same_as_plain_loops():
     case = at_sizes(attention(causal(LOWEST)), b=1, r=5, t=9)
     shapes = {name: array.shape for name, array in case.feeds.items()}

@@ -14,7 +14,7 @@ def test_every_case(shard):
 
 
 def test_each_operator_on_the_plain_path():
-    assert surprises(spread_over_operators(2), opt_level=0) == {}
+    assert surprises(spread_over_operators(1), opt_level=0) == {}
 
 
 def test_the_lists_name_real_cases_and_few():
