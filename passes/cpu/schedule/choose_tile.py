@@ -176,20 +176,25 @@ class TileModel:
         if self._streams_rows:  # each row of the tile then walks along one row of the image
             image_loops = [n for n in others if not all(n in a.loops for a in nest.term_accesses)]
             return [_Rows((n,), _MOST_ROWS) for n in image_loops[-2:-1]] or choices
-        if self._has_far_weights(with_columns):  # rows across panels would sweep them many times
+        if nest.count(free) <= _MOST_ROWS and self._has_far_panels(with_columns, column_loop):
+            # Rows across the panels would sweep them once for each row of data.
             choices = [each for each in choices if each.loops[0] in free] or [_Rows((), 1)]
         if nest.product and len(free) > 1:
             fixed = has_fixed_row_offsets(nest, free)
             choices.append(_Rows(free, _MOST_ROWS if fixed else self._machine.row_pointers))
         return choices
 
-    def _has_far_weights(self, with_columns: list[Access]) -> bool:
-        """Whether this is a matrix product, and its packed operand outgrows L2."""
-        nest = self._nest
-        if self._every_tile or self._repackable or not nest.product or len(nest.reduced) != 1:
+    def _has_far_panels(self, with_columns: list[Access], column_loop: int) -> bool:
+        """Whether this is a product of two matrices, and the packed one outgrows L2."""
+        nest, is_matrix = self._nest, len(with_columns) == len(self._nest.reduced) == 1
+        if self._every_tile or not nest.product or not is_matrix:
             return False
-        sizes = [each.buffer.layout.span * each.dtype.itemsize for each in with_columns]
-        return len(sizes) == 1 and sizes[0] > self._machine.l2_bytes
+        weights, data = with_columns[0], set(nest.term_accesses).difference(with_columns)
+        is_packed = weights.stride(nest.reduced[0]) == nest.extents[column_loop]
+        is_shared = all(each.loops & weights.loops == set(nest.reduced) for each in data)
+        size = weights.buffer.layout.span * weights.dtype.itemsize
+        is_far = size > self._machine.l2_bytes and not self._repackable
+        return is_packed and is_shared and is_far and all(a.buffer.table is None for a in data)
 
     def _row_counts(self, rows: _Rows, vectors: int) -> range:
         most = min(rows.most, self._most_slots // vectors, self._nest.count(rows.loops))
