@@ -101,6 +101,8 @@ class _Reader:
             self._buffers[tensor] = Buffer(tensor.value, layout, tensor.dtype, table=table.copy())
         elif constant := fill_value(tensor):
             self._elementwise[tensor] = Generic(tensor.shape, constant)
+        elif spread and _may_be_of_nothing(spread):
+            raise _DeclineError("an image that is spread among zeros may have no pixel to read")
         elif generic := spread_as_generic(spread) if spread else Generic.of(op):
             body = generic.body if is_anchor(generic) else _without_unit_loops(generic)
             inlined = replace(generic, body=rewrite(body, self._inline))
@@ -198,6 +200,12 @@ def _stays_inside(load: Load, space: LoopSpace) -> bool:
         provably(low >= 0) and provably(high < extent)
         for (low, high), extent in zip(ranges, load.tensor.shape, strict=True)
     )
+
+
+def _may_be_of_nothing(spread: Spread) -> bool:
+    """Its formula reads a pixel even where it gives a zero."""
+    pairs = zip(spread.source.shape, spread.shape, strict=True)
+    return any(own != whole and not provably(own > 0) for own, whole in pairs)
 
 
 def _divides(index: Affine, loops: Sequence[int]) -> bool:

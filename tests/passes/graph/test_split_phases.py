@@ -4,7 +4,9 @@ import pytest
 import stepwell
 from stepwell.passes.graph.split_phases import SplitPhases
 from support import windows
+from support.checked_mode import checked_mode
 from support.models import graph
+from support.open_sizes import one_program
 from support.passes import checked_ir, ir_after
 from support.reference import check
 
@@ -52,3 +54,12 @@ def test_phases_of_uneven_length_give_the_same_bits_on_any_number_of_threads(inp
     case = graph(inputs, f"y = ConvTranspose <strides = {strides}> (x, {inputs.split()[-1]})")
     alone, shared = (stepwell.compile(case.model, threads=n).run(case.feeds)["y"] for n in (1, 7))
     np.testing.assert_array_equal(alone, shared)
+
+
+def test_an_empty_image_is_not_read_where_phases_cannot_be_split():
+    nodes = "y = ConvTranspose <strides = [2], dilations = [3]> (x, w_)"
+    model = one_program(graph("float[1,2,n] x, float[2,3,4] w_", nodes).model)
+    for guard in "leading", "trailing":
+        with checked_mode(guard):
+            y = model.run({"x": np.ones((1, 2, 0), np.float32)})["y"]
+        np.testing.assert_array_equal(y, np.zeros((1, 3, 8)))
